@@ -1,0 +1,38 @@
+"""Pieces of wording that several error messages share."""
+
+import difflib
+from collections.abc import Iterable
+
+
+def place(label: str, path: str) -> str:
+    """Names a spot in a tree, such as "argument 0 at 'layers.0.weight'"."""
+    return f"{label} at {path!r}" if path else label
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known name nearest to a wrong one."""
+    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.0)
+    return f"Did you mean {nearest[0]!r}?" if nearest else "There is none to choose from."
+
+
+def unknown_field(cls: type, name: str, known: Iterable[str]) -> ValueError:
+    return ValueError(
+        f"{cls.__name__} has no field {name!r}, which its declaration names. "
+        f"{suggest(name, known)} Declare only attributes that its instances store."
+    )
+
+
+def array_in_static(cls: type, what: str) -> TypeError:
+    return TypeError(
+        f"{what} of {cls.__name__} holds an array, but static data is part of the treedef, where "
+        "JAX compares and caches it. Make the field a constant or structure buffer, or store a "
+        "tuple."
+    )
+
+
+def static_is_a_child(cls: type, name: str) -> ValueError:
+    return ValueError(
+        f"{cls.__name__} declares {name!r} static, but its own flatten makes that field a child. "
+        "Move the field into the aux data of that flatten, or drop it from static= to make it a "
+        "constant."
+    )

@@ -1,0 +1,161 @@
+"""Making a class a pytree, with named key paths and no call of its constructor."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from . import errors, marks
+from .attributes import assemble, declared_fields, slot_names, stored
+from .no_tangent import Guard
+
+
+class Layout(NamedTuple):
+    """The names in a treedef. A derivative has its primal's, so the two trees match."""
+
+    children: tuple[str, ...]
+    static: tuple[str, ...]
+    frozen: tuple[str, ...]
+
+
+Aux = tuple[Layout, tuple[Any, ...]]
+_Getter = Callable[[Any], tuple[Any, ...]]
+
+
+# How to flatten an instance with the same attributes as an earlier one: the keys of its
+# `__dict__`, its layout, and getters of its children and its static values.
+_Shortcut = tuple[frozenset[str], Layout, _Getter, _Getter]
+_NO_SHORTCUT: _Shortcut = frozenset(), Layout((), (), ("matches nothing",)), tuple, tuple
+
+
+class Flattener:
+    """The flatten and unflatten of one class.
+
+    Leaf order is a stored format: declared fields in their order, then other attributes by name.
+    """
+
+    def __init__(self, cls: type, structure: Sequence[str], static: Sequence[str]) -> None:
+        self.cls = cls
+        self.fields = declared_fields(cls) or ()
+        self.slots, self.has_dict = slot_names(cls), bool(cls.__dictoffset__)
+        self.declare(structure, static)
+
+    def declare(self, structure: Sequence[str], static: Sequence[str]) -> None:
+        self.structure, self.static = frozenset(structure), frozenset(static)
+        self.guards: marks.Guarded = dict.fromkeys(structure)
+        self.shortcut = _NO_SHORTCUT
+
+    def register(self) -> bool:
+        """Registers the class with JAX; false if it has a flatten already."""
+        try:
+            jax.tree_util.register_pytree_with_keys(
+                self.cls, self.flatten_with_keys, self.unflatten, self.flatten
+            )
+        except ValueError:
+            return False
+        marks.install(self.cls)
+        return True
+
+    def flatten(self, obj: Any, guards: bool = True) -> tuple[Sequence[Any], Aux]:
+        # `jit` flattens its arguments on every call, hence the shortcut.
+        marked = obj.__jds_marks__
+        keys, layout, get_children, get_static = self.shortcut
+        frozen = marked.frozen if marked else ()
+        try:
+            if layout.frozen != frozen or (self.has_dict and obj.__dict__.keys() != keys):
+                raise AttributeError
+            children, static = get_children(obj), get_static(obj)
+            hash(static)  # fails on an array
+        except (AttributeError, TypeError):
+            children, (layout, static) = self._inspect(obj, frozen)
+        if marked and guards and marked.guarded:
+            children = tuple(
+                _guard(child, marked.guarded[name]) if name in marked.guarded else child
+                for name, child in zip(layout.children, children, strict=True)
+            )
+        return children, (layout, static)
+
+    def flatten_with_keys(self, obj: Any) -> tuple[list[tuple[Any, Any]], Aux]:
+        children, aux = self.flatten(obj)
+        keys = map(jax.tree_util.GetAttrKey, aux[0].children)
+        return list(zip(keys, children, strict=True)), aux
+
+    def _inspect(self, obj: Any, frozen: tuple[str, ...]) -> tuple[tuple[Any, ...], Aux]:
+        held = stored(obj)
+        names = [name for name in self.fields if hasattr(obj, name)]
+        names += sorted(held.keys() - names)
+        for name in (self.structure | self.static).difference(names):
+            raise errors.unknown_field(self.cls, name, names)
+        children = tuple(name for name in names if name not in self.static)
+        static = tuple(name for name in names if name in self.static)
+        for name in (name for name in static if holds_array(getattr(obj, name))):
+            raise errors.array_in_static(self.cls, f"the static field {name!r}")
+        layout = Layout(children, static, frozen)
+        get_children, get_static = _getter(children), _getter(static)
+        if held.keys() >= set(self.slots):
+            keys = frozenset(vars(obj) if self.has_dict else ())
+            self.shortcut = keys, layout, get_children, get_static
+        return get_children(obj), (layout, get_static(obj))
+
+    def unflatten(self, aux: Aux, children: Iterable[Any]) -> Any:
+        guarded = {}
+        if self.structure and not jax.tree_util.all_leaves(children):
+            children = list(children)
+            for index, (name, given) in enumerate(zip(aux[0].children, children, strict=True)):
+                if name in self.structure and (plain := _unguard(given)) is not given:
+                    children[index], guarded[name] = plain, (plain, given)
+        return self.build(aux, children, guarded)
+
+    def build(self, aux: Aux, children: Iterable[Any], guarded: marks.Guarded) -> Any:
+        (names, static_names, frozen), static = aux
+        attributes = zip(names + static_names, (*children, *static))  # noqa: B905 (strict is slow)
+        obj: Any
+        if self.slots:
+            obj = assemble(self.cls, attributes)
+        else:
+            obj = object.__new__(self.cls)
+            obj.__dict__.update(attributes)
+        if guarded or frozen:
+            object.__setattr__(obj, marks.MARKS, marks.Marks(frozen, guarded))
+        return obj
+
+
+def holds_array(static: Any) -> bool:
+    """Whether static data is an array, or a tuple, list or dict with one inside."""
+    pending, seen = [static], set()
+    while pending:
+        value = pending.pop()
+        if isinstance(value, tuple | list | dict):
+            if id(value) not in seen:
+                seen.add(id(value))
+                pending.extend(value.values() if isinstance(value, dict) else value)
+        elif isinstance(value, jax.Array | np.ndarray):
+            return True
+    return False
+
+
+def _is_guard(value: Any) -> bool:
+    return type(value) is Guard
+
+
+def _guard(value: Any, known: tuple[Any, Any] | None) -> Any:
+    # JAX unflattens with placeholders, `None` among them, and must get the same form back.
+    return known[1] if known and known[0] is value else jax.tree.map(Guard, value)
+
+
+def _unguard(value: Any) -> Any:
+    """The value without its guards; the same object if it has none."""
+    leaves, treedef = jax.tree.flatten(value, _is_guard)
+    if not any(map(_is_guard, leaves)):
+        return value
+    return treedef.unflatten([leaf.buffer if _is_guard(leaf) else leaf for leaf in leaves])
+
+
+def _getter(names: tuple[str, ...]) -> _Getter:
+    if len(names) > 1:
+        return operator.attrgetter(*names)
+    return (lambda obj: (getattr(obj, names[0]),)) if names else (lambda obj: ())

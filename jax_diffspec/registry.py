@@ -1,0 +1,215 @@
+"""Declarations: `register`, `register_tangent_space` and `spec_of`."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
+
+import jax
+
+from . import errors, jax_sparse
+from .attributes import declared_fields, is_namedtuple, slot_names
+from .flatten import Flattener
+from .specs import Names, Spec, TangentSpace, as_names, refuse_two_roles, same_declaration
+
+T = TypeVar("T")
+
+_specs: dict[type, Spec | TangentSpace] = {}
+_flatteners: dict[type, Flattener] = {}
+_lock = threading.RLock()
+
+
+def spec_of(cls: type) -> Spec | TangentSpace | None:
+    """The declaration of exactly this class, or `None` if it has none."""
+    if not isinstance(cls, type):
+        raise TypeError(f"spec_of takes a class, not a {type(cls).__name__}. Pass type(obj).")
+    return _specs.get(cls) or jax_sparse.builtin_spec(cls)
+
+
+def flattener_of(cls: type) -> Flattener | None:
+    """The flatten that registration gave the class; `None` if it brought its own."""
+    return _flatteners.get(cls)
+
+
+@overload
+def register(
+    cls: type[T],
+    *,
+    tangent: Names | Callable[[Any], Names],
+    structure: Names = (),
+    static: Names = (),
+    coordinates: Callable[[Any], Any] | None = None,
+    replace: bool = False,
+) -> type[T]: ...
+@overload
+def register(
+    cls: None = None,
+    *,
+    tangent: Names | Callable[[Any], Names],
+    structure: Names = (),
+    static: Names = (),
+    coordinates: Callable[[Any], Any] | None = None,
+    replace: bool = False,
+) -> Callable[[type[T]], type[T]]: ...
+def register(
+    cls: type | None = None,
+    *,
+    tangent: Names | Callable[[Any], Names],
+    structure: Names = (),
+    static: Names = (),
+    coordinates: Callable[[Any], Any] | None = None,
+    replace: bool = False,
+) -> Any:
+    """Declares which fields of a class carry tangents. A decorator, or a plain call.
+
+    A class that is not yet a pytree becomes one. A field that no option names is constant.
+
+    Args:
+        cls: the class.
+        tangent: the fields that are differentiated, or a function from an instance to their
+            names that reads only static data.
+        structure: the fields that a derivative shares with its primal, such as sparse indices.
+        static: the fields that live in the treedef.
+        coordinates: for a sparse class, a function from an instance to the integer coordinates
+            of its entries, `(*batch, entries, axes)`, negative for padding. A `custom_vjp` rule
+            may then return a cotangent on another pattern.
+        replace: whether to overwrite a different declaration of the same class.
+    """
+
+    def declare(cls: type) -> type:
+        _require_class(cls)
+        spec = Spec(
+            tangent if callable(tangent) else as_names(cls, "tangent", tangent),
+            as_names(cls, "structure", structure),
+            as_names(cls, "static", static),
+            coordinates,
+        )
+        if coordinates is not None:
+            _require_functions(cls, coordinates=coordinates)
+        known = () if callable(spec.tangent) else spec.tangent
+        return _declare(cls, spec, replace, tangent=known, structure=spec.structure)
+
+    return declare if cls is None else declare(cls)
+
+
+@overload
+def register_tangent_space(
+    cls: type[T],
+    *,
+    zero: Callable[[Any], Any],
+    retract: Callable[[Any, Any], Any],
+    perturb: Callable[[Any, Any], Any] | None = None,
+    local: Callable[[Any, Any], Any] | None = None,
+    static: Names = (),
+    replace: bool = False,
+) -> type[T]: ...
+@overload
+def register_tangent_space(
+    cls: None = None,
+    *,
+    zero: Callable[[Any], Any],
+    retract: Callable[[Any, Any], Any],
+    perturb: Callable[[Any, Any], Any] | None = None,
+    local: Callable[[Any, Any], Any] | None = None,
+    static: Names = (),
+    replace: bool = False,
+) -> Callable[[type[T]], type[T]]: ...
+def register_tangent_space(
+    cls: type | None = None,
+    *,
+    zero: Callable[[Any], Any],
+    retract: Callable[[Any, Any], Any],
+    perturb: Callable[[Any, Any], Any] | None = None,
+    local: Callable[[Any, Any], Any] | None = None,
+    static: Names = (),
+    replace: bool = False,
+) -> Any:
+    """Declares a class whose tangent is not its buffers. A decorator, or a plain call.
+
+    Args:
+        cls: the class.
+        zero: `zero(x)` is the zero tangent at `x`, any pytree of float or complex arrays.
+        retract: `retract(x, t)` is `x` moved by `t`. Updates call it.
+        perturb: transforms differentiate `f(perturb(x, t))` at `t = zero(x)`. It defaults to
+            `retract`; give it where `retract` rounds.
+        local: `local(x, y)` is the tangent that moves `x` to `y`. It is needed where the class
+            is an output, or passes through a custom rule.
+        static: the fields that live in the treedef.
+        replace: whether to overwrite a different declaration of the same class.
+    """
+
+    def declare(cls: type) -> type:
+        _require_class(cls)
+        move = retract if perturb is None else perturb
+        _require_functions(cls, zero=zero, retract=retract, perturb=move)
+        if local is not None:
+            _require_functions(cls, local=local)
+        space = TangentSpace(zero, retract, move, local, as_names(cls, "static", static))
+        return _declare(cls, space, replace)
+
+    return declare if cls is None else declare(cls)
+
+
+def _require_class(cls: Any) -> None:
+    if not isinstance(cls, type):
+        raise TypeError(
+            f"only a class can be registered, not {cls!r}. Pass the class, and name its fields "
+            'by keyword, as in @register(tangent="data").'
+        )
+
+
+def _require_functions(cls: type, **options: Any) -> None:
+    for option, value in options.items():
+        if not callable(value):
+            raise TypeError(f"{option}= of {cls.__name__} is {value!r}. Pass a function.")
+
+
+def _declare(cls: type, spec: Spec | TangentSpace, replace: bool, **roles: tuple[str, ...]) -> type:
+    _check_fields(cls, **roles, static=spec.static)
+    structure = roles.get("structure", ())
+    with _lock:
+        earlier = spec_of(cls)
+        changed = earlier is not None and not same_declaration(earlier, spec)
+        if changed and not replace:
+            if earlier is jax_sparse.builtin_spec(cls) and _adds_nothing(spec, earlier):
+                return cls
+            raise ValueError(
+                f"{cls.__name__} is already registered, as {earlier}. Pass replace=True to "
+                "overwrite that declaration."
+            )
+        if cls in _flatteners:
+            _flatteners[cls].declare(structure, spec.static)
+        elif earlier is None and not is_namedtuple(cls):
+            flattener = Flattener(cls, structure, spec.static)
+            if flattener.register():
+                _flatteners[cls] = flattener
+        _specs[cls] = spec
+    if changed:
+        jax.clear_caches()  # roles are not in the treedef, so `jit` would keep using the old ones
+    return cls
+
+
+def _adds_nothing(spec: Spec | TangentSpace, builtin: Any) -> bool:
+    return isinstance(spec, Spec) and same_declaration(
+        Spec(spec.tangent, spec.structure), Spec(builtin.tangent, builtin.structure)
+    )
+
+
+def _check_fields(cls: type, **roles: tuple[str, ...]) -> None:
+    """Checks what the class alone can tell; the rest is checked on each instance."""
+    refuse_two_roles(cls, **roles)
+    if is_namedtuple(cls):
+        for name in roles["static"]:
+            raise errors.static_is_a_child(cls, name)
+    elif issubclass(cls, dict | list | tuple | set | str | int | float):
+        raise TypeError(
+            f"{cls.__name__} is a built-in container or scalar, whose contents are not fields. "
+            "Register a class that holds it in a field."
+        )
+    known = declared_fields(cls)
+    if known is None and not cls.__dictoffset__:
+        known = slot_names(cls)
+    if known is not None:
+        for name in (name for names in roles.values() for name in names if name not in known):
+            raise errors.unknown_field(cls, name, known)
