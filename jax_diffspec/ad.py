@@ -1,0 +1,212 @@
+"""The transforms that take `argnums`: gradients, Jacobians and Hessians."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, ParamSpec, TypeVar, overload
+
+import jax
+import jax.numpy as jnp
+
+from .boundary import FLOATS, JAX_TYPES, NUMBERS, OUTPUT, Call, Mode, output_of, restore
+from .carrier import Carrier
+
+P = ParamSpec("P")
+Aux = TypeVar("Aux")
+Argnums = int | Sequence[int]
+
+
+@overload
+def grad(
+    fun: Callable[P, tuple[Any, Aux]],
+    argnums: Argnums = 0,
+    *,
+    has_aux: Literal[True],
+    holomorphic: bool = False,
+    allow_int: bool = False,
+    keep_structure: bool = True,
+    wrt: Any = None,
+) -> Callable[P, tuple[Any, Aux]]: ...
+@overload
+def grad(
+    fun: Callable[P, Any],
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+    reduce_axes: Sequence[Any] = (),
+    *,
+    keep_structure: bool = True,
+    wrt: Any = None,
+    **options: Any,
+) -> Callable[P, Any]: ...
+def grad(
+    fun: Callable[P, Any],
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+    reduce_axes: Sequence[Any] = (),
+    *,
+    keep_structure: bool = True,
+    wrt: Any = None,
+    **options: Any,
+) -> Callable[P, Any]:
+    """`jax.grad`, with respect to tangent buffers only.
+
+    The gradient has the classes of the argument. It holds the primal's structure buffers, and
+    `NoTangent` for each constant.
+
+    Args:
+        keep_structure: if false, structure slots hold `NoTangent` too.
+        wrt: narrows the call to some tangent buffers: one path or several, such as
+            `"layers.*.weight"`, or a prefix tree of bools.
+        options: passed on to JAX, like the arguments that it documents.
+    """
+    mode = Mode(JAX_TYPES if allow_int else FLOATS, None)
+    options |= {"holomorphic": holomorphic, "allow_int": allow_int, "reduce_axes": reduce_axes}
+    return _transform(jax.grad, mode, fun, argnums, has_aux, keep_structure, wrt, options)
+
+
+@overload
+def value_and_grad(
+    fun: Callable[P, tuple[Any, Aux]],
+    argnums: Argnums = 0,
+    *,
+    has_aux: Literal[True],
+    holomorphic: bool = False,
+    allow_int: bool = False,
+    keep_structure: bool = True,
+    wrt: Any = None,
+) -> Callable[P, tuple[tuple[jax.Array, Aux], Any]]: ...
+@overload
+def value_and_grad(
+    fun: Callable[P, Any],
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+    reduce_axes: Sequence[Any] = (),
+    *,
+    keep_structure: bool = True,
+    wrt: Any = None,
+    **options: Any,
+) -> Callable[P, tuple[Any, Any]]: ...
+def value_and_grad(
+    fun: Callable[P, Any],
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+    reduce_axes: Sequence[Any] = (),
+    *,
+    keep_structure: bool = True,
+    wrt: Any = None,
+    **options: Any,
+) -> Callable[P, tuple[Any, Any]]:
+    """`jax.value_and_grad`, with respect to tangent buffers only. See `grad`."""
+    mode = Mode(JAX_TYPES if allow_int else FLOATS, None)
+    options |= {"holomorphic": holomorphic, "allow_int": allow_int, "reduce_axes": reduce_axes}
+    return _transform(jax.value_and_grad, mode, fun, argnums, has_aux, keep_structure, wrt, options)
+
+
+def jacfwd(
+    fun: Callable[P, Any],
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    *,
+    keep_structure: bool = True,
+    wrt: Any = None,
+    **options: Any,
+) -> Callable[P, Any]:
+    """`jax.jacfwd`, with respect to tangent buffers only. See `grad`.
+
+    The output's tree is outside and the input's inside. Each input block has the output's axes
+    leading, as if stacked by `vmap`.
+    """
+    mode = Mode(FLOATS, NUMBERS, filler_dtype=_filler(holomorphic))
+    options |= {"holomorphic": holomorphic}
+    return _transform(jax.jacfwd, mode, fun, argnums, has_aux, keep_structure, wrt, options)
+
+
+def jacrev(
+    fun: Callable[P, Any],
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+    *,
+    keep_structure: bool = True,
+    wrt: Any = None,
+    **options: Any,
+) -> Callable[P, Any]:
+    """`jax.jacrev`, with respect to tangent buffers only. The result is as for `jacfwd`."""
+    mode = Mode(JAX_TYPES if allow_int else FLOATS, FLOATS, filler_dtype=_filler(holomorphic))
+    options |= {"holomorphic": holomorphic, "allow_int": allow_int}
+    return _transform(jax.jacrev, mode, fun, argnums, has_aux, keep_structure, wrt, options)
+
+
+jacobian = jacrev
+
+
+def hessian(
+    fun: Callable[P, Any],
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    *,
+    keep_structure: bool = True,
+    wrt: Any = None,
+    **options: Any,
+) -> Callable[P, Any]:
+    """`jax.hessian`, with respect to tangent buffers only. See `grad`.
+
+    The input's tree is nested in itself: for a sparse matrix, `H.data.data` is `(nse, nse)`.
+    """
+    mode = Mode(FLOATS, FLOATS, order=2, filler_dtype=_filler(holomorphic))
+    options |= {"holomorphic": holomorphic}
+    return _transform(jax.hessian, mode, fun, argnums, has_aux, keep_structure, wrt, options)
+
+
+def _filler(holomorphic: bool) -> Any:
+    return jnp.complex64 if holomorphic else jnp.float32
+
+
+def _transform(
+    transform: Callable[..., Callable[..., Any]],
+    mode: Mode,
+    fun: Callable[..., Any],
+    argnums: Any,
+    has_aux: bool,
+    keep_structure: bool,
+    wrt: Any,
+    options: dict[str, Any],
+) -> Callable[..., Any]:
+    # JAX checks the options now, and lends its name and docstring.
+    model = transform(fun, argnums, has_aux=has_aux, **options)
+
+    @functools.wraps(model, updated=())
+    def transformed(*args: Any, **kwargs: Any) -> Any:
+        several = (
+            jnp.ndim(argnums) > 0 if hasattr(argnums, "ndim") else not isinstance(argnums, int)
+        )
+        numbers = map(operator.index, argnums if several else [argnums])
+        # A number out of range is left for JAX to refuse.
+        positions = [n % len(args) for n in numbers if -len(args) <= n < len(args)]
+        call = Call(args, positions, mode, wrt, several)
+        wrapped, shown = call.wrap(fun, kwargs, has_aux), call.shown()
+        if mode.outputs is None and not has_aux:
+            result = transform(lambda *xs: wrapped(*xs)[0], argnums, **options)(*shown)
+            return result if call.native else restore(result, call.inputs, keep_structure)
+        result = transform(wrapped, argnums, has_aux=True, **options)(*shown)
+        if mode.outputs is None:
+            return restore(result, call.inputs, keep_structure)
+        carrier: Carrier = result[1]
+        output = output_of(carrier)
+        owners = call.inputs if output is None else call.inputs | {OUTPUT: output}
+        return restore(result if has_aux else result[0], owners, keep_structure)
+
+    return transformed
