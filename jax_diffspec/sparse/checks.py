@@ -1,0 +1,98 @@
+"""Checking what users pass to `SparseMatrix`."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_diffspec as jds
+
+
+def concrete(array: Any) -> np.ndarray | None:
+    """The array's values, or `None` if they are traced or lie in another process."""
+    if isinstance(array, jax.core.Tracer) or not getattr(array, "is_fully_addressable", True):
+        return None
+    return np.asarray(array)
+
+
+def is_placeholder(buffer: Any) -> bool:
+    """Whether it is one of the things that a hand-made tangent may hold in place of a buffer."""
+    return buffer is None or buffer is jds.NoTangent or getattr(buffer, "dtype", 0) == jax.float0
+
+
+def is_dense(operand: Any) -> bool:
+    return not hasattr(operand, "todense") and (
+        hasattr(operand, "dtype") or isinstance(operand, int | float | complex | list | tuple)
+    )
+
+
+def matrix_shape(shape: Any, batch: tuple[int, ...]) -> tuple[int, int]:
+    try:
+        *lead, rows, cols = map(operator.index, shape)
+    except (TypeError, ValueError):
+        lead, rows, cols = [], -1, -1
+    if min(rows, cols) < 0 or tuple(lead) not in ((), batch):
+        raise ValueError(
+            f"SparseMatrix got the shape {shape!r}. Give (rows, columns) as two integers that are "
+            "not negative; batch axes are read from the buffers."
+        )
+    return rows, cols
+
+
+def index_buffer(indices: Any, data_shape: tuple[int, ...], shape: tuple[int, int]) -> jax.Array:
+    if not hasattr(indices, "dtype"):
+        indices = np.asarray(indices) if len(indices) else np.zeros((0, 2), int)
+    if not jnp.issubdtype(indices.dtype, jnp.integer):
+        raise TypeError(
+            f"SparseMatrix.indices has dtype {indices.dtype}, but indices are integers. If an "
+            "update made them floats, update with jax_diffspec.apply_updates; else use astype(int)."
+        )
+    if not data_shape or indices.shape != (*data_shape, 2):
+        raise ValueError(
+            f"SparseMatrix.data has shape {data_shape} and indices {indices.shape}, which do not "
+            "match. Give data as (*batch, nse) and indices as (*batch, nse, 2)."
+        )
+    if (values := concrete(indices)) is not None:
+        _check_range(values, shape)
+    wide = max(shape) >= 2**31 - 1
+    if wide and jax.dtypes.canonicalize_dtype(np.int64) != np.int64:
+        raise ValueError(f"the shape {shape} needs 64-bit indices. Turn on jax_enable_x64.")
+    if isinstance(indices, jax.Array) and indices.dtype in (
+        np.int64,
+        np.int64 if wide else np.int32,
+    ):
+        return indices
+    with jax.ensure_compile_time_eval():  # concrete indices stay concrete inside `jit`
+        return jnp.asarray(indices, np.int64 if wide else np.int32)
+
+
+def _check_range(indices: np.ndarray, shape: tuple[int, int]) -> None:
+    rows, cols = indices[..., 0], indices[..., 1]
+    inside = (rows >= 0) & (rows < shape[0]) & (cols >= 0) & (cols < shape[1])
+    wrong = ~inside & ~((rows == shape[0]) & (cols == shape[1]))
+    if wrong.any():
+        entry = np.argwhere(wrong)[0].tolist()
+        index = tuple(indices[tuple(entry)].tolist())
+        fault = "negative" if min(index) < 0 else "out of range"
+        raise ValueError(
+            f"SparseMatrix.indices{entry} is {index}, which is {fault} for the shape {shape}. "
+            f"Count from 0, and mark padding with exactly {shape}."
+        )
+
+
+def entry_count(nse: int | None, needed: int | None, what: str) -> int:
+    """The `nse` to use, given how many entries are `needed`, if that is known."""
+    if nse is None:
+        if needed is None:
+            raise TypeError(f"{what} cannot count the entries of a traced array. Pass nse=.")
+        return needed
+    if operator.index(nse) < (needed or 0):
+        raise ValueError(
+            f"{what} got nse={nse}, but the matrix has {needed or 0} entries, and none is dropped. "
+            f"Pass nse={needed or 0} or more."
+        )
+    return operator.index(nse)
