@@ -1,0 +1,19 @@
+import gc
+
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 4)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _compile_quickly(tmp_path_factory):
+    """JAX's leak checker turns its caches off, so each eager operation would compile anew."""
+    if jax.config.jax_check_tracer_leaks:
+        jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def pytest_runtest_setup():
+    # The leak checker collects garbage after many traces. This keeps older objects out of that.
+    gc.freeze()

@@ -1,0 +1,98 @@
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from absl.testing import parameterized
+from support import close
+
+import jax_diffspec as jds
+from jax_diffspec.sparse import SparseMatrix
+
+
+def problem(nse, k, shape=(300, 200), seed=0, ordered=False):
+    rng = np.random.default_rng(seed)
+    data, indices = rng.normal(size=nse).astype(np.float32), rng.integers(0, shape, (nse, 2))
+    indices = indices[np.argsort(indices[:, 0])] if ordered else indices
+    return SparseMatrix(data, indices, shape), rng.normal(size=(shape[1], k)).astype(np.float32)
+
+
+def loss(A, X):
+    return jnp.sum(jnp.abs(A @ X) ** 2)
+
+
+def dense_loss(A, X):
+    return jnp.sum(jnp.abs(A.todense() @ X) ** 2)
+
+
+class KernelTest(parameterized.TestCase):
+    @parameterized.product(size=((16_384, 32), (20_001, 33), (600_000, 1)), ordered=(False, True))
+    def test_many_blocks_against_scipy(self, size, ordered):
+        A, X = problem(*size, ordered=ordered)
+        rows, cols = np.asarray(A.indices).T
+        matrix = scipy.sparse.coo_array((np.asarray(A.data, float), (rows, cols)), A.shape)
+        A_bar, X_bar = jax.jit(jds.grad(loss, (0, 1)))(A, X)
+        Y_bar = 2 * (matrix @ X)
+        for actual, expected in [
+            (X_bar, matrix.T @ Y_bar),
+            (A_bar.data, (Y_bar @ X.T)[rows, cols]),
+        ]:
+            close(actual / abs(expected).max(), expected / abs(expected).max())
+
+    @parameterized.parameters(itertools.product(("jacfwd", "jacrev"), repeat=2))
+    def test_second_order_in_both_operands(self, outer, inner):
+        args = problem(7, 2, (3, 4))
+        actual, expected = (
+            jax.jit(getattr(jds, outer)(getattr(jds, inner)(f, (0, 1)), (0, 1)))(*args)
+            for f in (loss, dense_loss)
+        )
+        jax.tree.map(close, actual, expected)
+
+    @parameterized.parameters(
+        [axes] for axes in itertools.product((0, None), repeat=3) if 0 in axes
+    )
+    def test_vmap_inside_and_outside_grad(self, axes):
+        cases = [problem(7, 2, (3, 4), seed) for seed in range(3)]
+        stacks = map(np.stack, zip(*((A.data, A.indices, X) for A, X in cases), strict=True))
+        args = [x if axis == 0 else x[0] for x, axis in zip(stacks, axes, strict=True)]
+
+        def both(f):
+            def one(data, indices, X):
+                return f(SparseMatrix(data, indices, (3, 4)), X)
+
+            outside = jax.vmap(jax.grad(one, (0, 2)), axes)
+            inside = jax.grad(lambda *args: jax.vmap(one, axes)(*args).sum(), (0, 2))
+            return jax.jit(lambda *args: (outside(*args), inside(*args)))(*args)
+
+        jax.tree.map(close, both(loss), both(dense_loss))
+
+    def test_dtypes(self):
+        A, X = problem(7, 12, (3, 4))
+        for args in [(A * (1 + 2j), X), (A, X * (2 - 1j))]:
+            jax.tree.map(close, *(jax.jit(jds.grad(f, (0, 1)))(*args) for f in (loss, dense_loss)))
+        for dtype in (jnp.int32, jnp.bool_, jnp.bfloat16):
+            ones = SparseMatrix(jnp.ones(1024, dtype), np.zeros((1024, 2), int), (1, 1))
+            y = ones @ jnp.ones(1, dtype)
+            self.assertEqual((y.dtype, y.item()), (dtype, 1 if dtype == jnp.bool_ else 1024))
+
+    def test_empty_axes(self):
+        for rows, cols, k in [(0, 2, 2), (2, 0, 2), (2, 2, 0)]:
+            A = SparseMatrix([1.0], [[rows, cols]], (rows, cols))
+            close(A @ np.ones((cols, k)), np.zeros((rows, k)))
+            close(jds.grad(loss)(A, jnp.ones((cols, k))).data, [0])
+
+    def test_scratch_memory_is_far_below_nse_times_k(self):
+        A, X = problem(500_000, 32)
+        gradient = jds.grad(loss, (0, 1))
+        for f in (gradient, lambda A, X: jds.jvp(gradient, (A, X), (A, X))):
+            memory = jax.jit(f).lower(A, X).compile().memory_analysis()
+            self.assertLess(memory.temp_size_in_bytes, 500_000 * 32 * 4 / 4)
+
+    def test_a_new_pattern_causes_no_retrace(self):
+        traces = []
+        gradient = jax.jit(jds.grad(lambda A, X: traces.append(1) or loss(A, X)))
+        for seed in range(2):
+            args = problem(7, 2, (3, 4), seed)
+            close(gradient(*args).data, jax.jit(jds.grad(dense_loss))(*args).data)
+        self.assertLen(traces, 1)

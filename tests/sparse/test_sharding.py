@@ -1,0 +1,82 @@
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import parameterized
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+from support import close, mesh, using
+
+import jax_diffspec as jds
+from jax_diffspec.sparse import SparseMatrix, solve
+
+RNG = np.random.default_rng(0)
+X = RNG.normal(size=(8, 4)).astype(np.float32)
+PRODUCTS = {
+    "left": lambda A, x: x @ A,
+    "right": lambda A, x: A @ x.T,
+    "vmap": lambda A, x: jax.vmap(lambda row: A @ row)(x),
+    "others": lambda A, x: x * (A + 2 * A.T).sum_duplicates().sum(0)[None] * A.diagonal()[None],
+    "direct": lambda A, x: solve(A, x.T),
+    "cg": lambda A, x: solve(A, x.T, "cg"),
+    "gmres": lambda A, x: solve(A, x.T, "gmres"),
+}
+
+
+def matrix():
+    return SparseMatrix.fromdense(3 * np.eye(4) + np.eye(4, k=1) + np.eye(4, k=-1), nse=12)
+
+
+def loss_of(name):
+    return lambda A, x: jnp.sum(jnp.sin(PRODUCTS[name](A, x)))
+
+
+def same(actual, expected):
+    jax.tree.map(lambda a, b: close(np.asarray(a), b, 1e-4), actual, expected)
+
+
+class ShardingTest(parameterized.TestCase):
+    @parameterized.product(name=tuple(PRODUCTS), kind=("Auto", "Explicit"))
+    def test_jit(self, name, kind):
+        gradient = jax.jit(jds.grad(loss_of(name), (0, 1)))
+        A, devices = matrix(), mesh(kind)
+        expected = gradient(A, X)
+        x = jax.device_put(X, NamedSharding(devices, P("d")))
+        for spec in (P(), P("d")):
+            sharded = jax.device_put(A, NamedSharding(devices, spec))
+            with using(devices):
+                A_bar, x_bar = gradient(sharded, x)
+            same((A_bar, x_bar), expected)
+            if kind == "Explicit" or (spec == P() and name in ("left", "right", "vmap")):
+                self.assertTrue(A_bar.data.sharding.is_equivalent_to(sharded.data.sharding, 1))
+                self.assertTrue(x_bar.sharding.is_equivalent_to(x.sharding, 2))
+
+    @parameterized.parameters(*PRODUCTS)
+    def test_shard_map(self, name):
+        loss, options = loss_of(name), {"mesh": mesh(), "in_specs": (P(), P("d"))}
+
+        def total(A, x):
+            return jax.lax.psum(loss(A, x), "d")
+
+        outside = jds.grad(jax.shard_map(total, out_specs=P(), **options), (0, 1))
+        inside = jax.shard_map(jds.grad(total, (0, 1)), out_specs=(P(), P("d")), **options)
+        expected = jax.jit(jds.grad(loss, (0, 1)))(matrix(), X)
+        for gradient in (outside, inside):
+            same(jax.jit(gradient)(matrix(), X), expected)
+
+    def test_shard_map_over_the_entries(self):
+        def loss(A, x):
+            return jnp.sum(jnp.sin(jax.lax.psum(x @ A, "d")))
+
+        sharded = jax.shard_map(loss, mesh=mesh(), in_specs=(P("d"), P()), out_specs=P())
+        expected = jax.jit(jds.grad(loss_of("left"), (0, 1)))(matrix(), X)
+        same(jax.jit(jds.grad(sharded, (0, 1)))(matrix(), X), expected)
+
+    def test_only_tangents_cross_devices(self):
+        devices = mesh()
+        A = jax.device_put(matrix(), NamedSharding(devices, P()))
+        x = jax.device_put(X, NamedSharding(devices, P("d")))
+        text = jax.jit(jds.grad(loss_of("left"))).lower(A, x).compile().as_text()
+        moved = re.findall(r"= (\S+?)\[.* all-(?:reduce|gather|to-all)\(", text)
+        self.assertEqual(moved, ["f32"])

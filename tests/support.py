@@ -1,0 +1,212 @@
+"""Classes of every kind that `register` takes, and helpers that several test files share."""
+
+import contextlib
+import dataclasses
+import pathlib
+import subprocess
+import sys
+import unittest
+from typing import Any, NamedTuple
+
+import attrs
+import equinox as eqx
+import flax.struct
+import jax
+import jax.experimental
+import jax.numpy as jnp
+import numpy as np
+import scipy.io
+from jax.experimental import sparse
+
+import jax_diffspec as jds
+from jax_diffspec.sparse import SparseMatrix
+
+ROOT = pathlib.Path(__file__).resolve().parent.parent
+MATRICES = ROOT.parent / "shared" / "matrices"
+
+declare = jds.register(tangent="w", structure="index")
+
+
+@declare
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    w: Any
+    index: Any
+    c: Any
+
+
+@declare
+@dataclasses.dataclass(frozen=True, slots=True)
+class Slotted:
+    w: Any
+    index: Any
+    c: Any
+
+
+@declare
+@attrs.define
+class Attrs:
+    w: Any
+    index: Any
+    c: Any
+
+
+class _Init:
+    __slots__ = ()
+
+    def __init__(self, w, index, c):
+        self.w, self.index, self.c = w, index, c
+
+
+@declare
+class Plain(_Init):
+    pass
+
+
+@declare
+class PlainSlots(_Init):
+    __slots__ = ("c", "index", "w")
+
+
+@declare
+class Tuple(NamedTuple):
+    w: Any
+    index: Any
+    c: Any
+
+
+@declare
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class JaxDataclass:
+    w: Any
+    index: Any
+    c: Any
+
+
+@declare
+@flax.struct.dataclass
+class Struct:
+    w: Any
+    index: Any
+    c: Any
+
+
+@declare
+class Module(eqx.Module):
+    w: Any
+    index: Any
+    c: Any
+
+
+@declare
+@jax.tree_util.register_pytree_node_class
+class Unnamed(_Init):
+    def tree_flatten(self):
+        return (self.c, self.w, self.index), None
+
+    @classmethod
+    def tree_unflatten(cls, _, children):
+        c, w, index = children
+        return cls(w, index, c)
+
+
+OURS = (Frozen, Slotted, Attrs, Plain, PlainSlots)
+OWN_FLATTEN = (Tuple, JaxDataclass, Struct, Module, Unnamed)
+KINDS = OURS + OWN_FLATTEN
+
+
+@jds.register(tangent=("a", "b"), static="name")
+@dataclasses.dataclass(frozen=True)
+class Pair:
+    a: Any
+    b: Any
+    name: Any = "pair"
+
+
+def sample(cls):
+    return cls(w=jnp.array([1.0, -2.0]), index=jnp.array([1, 0]), c=jnp.array([3.0, 5.0]))
+
+
+def sample_loss(x):
+    return jnp.sum(x.w[x.index] ** 3 * x.c)
+
+
+SAMPLE_GRADIENT = [15.0, 36.0]
+
+DENSE = np.array([[2.0, 0, 1], [0, 3, 0]], np.float32)
+V = np.array([1.0, 2, 3], np.float32)
+SPARSE_TYPES = (SparseMatrix, sparse.BCOO, sparse.BCSR)
+
+
+def sparse_loss(A, v=V):
+    return jnp.sum((A @ jnp.asarray(v)) ** 2)
+
+
+def by_name(classes):
+    return [(cls.__name__, cls) for cls in classes]
+
+
+def close(actual, expected, tol=1e-5):
+    assert np.shape(actual) == np.shape(expected), (np.shape(actual), np.shape(expected))
+    np.testing.assert_allclose(actual, expected, rtol=tol, atol=tol, equal_nan=False)
+
+
+def trees_close(actual, expected, tol=1e-5):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected), (actual, expected)
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert getattr(a, "dtype", None) == getattr(b, "dtype", None)
+        if getattr(a, "dtype", None) != jax.float0:
+            close(a, b, tol)
+
+
+def bits(leaf):
+    if not hasattr(leaf, "dtype"):
+        return leaf
+    is_key = jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    array = np.asarray(jax.random.key_data(leaf) if is_key else leaf)
+    return str(leaf.dtype), array.shape, array.tobytes()
+
+
+def identical(actual, expected):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    assert [*map(bits, jax.tree.leaves(actual))] == [*map(bits, jax.tree.leaves(expected))]
+
+
+def x64():
+    return (jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64)(True)
+
+
+@contextlib.contextmanager
+def lenient():
+    """For solvers of other libraries, which fail JAX's strict checks on plain arrays too."""
+    with jax.check_tracer_leaks(False), jax.numpy_rank_promotion("allow"):
+        yield
+
+
+def mesh(kind="Auto"):
+    kinds = (getattr(jax.sharding.AxisType, kind),)
+    return jax.make_mesh((4,), ("d",), devices=jax.devices("cpu"), axis_types=kinds)
+
+
+def using(mesh):
+    return (jax.set_mesh if hasattr(jax, "set_mesh") else jax.sharding.use_mesh)(mesh)
+
+
+def operations(function, *args):
+    return [str(eqn.primitive) for eqn in jax.make_jaxpr(function)(*args).eqns]
+
+
+def matrix_file(name):
+    if not MATRICES.is_dir():
+        raise unittest.SkipTest("the SuiteSparse matrices are not in ../shared/matrices")
+    return MATRICES / f"{name}.mtx"
+
+
+def real_matrix(name):
+    return scipy.sparse.csr_array(scipy.io.mmread(matrix_file(name)))
+
+
+def python(*args):
+    command = [sys.executable, *map(str, args)]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
