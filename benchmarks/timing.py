@@ -1,0 +1,26 @@
+"""Timing for the benchmarks: contenders take turns, so that drift hits them all alike."""
+
+import gc
+import platform
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import jax
+
+
+def race(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """The median seconds of each contender, after one run to warm up."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds + 1):
+        for name, run in contenders.items():
+            gc.collect()
+            start = time.perf_counter()
+            jax.block_until_ready(run())
+            times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
+
+
+def print_machine() -> None:
+    device = jax.devices()[0].device_kind
+    print(f"jax {jax.__version__}, Python {platform.python_version()}, {device}")
