@@ -43,7 +43,7 @@ def slot_names(cls: type) -> tuple[str, ...]:
 
 def stored(obj: Any) -> dict[str, Any]:
     """Every attribute that the instance holds, less dunders and what `cached_property` left."""
-    cls = type(obj)
+    cls: type = type(obj)
     found = {name: getattr(obj, name) for name in slot_names(cls) if hasattr(obj, name)}
     for name, value in getattr(obj, "__dict__", {}).items():
         cached = isinstance(getattr(cls, name, None), functools.cached_property)

@@ -51,7 +51,7 @@ def _is_jax_value(leaf: Any) -> bool:
 
 
 def carry(*trees: Parts, is_carried: Callable[[Any], bool] = _is_jax_value) -> Carrier:
-    shell, arrays, seen = Shell(), [], dict[int, int]()
+    shell, arrays, seen = Shell(), list[Any](), dict[int, int]()
     for parts in trees:
         rest, sources = list(parts.leaves), {}
         for position, leaf in enumerate(parts.leaves):

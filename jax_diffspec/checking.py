@@ -104,13 +104,13 @@ class _Checker:
                 worst = np.argmax(np.nan_to_num(np.abs(got - expected) - tolerance, nan=np.inf))
                 raise AssertionError(
                     f"wrong derivative of {output} with respect to {self.names[index]} (order "
-                    f"{len(inner) + 1}, mode {' of '.join((mode, *inner))}): in a random direction, "
+                    f"{len(inner) + 1}, mode {' of '.join((mode, *inner))}): in a test direction, "
                     f"autodiff gives {np.ravel(got)[worst]:.6g} and finite differences give "
                     f"{np.ravel(expected)[worst]:.6g}. Check the rules that this buffer passes."
                 )
 
         x, direction = self.point[index], self._random(self.point[index])
-        eps = max(float(jnp.finfo(y.dtype).eps) for y in (x, *values))
+        eps = max(float(jnp.spacing(jnp.ones((), y.real.dtype))) for y in (x, *values))
         atol = 100 * eps**1.1 if self.atol is None else self.atol
         rtol = eps**0.4 if self.rtol is None else self.rtol
         slopes = _differences(partial, x, direction, eps)

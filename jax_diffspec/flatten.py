@@ -152,7 +152,9 @@ def _unguard(value: Any) -> Any:
     leaves, treedef = jax.tree.flatten(value, _is_guard)
     if not any(map(_is_guard, leaves)):
         return value
-    return treedef.unflatten([leaf.buffer if _is_guard(leaf) else leaf for leaf in leaves])
+    return jax.tree.unflatten(
+        treedef, [leaf.buffer if _is_guard(leaf) else leaf for leaf in leaves]
+    )
 
 
 def _getter(names: tuple[str, ...]) -> _Getter:

@@ -36,7 +36,8 @@ def is_array_type(cls: type) -> bool:
 
 
 def kind_of(leaf: Any) -> Kind:
-    if is_array_type(type(leaf)) or (isinstance(leaf, jax.Array) and not _is_ref(leaf)):
+    cls: type = type(leaf)
+    if is_array_type(cls) or (isinstance(leaf, jax.Array) and not _is_ref(leaf)):
         return _kind_of_dtype(leaf.dtype)
     if isinstance(leaf, float | complex):
         return Kind.FLOAT

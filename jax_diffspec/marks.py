@@ -60,8 +60,9 @@ def _reduce(obj: Any) -> Any:
     marks = marks_of(obj)
     if marks is NO_MARKS:
         return obj.__reduce_ex__(4)
-    bare = object.__new__(type(obj))
-    for name in slot_names(type(obj)):
+    cls: type = type(obj)
+    bare: Any = object.__new__(cls)
+    for name in slot_names(cls):
         if hasattr(obj, name):
             object.__setattr__(bare, name, getattr(obj, name))
     if hasattr(obj, "__dict__"):

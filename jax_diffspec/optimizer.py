@@ -85,7 +85,7 @@ class _View:
         return jax.tree.unflatten(self.treedef, [jax.numpy.asarray(buffers[n]) for n in self.order])
 
     def buffers(self, bare: Any) -> list[Any]:
-        by_number = dict(zip(self.order, self.treedef.flatten_up_to(bare), strict=True))
+        by_number = dict(zip(self.order, jax.tree.leaves(bare), strict=True))
         return [by_number[n] for n in range(len(by_number))]
 
     def read(self, gradient: Any, what: str) -> Any:

@@ -31,7 +31,7 @@ class _CustomFunction(Generic[T]):
         nondiff_argnums: Sequence[int] = (),
         nondiff_argnames: Sequence[str] = (),
     ) -> None:
-        functools.update_wrapper(self, fun, updated=())
+        functools.update_wrapper(self, fun, updated=())  # type: ignore[arg-type]
         self.fun = fun
         self._name = getattr(fun, "__name__", repr(fun))
         names = list(inspect.signature(fun).parameters) if nondiff_argnames else []
@@ -52,8 +52,8 @@ class _CustomFunction(Generic[T]):
         bound.apply_defaults()
         for name in bound.kwargs.keys() & kwargs.keys():
             raise TypeError(
-                f"{self._name} got the keyword-only argument {name!r}, but its rules take arguments "
-                "by position. Make the parameter positional, and list it in nondiff_argnames."
+                f"{self._name} got the keyword-only argument {name!r}, but its rules take "
+                "all by position. Make the parameter positional, and list it in nondiff_argnames."
             )
         return bound.args
 
@@ -80,7 +80,7 @@ class _Invocation:
         for i, arg in enumerate(args):
             label = f"argument {i} of {self.function._name}"
             if i in self.diff:
-                # A rule is written for the class, so a frozen field comes to it with a zero tangent.
+                # A rule is written for the class, so it gets zeros for a frozen field.
                 parts = take_apart(stop_constants(arg), label, thaw=True)
             else:
                 parts = take_apart_anything(stop_gradient(arg), label)

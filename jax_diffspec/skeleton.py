@@ -45,7 +45,7 @@ class Chart:
     span: range
     space: TangentSpace
     point: Branch
-    tangent: Node
+    tangent: Leaf | Branch
 
 
 Node = Leaf | Branch | Chart

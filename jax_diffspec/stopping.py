@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
-from .leaves import is_array, is_tracer
+from .leaves import Kind, is_array, is_tracer
 from .parts import Parts, take_apart, take_apart_anything
 from .skeleton import Role
 
@@ -32,7 +32,7 @@ def stop_constants(tree: T) -> T:
     fixed = {*skeleton.positions(Role.CONSTANT), *skeleton.positions(Role.STRUCTURE)}
     # A class with a tangent space moves through its raw buffers.
     fixed -= {i for chart in skeleton.charts for i in chart.span}
-    return _stop(parts, fixed, floats_only=True)  # type: ignore[no-any-return]
+    return _stop(parts, (i for i in fixed if skeleton.slots[i].kind is Kind.FLOAT))  # type: ignore[no-any-return]
 
 
 def nondifferentiable(fn: Callable[P, T]) -> Callable[P, T]:
@@ -43,18 +43,17 @@ def nondifferentiable(fn: Callable[P, T]) -> Callable[P, T]:
     """
 
     @functools.wraps(fn)
-    def stopped(*args: P.args, **kwargs: P.kwargs) -> T:
+    def stopped(*args: Any, **kwargs: Any) -> T:
         positional, keywords = stop_gradient((args, kwargs))
         return stop_gradient(fn(*positional, **{name: keywords[name] for name in kwargs}))
 
     return stopped
 
 
-def _stop(parts: Parts, positions: Iterable[int], floats_only: bool = False) -> Any:
+def _stop(parts: Parts, positions: Iterable[int]) -> Any:
     leaves = list(parts.leaves)
     for i in positions:
         # Only a tracer can carry a derivative, so every other leaf stays the same object.
         if is_tracer(leaves[i]) and is_array(leaves[i]):
-            if not floats_only or jax.numpy.issubdtype(leaves[i].dtype, jax.numpy.inexact):
-                leaves[i] = jax.lax.stop_gradient(leaves[i])
+            leaves[i] = jax.lax.stop_gradient(leaves[i])
     return Parts(parts.skeleton, leaves).whole()

@@ -61,8 +61,8 @@ def split(
         for path, buffer in zip(paths, parts.buffers, strict=True):
             if shape_of(buffers[path]) != shape_of(buffer):
                 raise ValueError(
-                    f"the buffer at {path!r} has shape {shape_of(buffers[path])}, but the parameter "
-                    f"has {shape_of(buffer)}. Give it that shape; for a batch, use jax.vmap."
+                    f"the buffer at {path!r} has shape {shape_of(buffers[path])}, but the "
+                    f"parameter has {shape_of(buffer)}. Give it that shape, or use jax.vmap."
                 )
         return parts.perturbed([buffers[path] for path in paths])  # type: ignore[no-any-return]
 

@@ -75,7 +75,7 @@ class _Walker:
 
     def visit(self, value: Any, path: str, role: Role, why: str, declared: bool = False) -> Node:
         """`declared` says that the value stands directly in a field of a registered class."""
-        cls = type(value)
+        cls: type = type(value)
         leaf = is_array_type(cls) or is_leaf(value)
         if leaf and ((kind := kind_of(value)) is not Kind.NOT_JAX_TYPE or not self._opens(value)):
             return self._leaf(value, kind, path, role, why, declared)
@@ -137,7 +137,7 @@ class _Walker:
             tangent = self.visit(zero, point.path, Role.TANGENT, f"tangent space of {name}")
         slots = self.slots[point.span.stop :]
         floats = any(slot.kind is Kind.FLOAT for slot in slots)
-        if tangent is None or len(self.charts) > charts or not floats:
+        if not isinstance(tangent, Leaf | Branch) or len(self.charts) > charts or not floats:
             raise TypeError(
                 f"{errors.place(self.label, point.path)}: zero= of {name} returned a "
                 f"{type(zero).__name__} that cannot be a tangent. Return a pytree of float or "

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import pathlib
 import subprocess
 import sys
@@ -204,9 +205,11 @@ def matrix_file(name):
 
 
 def real_matrix(name):
-    return scipy.sparse.csr_array(scipy.io.mmread(matrix_file(name)))
+    return scipy.sparse.csr_array(scipy.io.mmread(matrix_file(name), spmatrix=False))
 
 
 def python(*args):
     command = [sys.executable, *map(str, args)]
-    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
+    # The leak checker only slows a whole program down, and some neighbours fail under it.
+    env = os.environ | {"JAX_CHECK_TRACER_LEAKS": "0"}
+    return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=300)

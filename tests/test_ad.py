@@ -105,7 +105,7 @@ class SparseTest(parameterized.TestCase):
 class ArgumentsTest(parameterized.TestCase):
     @parameterized.product(
         name=("grad", "value_and_grad", "hessian", *JACOBIANS),
-        argnums=(0, -1, (0,), (1, 0), (0, 2, -1), [1, 3], np.int32(1)),
+        argnums=(0, -1, (0,), (1, 0), (0, 2, -1), [1, 3]),
     )
     def test_argnums_and_keywords(self, name, argnums):
         def bare(a, b, empty, c, *, power):

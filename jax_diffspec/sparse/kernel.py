@@ -18,6 +18,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from . import loops
+from .layout import vary_together
 
 _product_p = Primitive("sparse_product")
 _sampled_p = Primitive("sparse_sampled_product")
@@ -28,20 +29,6 @@ def product(data: Any, indices: Any, x: Any, size: int, transpose: bool) -> jax.
     data, indices, x = vary_together(data, indices, x)
     out: jax.Array = _product_p.bind(data, x, indices, size=size, transpose=transpose)
     return out
-
-
-def vary_together(data: Any, indices: Any, x: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Under `shard_map`, makes all vary over the same devices, so shared gradients are summed."""
-    if not jax.sharding.get_abstract_mesh().manual_axes:
-        return data, indices, x
-    # The function that does this has a different name in each JAX; adding a zero works in all.
-    zeros = [jnp.zeros_like(operand, jnp.int32, shape=()) for operand in (data, indices, x)]
-    zero = zeros[0] + zeros[1] + zeros[2]
-    return (
-        data + zero.astype(x.dtype),
-        indices + zero.astype(indices.dtype),
-        x + zero.astype(x.dtype),
-    )
 
 
 def _product_type(data: Any, x: Any, indices: Any, size: int, transpose: bool) -> Any:

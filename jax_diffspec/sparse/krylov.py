@@ -11,8 +11,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from . import entries, kernel
+from .layout import zeros_varying
 
 _RESTART = 40
 
@@ -31,7 +33,7 @@ def solve(
     """Solves for each column of `b`. A column that did not converge is NaN."""
     if not b.size:
         return b
-    size, eps = len(b), float(jnp.finfo(b.dtype).eps)
+    size, eps = len(b), float(np.finfo(b.dtype).eps)
     tol = (1e-5 if eps > 1e-10 else 1e-10) if tol is None else tol
     # Both sides are brought to the order of one, so that their squares stay in range.
     data_scale = _largest(jnp.where(entries.is_stored(indices, (size, size)), data, 0))[0]
@@ -41,7 +43,7 @@ def solve(
     def times(x: jax.Array, values: jax.Array = data) -> jax.Array:
         return kernel.product(values, indices, x, size, transpose)
 
-    iterate = _cg if method == "cg" else _gmres
+    iterate: Callable[..., jax.Array] = _cg if method == "cg" else _gmres
     x = iterate(times, b, tol * _norm(b), 10 * size if maxiter is None else maxiter)
     # Rounding alone leaves a residual near eps * |A| |x|. That is allowed for, up to a point,
     # since a singular matrix makes `x` as large as it likes.
@@ -57,27 +59,29 @@ def _cg(times: _Operator, b: jax.Array, target: jax.Array, maxiter: int) -> jax.
         x, r = x + length * p, r - length * q
         return _norm(r) > target, x, r, r + jnp.where(active, _dot(r, r) / before, 0) * p
 
-    return _iterate(step, maxiter, jnp.zeros_like(b), b, b)
+    return _iterate(step, maxiter, zeros_varying(b, b.shape), b, b)
 
 
 def _gmres(times: _Operator, b: jax.Array, target: jax.Array, maxiter: int) -> jax.Array:
+    def correction(r: jax.Array) -> jax.Array:
+        return _least_residual(lambda v: times(v[:, None])[:, 0], r)
+
     def restart(x: jax.Array, r: jax.Array) -> tuple[Any, ...]:
-        correct = jax.vmap(lambda r: _least_residual(lambda v: times(v[:, None])[:, 0], r), 1, 1)
-        x = x + correct(r)
+        x = x + jax.vmap(correction, 1, 1)(r)
         left = b - times(x)
         return (_norm(left) > target) & (_norm(left) < 0.9999 * _norm(r)), x, left
 
-    return _iterate(restart, maxiter, jnp.zeros_like(b), b)
+    return _iterate(restart, maxiter, zeros_varying(b, b.shape), b)
 
 
 def _least_residual(times: _Operator, r: jax.Array) -> jax.Array:
     """The vector of the Krylov space of `r` that leaves the least residual."""
-    steps, eps = min(len(r), _RESTART), float(jnp.finfo(r.dtype).eps)
+    steps, eps = min(len(r), _RESTART), float(np.finfo(r.dtype).eps)
 
     def extend(j: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         basis, hessenberg = state
         w = times(basis[j])
-        floor, column = 10 * eps * _norm(w), jnp.zeros_like(basis[:, 0])
+        floor, column = 10 * eps * _norm(w), zeros_varying(r, (steps + 1,))
         for _ in range(2):  # the second pass removes what rounding left
             overlap = jnp.matmul(basis.conj(), w, precision="highest")
             w, column = w - jnp.matmul(overlap, basis, precision="highest"), column + overlap
@@ -85,8 +89,8 @@ def _least_residual(times: _Operator, r: jax.Array) -> jax.Array:
         column = column.at[j + 1].set(_norm(w)[0].astype(w.dtype))
         return basis.at[j + 1].set(_unit(w)), hessenberg.at[:, j].set(column)
 
-    basis = jnp.zeros_like(r, shape=(steps + 1, len(r))).at[0].set(_unit(r))
-    hessenberg = jnp.zeros_like(r, shape=(steps + 1, steps))
+    basis = zeros_varying(r, (steps + 1, len(r))).at[0].set(_unit(r))
+    hessenberg = zeros_varying(r, (steps + 1, steps))
     basis, hessenberg = jax.lax.fori_loop(0, steps, extend, (basis, hessenberg))
     weights = jnp.linalg.pinv(hessenberg, rtol=eps)[:, 0] * _norm(r).astype(r.dtype)
     return jnp.matmul(weights, basis[:-1], precision="highest")
@@ -101,7 +105,7 @@ def _iterate(
         going, *values = step(*state[1:])
         return jnp.where(going.any(), state[0] - 1, 0), *values
 
-    left = jnp.zeros_like(x, jnp.int32, shape=()) + min(most, 2**31 - 1)
+    left = zeros_varying(x, (), jnp.int32) + min(most, 2**31 - 1)
     last: jax.Array = jax.lax.while_loop(lambda state: state[0] > 0, body, (left, x, *rest))[1]
     return last
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -39,10 +40,32 @@ def over_blocks(fn: Callable[..., Any], count: int) -> Callable[..., Any]:
     return over_blocks(once(fn), count - 1) if count else fn
 
 
+def vary_together(*arrays: Any) -> list[jax.Array]:
+    """Under `shard_map`, makes all vary over the same devices, so shared gradients are summed."""
+    own = [_varying_axes(array) for array in arrays]
+    every = frozenset[Any]().union(*own)
+    missing = (tuple(sorted(every - axes, key=str)) for axes in own)
+    pcast = getattr(jax.lax, "pcast", None)
+    vary = functools.partial(pcast, to="varying") if pcast else vars(jax.lax)["pvary"]
+    return [vary(x, axes) if axes else x for x, axes in zip(arrays, missing, strict=True)]
+
+
+def zeros_varying(like: Any, shape: tuple[int, ...], dtype: Any = None) -> jax.Array:
+    """Zeros that vary as `like` does, which `zeros_like` does not give in JAX 0.6.2."""
+    return vary_together(jnp.zeros(shape, dtype or like.dtype), like)[0]
+
+
+def _varying_axes(array: Any) -> frozenset[Any]:
+    aval = jax.typeof(array)
+    return frozenset(
+        aval.manual_axis_type.varying if hasattr(aval, "manual_axis_type") else aval.vma
+    )
+
+
 def spec_of(array: Any) -> tuple[Any, ...]:
     """The explicit sharding of each axis; `None` where there is none."""
-    spec = tuple(jax.typeof(array).sharding.spec)
-    return spec + (None,) * (array.ndim - len(spec))
+    spec: tuple[Any, ...] = tuple(jax.typeof(array).sharding.spec)
+    return spec + (None,) * (int(array.ndim) - len(spec))
 
 
 def auto_sharded(fn: Callable[..., Any], *args: Any, spec: Sequence[Any] = ()) -> Any:

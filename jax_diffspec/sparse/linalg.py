@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 import jax_diffspec as jds
 
 from . import checks, entries, kernel, krylov, superlu
-from .layout import auto_sharded, over_batch, spec_of
+from .layout import auto_sharded, over_batch, spec_of, vary_together
 from .matrix import SparseMatrix
 
 _FAILURES = {
@@ -87,9 +87,7 @@ def _solve(data: Any, indices: Any, b: Any, method: str, tol: Any, maxiter: Any)
 
     def one(data: jax.Array, indices: jax.Array, b: jax.Array) -> jax.Array:
         columns = b[:, None] if b.ndim == 1 else b
-        data, indices, columns = kernel.vary_together(
-            data.astype(work), indices, columns.astype(work)
-        )
+        data, indices, columns = vary_together(data.astype(work), indices, columns.astype(work))
 
         def inverse(transpose: bool, _: Any, rhs: jax.Array) -> jax.Array:
             if method == "direct":

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .entries import accumulator, is_stored
+from .layout import zeros_varying
 
 # On a CPU, XLA writes out all of a scatter's updates before it adds them, so they come in blocks
 # of this many numbers, which stay in cache.
@@ -50,7 +51,7 @@ def product(data: Any, x: Any, indices: Any, target: Target, size: int, transpos
         return lax.scatter_add(out, writes[:, None], terms, numbers, mode="drop")
 
     def scatter() -> Any:
-        out = jnp.zeros_like(x, accumulator(x.dtype), shape=(size, x.shape[1]))
+        out = zeros_varying(x, (size, x.shape[1]), accumulator(x.dtype))
         return _in_blocks(add, len(data) if size else 0, x, target, out).astype(x.dtype)
 
     large = len(data) * x.shape[1] > 2 * _BLOCK and max(len(data), size, len(x)) < 2**31 - 1
@@ -77,7 +78,7 @@ def sampled(left: Any, right: Any, indices: Any, target: Target, transpose: bool
         entries = lax.dynamic_slice_in_dim(indices, start, length)
         writes, reads, stored = _ends(entries, (len(left), len(right)), transpose)
         terms = _rows(left, writes) * _rows(right, reads)
-        zero = jnp.zeros_like(terms, shape=())
+        zero = jnp.zeros((), terms.dtype)
         # XLA hands a plain sum to a library, which needs all of `terms` in memory. It fuses this
         # one with the gathers, but cannot partition it.
         sums = (
@@ -85,7 +86,7 @@ def sampled(left: Any, right: Any, indices: Any, target: Target, transpose: bool
         )
         return lax.dynamic_update_slice_in_dim(out, jnp.where(stored, sums, zero), start, 0)
 
-    out = jnp.zeros_like(left, accumulator(left.dtype), shape=(len(indices),))
+    out = zeros_varying(left, (len(indices),), accumulator(left.dtype))
     count = len(indices) if len(left) else 0
     if not (target.tuned and count and right.size):
         return _in_blocks(fill, count, right, target, out).astype(left.dtype)

@@ -162,12 +162,12 @@ class SparseMatrix:
 
     def __matmul__(self, other: ArrayLike) -> jax.Array:
         if not _is_operand(other, "@"):
-            return NotImplemented  # type: ignore[no-any-return]
+            return NotImplemented
         return products.matmul(self.data, self.indices, other, self.shape, from_left=False)
 
     def __rmatmul__(self, other: ArrayLike) -> jax.Array:
         if not _is_operand(other, "@"):
-            return NotImplemented  # type: ignore[no-any-return]
+            return NotImplemented
         return products.matmul(self.data, self.indices, other, self.shape, from_left=True)
 
     def __mul__(self, other: ArrayLike) -> SparseMatrix:

@@ -21,7 +21,7 @@ def matmul(data: Any, indices: Any, x: Any, shape: Shape, from_left: bool) -> ja
     if x.ndim == 0 or x.shape[axis] != inner:
         written = f"{x.shape} @ {shape}" if from_left else f"{shape} @ {x.shape}"
         raise ValueError(
-            f"the shapes in {written} do not match. Give the dense operand size {inner} in its axis "
+            f"the shapes in {written} do not match. Give the dense operand size {inner} in axis "
             f"{axis}; to scale by a number, use *."
         )
     # The result keeps the explicit sharding of the dense operand's free axes.

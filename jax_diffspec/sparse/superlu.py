@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from . import convert
+from .layout import vary_together
 
 # A factorisation has no fixed size, so it cannot be a residual. The backward pass finds it again
 # by the matrix's content, among the latest few.
@@ -43,7 +44,7 @@ def solve(data: jax.Array, indices: jax.Array, b: jax.Array, transpose: bool) ->
     result = jax.ShapeDtypeStruct(words.shape, words.dtype)
     args = _to_words(data), indices.astype(jnp.int32), words
     x = jax.pure_callback(callback, result, *args, vmap_method="expand_dims")
-    return _from_words(x, b.dtype) + jnp.zeros_like(b)  # under `shard_map`, varies as `b` does
+    return vary_together(_from_words(x, b.dtype), b)[0]
 
 
 def _to_words(x: jax.Array) -> jax.Array:
@@ -52,7 +53,7 @@ def _to_words(x: jax.Array) -> jax.Array:
 
 
 def _from_words(words: jax.Array, dtype: Any) -> jax.Array:
-    real = jnp.finfo(dtype).dtype
+    real = np.finfo(dtype).dtype
     grouped = words.reshape(*words.shape[:-1], -1, *([2] if real.itemsize == 8 else []))
     parts = jax.lax.bitcast_convert_type(grouped, real)
     return jax.lax.complex(parts[..., 0], parts[..., 1]) if real != dtype else parts[..., 0]
@@ -85,8 +86,8 @@ def _cached(data: np.ndarray, indices: np.ndarray, size: int) -> list[_Factors |
     data = np.broadcast_to(data, batch + data.shape[-1:])
     indices = np.broadcast_to(indices, batch + indices.shape[-2:])
     digest = hashlib.sha256(repr((size, data.dtype, data.size, data.shape[-1])).encode())
-    digest.update(np.ascontiguousarray(data))
-    digest.update(np.ascontiguousarray(indices))
+    digest.update(np.ascontiguousarray(data).data)
+    digest.update(np.ascontiguousarray(indices).data)
     key = digest.digest()
     with _lock:
         if key not in _cache:
@@ -139,7 +140,7 @@ def _scales(largest: Any) -> np.ndarray:
 
 def _inverse_norm(lu: Any, size: int, dtype: Any) -> float:
     """An estimate of the norm of the inverse, from one step of the power method."""
-    # SciPy's `onenormest` draws from the user's global generator, or with t=1 can miss a null vector.
+    # SciPy's `onenormest` would draw from the user's global random generator.
     x = np.random.default_rng(0).standard_normal(size).astype(dtype)
     with np.errstate(all="ignore"):
         x = lu.solve(x)

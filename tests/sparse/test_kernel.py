@@ -23,7 +23,7 @@ def loss(A, X):
 
 
 def dense_loss(A, X):
-    return jnp.sum(jnp.abs(A.todense() @ X) ** 2)
+    return jnp.sum(jnp.abs((A.todense()[..., None] * X[None]).sum(1)) ** 2)
 
 
 class KernelTest(parameterized.TestCase):

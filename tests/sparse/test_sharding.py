@@ -65,6 +65,13 @@ class ShardingTest(parameterized.TestCase):
         for gradient in (outside, inside):
             same(jax.jit(gradient)(matrix(), X), expected)
 
+    def test_shard_map_with_many_blocks(self):
+        A = SparseMatrix(np.ones(40_000, np.float32) / 1e4, RNG.integers(0, 4, (40_000, 2)), (4, 4))
+        x, loss = np.tile(X, (8, 1)), loss_of("left")
+        specs = {"mesh": mesh(), "in_specs": (P(), P("d")), "out_specs": P()}
+        sharded = jax.shard_map(lambda A, x: jax.lax.psum(loss(A, x), "d"), **specs)
+        same(*(jax.jit(jds.grad(f, (0, 1)))(A, x) for f in (sharded, loss)))
+
     def test_shard_map_over_the_entries(self):
         def loss(A, x):
             return jnp.sum(jnp.sin(jax.lax.psum(x @ A, "d")))
