@@ -1,0 +1,92 @@
+"""Each example checks its own result, so an exit status of zero is its oracle's verdict."""
+
+import concurrent.futures
+import gzip
+import json
+import pathlib
+import re
+import socket
+import sys
+import tempfile
+
+import numpy as np
+from absl.testing import parameterized
+from support import ROOT, matrix_file, python
+
+sys.path.insert(0, str(ROOT / "examples" / "sparse"))
+from matrix_market import UnreadableMatrixError, read_matrix
+
+SMALL = "%%MatrixMarket matrix coordinate real general\n% note\n2 3 2\n1 1 2.5\n2 3 -1e2\n"
+
+
+class ExamplesTest(parameterized.TestCase):
+    def setUp(self):
+        self.folder = pathlib.Path(self.enterContext(tempfile.TemporaryDirectory()))
+
+    def run_example(self, name, *args):
+        result = python(f"examples/{name}.py", *args)
+        self.assertEqual(result.returncode, 0, result.stderr)
+        return result.stdout
+
+    def file(self, content, name="matrix.mtx"):
+        path = self.folder / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    @parameterized.parameters(
+        "bloch", "mixed_trace", "rotations", "quantized", "sparse/train_network"
+    )
+    def test_runs(self, name):
+        self.assertNotEmpty(self.run_example(name))
+
+    @parameterized.parameters(["sparse/fit"], ["sparse/inverse_poisson", "--side", 24])
+    def test_plots(self, name, *args):
+        self.run_example(name, *args, "--plot", self.folder / "plot.png")
+        self.assertEqual((self.folder / "plot.png").read_bytes()[:4], b"\x89PNG")
+
+    @parameterized.parameters("young1c", "lp_e226", "ash219")
+    def test_fit_on_real_matrices(self, name):
+        output = self.run_example("sparse/fit", matrix_file(name))
+        self.assertLess(float(re.search(r"entries: (\S+)", output)[1]), 1e-3)
+        self.assertIn("indices unchanged: True", output)
+
+    def test_fit_gives_one_line_for_a_missing_file(self):
+        result = python("examples/sparse/fit.py", self.folder / "missing.mtx")
+        self.assertEqual(result.returncode, 1)
+        self.assertRegex(result.stderr, r"\Aerror: cannot read .*missing.mtx: No such file.*\n\Z")
+
+    def test_files_as_editors_save_them(self):
+        contents = [SMALL.encode("utf-8-sig"), SMALL.encode("utf-16"), SMALL.rstrip()]
+        contents += [
+            SMALL.replace(*pair) for pair in [("\n", "\r\n\r\n"), (" ", "\t"), ("2.", "+2.")]
+        ]
+        for content in contents:
+            matrix = read_matrix(self.file(content))
+            self.assertEqual(matrix.toarray().tolist(), [[2.5, 0, 0], [0, 0, -100]])
+        self.assertEqual(read_matrix(self.file(gzip.compress(SMALL.encode()), "m.mtx.gz")).nnz, 2)
+
+    @parameterized.parameters(
+        ("", "does not start"),
+        ("a,b\n1,2\n", "does not start"),
+        (SMALL[:-9], "[Tt]runcated"),
+        (SMALL[:-2], "line 5"),
+        (SMALL.replace("2.5", "2,5"), "line 4 is '1 1 2,5'"),
+        (SMALL.replace("2 3 -", "9 3 -"), "out of bounds"),
+    )
+    def test_bad_files(self, content, pattern):
+        with self.assertRaisesRegex(UnreadableMatrixError, f"matrix.mtx is not a whole.*{pattern}"):
+            read_matrix(self.file(content))
+
+    def test_two_processes_match_one(self):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            group = "--coordinator", f"127.0.0.1:{probe.getsockname()[1]}", "--processes", 2
+
+        def train(args):
+            return json.loads(self.run_example("sparse/distributed", *args).splitlines()[-1])
+
+        with concurrent.futures.ThreadPoolExecutor(3) as pool:
+            alone, *pair = pool.map(train, [(), (*group, "--process", 0), (*group, "--process", 1)])
+        for result in pair:
+            self.assertEqual(result["processes"], 2)
+            np.testing.assert_allclose(result["data"], alone["data"], atol=1e-5)
