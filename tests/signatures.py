@@ -1,0 +1,41 @@
+"""What an editor shows for the public functions. `make lint` checks it with mypy and pyright."""
+
+import dataclasses
+from typing import Any, assert_type
+
+import jax
+
+import jax_diffspec as jds
+from jax_diffspec.sparse import SparseMatrix, solve
+
+# pyright: reportUnnecessaryTypeIgnoreComment=true
+
+
+@jds.register(tangent="data", static=["size"])
+@dataclasses.dataclass
+class Vector:
+    data: jax.Array
+    size: int
+
+
+def loss(v: Vector, *, scale: float) -> jax.Array:
+    return scale * v.data.sum()
+
+
+def loss_and_label(v: Vector) -> tuple[jax.Array, str]:
+    return v.data.sum(), "label"
+
+
+def check(x: jax.Array, A: SparseMatrix) -> None:
+    v = assert_type(Vector(x, size=3), Vector)
+    assert_type(jds.register(Vector, tangent="data"), type[Vector])
+    assert_type(jds.grad(loss_and_label, has_aux=True)(v), tuple[Any, str])
+    assert_type(jds.value_and_grad(loss_and_label, has_aux=True)(v)[0], tuple[jax.Array, str])
+    assert_type(jds.vjp(loss_and_label, v, has_aux=True)[2], str)
+    assert_type(jds.apply_updates(jds.freeze(v), jds.grad(loss)(v, scale=2.0)), Vector)
+    assert_type(jds.ravel(v)[1](x), Vector)
+    assert_type(solve(A.T, A @ x), jax.Array)
+    # Each of these must be reported: an ignore that is not needed is an error.
+    Vector(x)  # type: ignore[call-arg]
+    jds.grad(loss)(v)  # type: ignore[call-arg]
+    jds.hessian(loss)(x, scale=2.0)  # type: ignore[arg-type]

@@ -1,0 +1,39 @@
+"""Every code block of the manual. Python blocks of a page run in order, in one namespace."""
+
+import contextlib
+import io
+import re
+import sys
+import types
+
+from absl.testing import parameterized
+from support import ROOT
+
+import jax_diffspec as jds
+import jax_diffspec.sparse
+
+PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
+
+
+class DocsTest(parameterized.TestCase):
+    @parameterized.parameters(*PAGES)
+    def test_code_blocks(self, page):
+        blocks = re.findall(r"^```(\w*)\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+        module, printed = types.ModuleType("page"), io.StringIO()
+        sys.modules["page"] = module  # dataclasses look their module up
+        for language, code in blocks:
+            if language == "python":
+                printed = io.StringIO()
+                with contextlib.redirect_stdout(printed):
+                    exec(compile(code, page, "exec"), vars(module))
+            elif language == "text":
+                self.assertEqual(printed.getvalue(), code)
+            else:  # `.ci/run` calls these targets; `make test` cannot call itself
+                self.assertEqual(language, "sh")
+                for line in code.splitlines():
+                    self.assertIn(line.split("#")[0].strip(), (ROOT / ".ci/run").read_text())
+
+    def test_the_reference_has_every_public_name(self):
+        reference = (ROOT / "docs/api.md").read_text()
+        for name in (*jds.__all__, *jds.tree.__all__, *jax_diffspec.sparse.__all__):
+            self.assertRegex(reference, rf"`(\w+\.)?{name}\b")
