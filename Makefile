@@ -1,0 +1,58 @@
+PYTHON ?= python3
+# The newest JAX needs Python 3.12. Under pyenv, the variable selects an installed one.
+PYTHON_NEWEST ?= PYENV_VERSION=3.12 python3.12
+TESTS ?= tests
+
+# Rank promotion and warnings are errors. LEAKS=1 adds JAX's tracer-leak checker, which is slow.
+LEAKS ?= 0
+PYTEST = JAX_NUMPY_RANK_PROMOTION=raise JAX_CHECK_TRACER_LEAKS=$(LEAKS) \
+	JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(<D)/bin/python -m pytest -q -n auto -W error $(TESTS)
+
+.PHONY: demo test test-oldest test-middle test-newest test-versions lint docs benchmarks clean
+
+demo: .venv/has-plot
+	.venv/bin/python examples/sparse/fit.py
+
+test: .venv/has-test
+	$(PYTEST)
+
+test-oldest test-middle test-newest: test-%: .venv-%/ready
+	$(PYTEST)
+
+test-versions: test-oldest test-middle test-newest
+
+lint: .venv/has-test .venv/has-lint
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/mypy tests/signatures.py
+	.venv/bin/pyright --pythonpath .venv/bin/python tests/signatures.py
+
+docs: .venv/has-docs
+	.venv/bin/mkdocs build --strict
+
+benchmarks: .venv/has-test
+	for name in overhead scaling sparse; do .venv/bin/python benchmarks/$$name.py || exit; done
+
+clean:
+	rm -rf .venv .venv-* build dist site *.egg-info
+
+# uv comes from pip, and makes the other installs quick.
+UV = UV_NATIVE_TLS=1 .venv/bin/uv pip install --quiet --compile-bytecode
+
+.venv/bin/uv:
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet uv
+
+.venv/has-%: setup.cfg | .venv/bin/uv
+	$(UV) --python .venv -e ".[$*]"
+	touch $@
+
+JAX_oldest = jax==0.6.2 jaxlib==0.6.2
+JAX_middle = jax==0.10.2 jaxlib==0.10.2
+JAX_newest = --upgrade jax jaxlib
+
+.venv-%/ready: setup.cfg | .venv/bin/uv
+	$(if $(filter newest,$*),$(PYTHON_NEWEST),$(PYTHON)) -m venv --without-pip $(@D)
+	$(UV) --python $(@D) -e ".[test]" $(JAX_$*)
+	touch $@
