@@ -47,7 +47,7 @@ def measure(leaves: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--leaves", type=int, nargs="+", default=[10_000, 30_000, 100_000])
+    parser.add_argument("--leaves", type=int, nargs="+", default=[10_000, 100_000])
     options = parser.parse_args()
     print_machine()
     for count in options.leaves:

@@ -8,7 +8,7 @@ JAX accepts the user's trees as they are, it is given those instead.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -56,13 +56,15 @@ class Call:
     def __init__(
         self,
         args: Sequence[Any],
-        positions: Iterable[int],
+        positions: Sequence[int],
         mode: Mode,
         wrt: Any = None,
         several: bool = False,
     ) -> None:
         self.args, self.mode = args, mode
-        walks = {i: walk(args[i], f"argument {i}", Role.TANGENT) for i in dict.fromkeys(positions)}
+        walks = {i: walk(args[i], f"argument {i}", Role.TANGENT) for i in positions}
+        if len(walks) < len(positions):
+            raise TypeError(f"argnums gives {list(positions)}, with a repeat. Name each only once.")
         if wrt is not None:
             narrow([skeleton for skeleton, _ in walks.values()], wrt, one_mask_each=several)
         self.inputs = {i: Parts(*walked) for i, walked in walks.items()}

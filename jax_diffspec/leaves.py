@@ -95,7 +95,7 @@ def shape_of(leaf: Any) -> tuple[int, ...]:
 
 def dtype_of(leaf: Any) -> np.dtype[Any]:
     """The dtype that the leaf has inside JAX."""
-    dtype = leaf.dtype if hasattr(leaf, "dtype") else np.asarray(leaf).dtype
+    dtype = leaf.dtype if hasattr(leaf, "dtype") else jnp.result_type(leaf)
     canonical: Any = jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
     return canonical  # type: ignore[no-any-return]
 

@@ -53,7 +53,7 @@ def wrap_optimizer(
             extra[name] = view.on_bare(extra[name])
         gradient = view.read(updates, "the gradient")
         if params is None:
-            view.check_against_state(gradient, state)
+            _check_state(state, jax.eval_shape(inner.init, gradient))
         bare_params = None if params is None else view.bare(view.parts.buffers)
         steps, state = inner.update(gradient, state, bare_params, **extra)
         return view.parts.derivative(view.buffers(steps), keep_structure=False), state
@@ -106,19 +106,14 @@ class _View:
 
         return wrapped
 
-    def check_against_state(self, gradient: Any, state: Any) -> None:
-        """With no parameters to compare it with, a gradient could broadcast against the state."""
-        shapes = {path: shape_of(x) for path, x in jax.tree_util.tree_leaves_with_path(gradient)}
-        depths = {len(path) for path in shapes} - {0}
-        held: dict[Any, set[tuple[int, ...]]] = {}
-        for path, leaf in jax.tree_util.tree_leaves_with_path(state):
-            for suffix in (path[-depth:] for depth in depths):
-                held.setdefault(suffix, set()).add(shape_of(leaf))
-        for path, shape in shapes.items():
-            if shape not in held.get(path, {shape}) and held[path] != {()}:
-                name = jax.tree_util.keystr(path, simple=True, separator=".")
-                raise ValueError(
-                    f"the gradient at {name!r} has shape {shape}, but the optimizer's state has "
-                    f"{max(held[path])} there. Nothing is broadcast: give it that shape, and pass "
-                    "params to update so that it can be checked against them."
-                )
+
+def _check_state(state: Any, fitting: Any) -> None:
+    """With no parameters to compare it with, a gradient could broadcast against the state."""
+    held = dict(jax.tree_util.tree_leaves_with_path(state))
+    for path, leaf in jax.tree_util.tree_leaves_with_path(fitting):
+        if shape_of(held.get(path, leaf)) != shape_of(leaf):
+            name = jax.tree_util.keystr(path, simple=True, separator=".")
+            raise ValueError(
+                f"the gradient for the state at {name!r} has shape {shape_of(leaf)}, but the state "
+                f"has {shape_of(held[path])}. Nothing is broadcast: give the parameter's shape."
+            )

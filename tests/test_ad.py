@@ -127,6 +127,10 @@ class ArgumentsTest(parameterized.TestCase):
 
         trees_close(unbox(actual), expected)
 
+    def test_a_repeated_argnum_is_refused(self):
+        with self.assertRaisesRegex(TypeError, "with a repeat"):
+            jds.grad(sample_loss, (0, -1))(sample(Frozen))
+
     @parameterized.parameters("grad", "jacfwd", "jacrev")
     def test_holomorphic(self, name):
         g = getattr(jds, name)(lambda p: p.a**2, holomorphic=True)(Pair(1 + 2j, None))

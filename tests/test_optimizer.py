@@ -109,8 +109,10 @@ class OptimizerTest(parameterized.TestCase):
         optimizer = jds.wrap_optimizer(optax.adam(1.0))
         state = optimizer.init(params)
         for given in (params, None):
-            with self.assertRaisesRegex(ValueError, r"'a' has shape \(1,\)"):
+            with self.assertRaisesRegex(ValueError, r"a' has shape \(1,\)"):
                 optimizer.update(Pair(jnp.ones(1), 1.0), state, given)
+            with self.assertRaisesRegex(ValueError, r"b' has shape \(3,\)"):
+                optimizer.update(Pair(jnp.ones(2), jnp.ones(3)), state, given)
         with self.assertRaisesRegex(ValueError, "NoTangent at 'b'.*same wrt="):
             optimizer.update(Pair(jnp.ones(2), jds.NoTangent), state, params)
 

@@ -19,9 +19,9 @@ from .matrix import SparseMatrix
 _FAILURES = {
     "direct": "the matrix is singular. Remove its null space, or add a small diagonal.",
     "cg": "cg did not converge. It needs a Hermitian, positive definite matrix. Raise maxiter or "
-    "tol, or use method='direct'.",
+    "tol, or use float64 or method='direct'.",
     "gmres": "gmres did not converge: the matrix may be singular or ill-conditioned. Raise maxiter "
-    "or tol, or use method='direct'.",
+    "or tol, or use float64 or method='direct'.",
 }
 
 

@@ -123,7 +123,7 @@ def _factorise(data: np.ndarray, indices: np.ndarray, size: int) -> _Factors | N
     condition = abs(matrix).sum(axis=0).max() * _inverse_norm(lu, size, matrix.dtype)
     if not condition < _SINGULAR:
         return None
-    if condition > 1 / np.finfo(data.dtype).eps:
+    if condition > 2 / np.finfo(data.dtype).eps:
         warnings.warn(
             f"solve: the matrix is singular to {data.dtype} precision (condition number about "
             f"{condition:.1e}), so the result may mean nothing. Use float64, or regularise it.",
