@@ -9,6 +9,7 @@ from typing import Any, Literal, ParamSpec, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .boundary import FLOATS, JAX_TYPES, NUMBERS, OUTPUT, Call, Mode, output_of, restore
 from .carrier import Carrier
@@ -187,12 +188,10 @@ def _transform(
 ) -> Callable[..., Any]:
     # JAX checks the options now, and lends its name and docstring.
     model = transform(fun, argnums, has_aux=has_aux, **options)
+    several = np.ndim(argnums) > 0
 
     @functools.wraps(model, updated=())
     def transformed(*args: Any, **kwargs: Any) -> Any:
-        several = (
-            jnp.ndim(argnums) > 0 if hasattr(argnums, "ndim") else not isinstance(argnums, int)
-        )
         numbers = map(operator.index, argnums if several else [argnums])
         # A number out of range is left for JAX to refuse.
         positions = [n % len(args) for n in numbers if -len(args) <= n < len(args)]

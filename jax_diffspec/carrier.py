@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from .leaves import dtype_of, is_array, shape_of
+from .leaves import dtype_of, is_array, is_tracer, shape_of
 from .parts import Parts
 from .skeleton import Role, Skeleton
 
@@ -47,7 +47,7 @@ class Carrier:
 
 
 def _is_jax_value(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | jax.core.Tracer)
+    return is_tracer(leaf) or isinstance(leaf, jax.Array)
 
 
 def carry(*trees: Parts, is_carried: Callable[[Any], bool] = _is_jax_value) -> Carrier:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar, overload
 
 import jax
-import numpy as np
 
 from .boundary import JAX_TYPES, OUTPUT, Call, Flat, Mode, as_jax_tangent, output_of, restore
 from .carrier import Carrier, carry, hollow
@@ -192,7 +191,7 @@ def _is_for_jax(parts: Parts, tangent: Any) -> bool:
     held = {slot.path: leaf for slot, leaf in zip(given.skeleton.slots, given.leaves, strict=True)}
 
     def stands_for(primal: Any, slot: Any) -> bool:
-        alike = is_array(slot) and dtype_of(slot) == dtype_of(primal) != np.dtype(jax.float0)
+        alike = is_array(slot) and dtype_of(slot) == dtype_of(primal) != jax.float0
         return slot is None or (alike and same_values(primal, slot) is not False)
 
     return given.skeleton.plain and not any(

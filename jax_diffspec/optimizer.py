@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
+import jax.numpy as jnp
 
 from .leaves import shape_of
 from .no_tangent import NoTangent
@@ -82,7 +83,7 @@ class _View:
         return {node.level.names[i]: field for i, field in fields.items() if node.spec} or None
 
     def bare(self, buffers: list[Any]) -> Any:
-        return jax.tree.unflatten(self.treedef, [jax.numpy.asarray(buffers[n]) for n in self.order])
+        return jax.tree.unflatten(self.treedef, [jnp.asarray(buffers[n]) for n in self.order])
 
     def buffers(self, bare: Any) -> list[Any]:
         by_number = dict(zip(self.order, jax.tree.leaves(bare), strict=True))

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from . import errors
-from .leaves import same_values, shape_of
+from .leaves import is_tracer, same_values, shape_of
 from .no_tangent import NoTangent
 from .parts import Parts, build_derivative
 from .reading import align, check_dtypes, check_shapes
@@ -122,7 +122,7 @@ def _refuse_unless(ok: jax.Array, message: str, found: list[Any], buffers: list[
             raise ValueError(message)
         return ok
 
-    if not isinstance(ok, jax.core.Tracer):
+    if not is_tracer(ok):
         check(ok)
         return
     flag = jax.ShapeDtypeStruct((), bool)
