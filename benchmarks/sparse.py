@@ -92,7 +92,7 @@ def compare(entries: int, rounds: int) -> None:
 def scale(entries: int, rounds: int) -> None:
     print("growth, for each entry: gradient ns, scratch bytes, gradient over SciPy's product")
     for name, make in MATRICES.items():
-        for count in (entries, 3 * entries, 10 * entries):
+        for count in (entries, 10 * entries):
             matrix = make(count, np.random.default_rng(0)).astype(np.float32)
             cells = []
             for columns in (1, 32):
