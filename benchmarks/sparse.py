@@ -70,12 +70,13 @@ def measure(matrix: Any, columns: int, rounds: int, peers: bool) -> tuple[Any, A
 def compare(entries: int, rounds: int) -> None:
     print("gradient ms, scratch MB and product ms: ours / BCOO / BCSR (/ SciPy)")
     for columns in (1, 32):
-        speedups, shares = [], []
+        speedups, shares, limits = [], [], []
         for name, make in MATRICES.items():
             matrix = make(entries, np.random.default_rng(0)).astype(np.float32)
             gradient, scratch, product = measure(matrix, columns, rounds, peers=True)
             speedups.append(min(gradient[peer] for peer in PEERS) / gradient["ours"])
             shares.append(scratch["ours"] / min(scratch[peer] for peer in PEERS))
+            limits.append(gradient["ours"] / (3 * product["SciPy"]))
             order = ("ours", *PEERS)
             print(
                 f"{name:9} k={columns:<2} {speedups[-1]:4.1f}x"
@@ -85,7 +86,8 @@ def compare(entries: int, rounds: int) -> None:
             )
         print(
             f"k={columns}: {statistics.geometric_mean(speedups):.2f}x the faster peer's speed, "
-            f"in at most {max(shares):.2f} of the leaner peer's scratch\n"
+            f"in at most {max(shares):.2f} of the leaner peer's scratch, and "
+            f"{statistics.geometric_mean(limits):.2f} of the time of three SciPy products\n"
         )
 
 

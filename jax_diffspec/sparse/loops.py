@@ -39,69 +39,74 @@ def batched(
 
 
 def product(data: Any, x: Any, indices: Any, target: Target, size: int, transpose: bool) -> Any:
-    wide = x.shape[1] > _WIDE
-    tune = _vectorised if target.on_cpu and wide else lambda terms: terms
+    count, columns = len(data) if size and x.size else 0, x.shape[1]
+
+    def places(start: Any, length: int) -> tuple[jax.Array, jax.Array]:
+        """The row that each entry writes, which is `size` for padding, and the row it reads."""
+        entries = lax.dynamic_slice_in_dim(indices, start, length)
+        writes, reads, stored = _ends(entries, (size, len(x)), transpose)
+        return jnp.where(stored, writes, size), reads
 
     def add(start: Any, length: int, out: jax.Array) -> jax.Array:
-        values, entries = (lax.dynamic_slice_in_dim(a, start, length) for a in (data, indices))
-        writes, reads, stored = _ends(entries, (size, len(x)), transpose)
-        terms = tune(values[:, None].astype(out.dtype) * tune(_rows(x, reads)))
+        writes, reads = places(start, length)
+        values = lax.dynamic_slice_in_dim(data, start, length)[:, None].astype(out.dtype)
+        terms = _vectorised(values * _rows(x, reads), target)
         numbers = lax.ScatterDimensionNumbers((1,), (0,), (0,))
-        writes = jnp.where(stored, writes, size)
         return lax.scatter_add(out, writes[:, None], terms, numbers, mode="drop")
 
     def scatter() -> Any:
-        out = zeros_varying(x, (size, x.shape[1]), accumulator(x.dtype))
-        return _in_blocks(add, len(data) if size else 0, x, target, out).astype(x.dtype)
+        out = zeros_varying(x, (size, columns), accumulator(x.dtype))
+        return _in_blocks(add, count, columns, target, out).astype(x.dtype)
 
-    large = len(data) * x.shape[1] > 2 * _BLOCK and max(len(data), size, len(x)) < 2**31 - 1
-    native = target.tuned and x.dtype in (jnp.float32, jnp.float64)
-    if not (native and wide and large and size and len(x)):
+    def tally(start: Any, length: int, counts: jax.Array) -> jax.Array:
+        return counts.at[places(start, length)[0] + 1].add(1, mode="drop")
+
+    def compressed() -> Any:
+        """Entries in row order need no scatter: jaxlib has a threaded kernel for them."""
+        from jax.experimental.sparse import BCSR
+
+        counts = _in_blocks(tally, count, 2, target, jnp.zeros(size + 1, jnp.int32))
+        reads = places(0, count)[1].astype(jnp.int32)
+        return BCSR((data, reads, jnp.cumsum(counts, dtype=jnp.int32)), shape=(size, len(x))) @ x
+
+    large = count * columns > 2 * _BLOCK and max(count, size, len(x)) < 2**31 - 1
+    if not (target.tuned and large and columns > _WIDE and x.dtype in (jnp.float32, jnp.float64)):
         return scatter()
-    writes, reads, stored = _ends(indices, (size, len(x)), transpose)
-    writes = jnp.where(stored, writes, size)
-    in_order = jnp.all(writes[1:] >= writes[:-1])
-    return lax.cond(in_order, lambda: _compressed(data, writes, reads, x, size), scatter)
-
-
-def _compressed(data: Any, writes: Any, reads: Any, x: Any, size: int) -> Any:
-    """Entries in row order need no scatter: jaxlib has a threaded kernel for them, behind BCSR."""
-    from jax.experimental.sparse import BCSR
-
-    counts = jnp.zeros(size + 1, jnp.int32).at[writes + 1].add(1, mode="drop")
-    buffers = data, reads.astype(jnp.int32), jnp.cumsum(counts, dtype=jnp.int32)
-    return BCSR(buffers, shape=(size, len(x))) @ x
+    in_order = jnp.all(places(1, count - 1)[0] >= places(0, count - 1)[0])
+    return lax.cond(in_order, compressed, scatter)
 
 
 def sampled(left: Any, right: Any, indices: Any, target: Target, transpose: bool) -> Any:
+    count, columns = len(indices) if left.size and right.size else 0, right.shape[1]
+    fused = target.tuned and count and columns <= _WIDE
+
     def fill(start: Any, length: int, out: jax.Array) -> jax.Array:
         entries = lax.dynamic_slice_in_dim(indices, start, length)
         writes, reads, stored = _ends(entries, (len(left), len(right)), transpose)
-        terms = _rows(left, writes) * _rows(right, reads)
+        terms = _vectorised(_rows(left, writes) * _rows(right, reads), target)
         zero = jnp.zeros((), terms.dtype)
         # XLA hands a plain sum to a library, which needs all of `terms` in memory. It fuses this
-        # one with the gathers, but cannot partition it.
-        sums = (
-            lax.reduce(terms, zero, lambda a, b: a - (-b), (1,)) if target.tuned else terms.sum(1)
-        )
+        # one with the gathers, but as scalar code, for short rows only, and on one device.
+        sums = lax.reduce(terms, zero, lambda a, b: a - (-b), (1,)) if fused else terms.sum(1)
         return lax.dynamic_update_slice_in_dim(out, jnp.where(stored, sums, zero), start, 0)
 
     out = zeros_varying(left, (len(indices),), accumulator(left.dtype))
-    count = len(indices) if len(left) else 0
-    if not (target.tuned and count and right.size):
-        return _in_blocks(fill, count, right, target, out).astype(left.dtype)
-    if right.shape[1] == 1:
+    if not fused:
+        return _in_blocks(fill, count, columns, target, out).astype(left.dtype)
+    if columns == 1:
         return fill(0, count, out).astype(left.dtype)
     # In a branch of its own, no gather is shared with another product, which would undo the fusion.
     return lax.cond(indices.max() >= 0, lambda: fill(0, count, out), lambda: out).astype(left.dtype)
 
 
-def _in_blocks(step: Callable[..., Any], count: int, x: Any, target: Target, out: Any) -> Any:
+def _in_blocks(step: Callable[..., Any], count: int, columns: int, target: Target, out: Any) -> Any:
     """Folds `step(start, length, out)` over the entries: in blocks on a CPU, and else at once."""
-    if not (count and x.size and target.batch):
+    width = target.batch * columns
+    if not (count and width):
         return out
-    block = max(_BLOCK // (target.batch * x.shape[1]), 64)
-    whole, rest = divmod(count, block) if target.on_cpu else (0, count)
+    block = max(_BLOCK // width, 64)
+    # For one vector, the temporaries are no larger than the matrix, and a loop only costs time.
+    whole, rest = divmod(count, block) if target.on_cpu and width > 1 else (0, count)
     if whole:
         out = lax.fori_loop(0, whole, lambda i, out: step(i * block, block, out), out)
     return step(count - rest, rest, out) if rest else out
@@ -119,7 +124,12 @@ def _rows(x: jax.Array, rows: jax.Array) -> jax.Array:
     return picked.astype(accumulator(x.dtype))
 
 
-def _vectorised(terms: jax.Array) -> jax.Array:
-    """The identity. Before JAX 0.12, a loop body with less in it is unrolled to scalar code."""
-    is_real = jnp.issubdtype(terms.dtype, jnp.floating)
-    return jnp.where(jnp.isnan(terms), jnp.nan, terms) if is_real else terms
+def _vectorised(terms: jax.Array, target: Target) -> jax.Array:
+    """The identity, with enough work in it that LLVM keeps the loop over a row, and vectorises it.
+
+    It would unroll a shorter body to scalar code, with few cache misses in flight. Narrower rows
+    are unrolled even so, and wider ones never.
+    """
+    if not (target.on_cpu and 16 < terms.shape[1] < 64 and terms.dtype.kind == "f"):
+        return terms
+    return jnp.where(jnp.isnan(terms**16), jnp.nan, terms)

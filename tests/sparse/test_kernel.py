@@ -27,7 +27,7 @@ def dense_loss(A, X):
 
 
 class KernelTest(parameterized.TestCase):
-    @parameterized.product(size=((16_384, 32), (20_001, 33), (600_000, 1)), ordered=(False, True))
+    @parameterized.product(size=((16_384, 32), (140_001, 33), (70_000, 8)), ordered=(False, True))
     def test_many_blocks_against_scipy(self, size, ordered):
         A, X = problem(*size, ordered=ordered)
         rows, cols = np.asarray(A.indices).T
@@ -82,12 +82,22 @@ class KernelTest(parameterized.TestCase):
             close(A @ np.ones((cols, k)), np.zeros((rows, k)))
             close(jds.grad(loss)(A, jnp.ones((cols, k))).data, [0])
 
-    def test_scratch_memory_is_far_below_nse_times_k(self):
-        A, X = problem(500_000, 32)
+    @parameterized.parameters(False, True)
+    def test_padding_and_extreme_values_in_a_large_product(self, ordered):
+        A, _ = problem(20_000, 32, ordered=ordered)
+        padding = SparseMatrix(np.full(3, np.nan, np.float32), [A.shape] * 3, A.shape)
+        X = np.full((200, 32), 1e30, np.float32)
+        X[:, 1], X[:, 2], X[-1, 3], X[-1, 4] = 1e-30, 0, np.inf, np.nan
+        A = A.with_data(abs(A.data))
+        np.testing.assert_allclose((A + padding) @ X, A.to_scipy() @ X, rtol=1e-5)
+
+    @parameterized.parameters(8, 32, 33, 200)
+    def test_scratch_memory_is_far_below_nse_times_k(self, k):
+        A, X = problem(2_000_000, k)
         gradient = jds.grad(loss, (0, 1))
         for f in (gradient, lambda A, X: jds.jvp(gradient, (A, X), (A, X))):
             memory = jax.jit(f).lower(A, X).compile().memory_analysis()
-            self.assertLess(memory.temp_size_in_bytes, 500_000 * 32 * 4 / 4)
+            self.assertLess(memory.temp_size_in_bytes, A.data.nbytes * k / 4)
 
     def test_a_new_pattern_causes_no_retrace(self):
         traces = []
