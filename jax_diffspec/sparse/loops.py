@@ -65,7 +65,8 @@ def product(data: Any, x: Any, indices: Any, target: Target, size: int, transpos
         """Entries in row order need no scatter: jaxlib has a threaded kernel for them."""
         from jax.experimental.sparse import BCSR
 
-        counts = _in_blocks(tally, count, 2, target, jnp.zeros(size + 1, jnp.int32))
+        empty = jnp.zeros(size + 1, jnp.int32)
+        counts = _in_blocks(tally, count, indices.shape[1], target, empty)
         reads = places(0, count)[1].astype(jnp.int32)
         return BCSR((data, reads, jnp.cumsum(counts, dtype=jnp.int32)), shape=(size, len(x))) @ x
 
@@ -78,25 +79,26 @@ def product(data: Any, x: Any, indices: Any, target: Target, size: int, transpos
 
 def sampled(left: Any, right: Any, indices: Any, target: Target, transpose: bool) -> Any:
     count, columns = len(indices) if left.size and right.size else 0, right.shape[1]
-    fused = target.tuned and count and columns <= _WIDE
+    sizes, fused = (len(left), len(right)), target.tuned and count and columns <= _WIDE
+    zeros = zeros_varying(left, (len(indices),), accumulator(left.dtype))
+    zero = jnp.zeros((), zeros.dtype)
 
     def fill(start: Any, length: int, out: jax.Array) -> jax.Array:
-        entries = lax.dynamic_slice_in_dim(indices, start, length)
-        writes, reads, stored = _ends(entries, (len(left), len(right)), transpose)
+        writes, reads, _ = _ends(lax.dynamic_slice_in_dim(indices, start, length), sizes, transpose)
         terms = _vectorised(_rows(left, writes) * _rows(right, reads), target)
-        zero = jnp.zeros((), terms.dtype)
         # XLA hands a plain sum to a library, which needs all of `terms` in memory. It fuses this
         # one with the gathers, but as scalar code, for short rows only, and on one device.
         sums = lax.reduce(terms, zero, lambda a, b: a - (-b), (1,)) if fused else terms.sum(1)
-        return lax.dynamic_update_slice_in_dim(out, jnp.where(stored, sums, zero), start, 0)
+        return lax.dynamic_update_slice_in_dim(out, sums, start, 0)
 
-    out = zeros_varying(left, (len(indices),), accumulator(left.dtype))
     if not fused:
-        return _in_blocks(fill, count, columns, target, out).astype(left.dtype)
-    if columns == 1:
-        return fill(0, count, out).astype(left.dtype)
-    # In a branch of its own, no gather is shared with another product, which would undo the fusion.
-    return lax.cond(indices.max() >= 0, lambda: fill(0, count, out), lambda: out).astype(left.dtype)
+        out = _in_blocks(fill, count, columns, target, zeros)
+    elif columns == 1:
+        out = fill(0, count, zeros)
+    else:
+        # In a branch, no gather is shared with another product, which would undo the fusion.
+        out = lax.cond(indices.max() >= 0, lambda: fill(0, count, zeros), lambda: zeros)
+    return jnp.where(_ends(indices, sizes, transpose)[2], out, zero).astype(left.dtype)
 
 
 def _in_blocks(step: Callable[..., Any], count: int, columns: int, target: Target, out: Any) -> Any:

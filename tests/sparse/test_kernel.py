@@ -92,12 +92,12 @@ class KernelTest(parameterized.TestCase):
         np.testing.assert_allclose((A + padding) @ X, A.to_scipy() @ X, rtol=1e-5)
 
     @parameterized.parameters(8, 32, 33, 200)
-    def test_scratch_memory_is_far_below_nse_times_k(self, k):
+    def test_scratch_memory_is_a_few_numbers_an_entry_whatever_k(self, k):
         A, X = problem(2_000_000, k)
         gradient = jds.grad(loss, (0, 1))
         for f in (gradient, lambda A, X: jds.jvp(gradient, (A, X), (A, X))):
             memory = jax.jit(f).lower(A, X).compile().memory_analysis()
-            self.assertLess(memory.temp_size_in_bytes, A.data.nbytes * k / 4)
+            self.assertLess(memory.temp_size_in_bytes, 3 * A.data.nbytes)
 
     def test_a_new_pattern_causes_no_retrace(self):
         traces = []
