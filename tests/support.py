@@ -185,6 +185,11 @@ def lenient():
         yield
 
 
+def around_shard_map():
+    """JAX's own `grad` of a `shard_map` fails its leak checker, on plain arrays too."""
+    return jax.check_tracer_leaks(False)
+
+
 def mesh(kind="Auto"):
     kinds = (getattr(jax.sharding.AxisType, kind),)
     return jax.make_mesh((4,), ("d",), devices=jax.devices("cpu"), axis_types=kinds)

@@ -6,7 +6,7 @@ import numpy as np
 from absl.testing import parameterized
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import close, mesh, using
+from support import around_shard_map, close, mesh, using
 
 import jax_diffspec as jds
 from jax_diffspec.sparse import SparseMatrix, solve
@@ -62,15 +62,17 @@ class ShardingTest(parameterized.TestCase):
         outside = jds.grad(jax.shard_map(total, out_specs=P(), **options), (0, 1))
         inside = jax.shard_map(jds.grad(total, (0, 1)), out_specs=(P(), P("d")), **options)
         expected = jax.jit(jds.grad(loss, (0, 1)))(matrix(), X)
-        for gradient in (outside, inside):
-            same(jax.jit(gradient)(matrix(), X), expected)
+        same(jax.jit(inside)(matrix(), X), expected)
+        with around_shard_map():
+            same(jax.jit(outside)(matrix(), X), expected)
 
     def test_shard_map_with_many_blocks(self):
         A = SparseMatrix(np.ones(40_000, np.float32) / 1e4, RNG.integers(0, 4, (40_000, 2)), (4, 4))
         x, loss = np.tile(X, (8, 1)), loss_of("left")
         specs = {"mesh": mesh(), "in_specs": (P(), P("d")), "out_specs": P()}
         sharded = jax.shard_map(lambda A, x: jax.lax.psum(loss(A, x), "d"), **specs)
-        same(*(jax.jit(jds.grad(f, (0, 1)))(A, x) for f in (sharded, loss)))
+        with around_shard_map():
+            same(*(jax.jit(jds.grad(f, (0, 1)))(A, x) for f in (sharded, loss)))
 
     def test_shard_map_over_the_entries(self):
         def loss(A, x):
@@ -78,7 +80,8 @@ class ShardingTest(parameterized.TestCase):
 
         sharded = jax.shard_map(loss, mesh=mesh(), in_specs=(P("d"), P()), out_specs=P())
         expected = jax.jit(jds.grad(loss_of("left"), (0, 1)))(matrix(), X)
-        same(jax.jit(jds.grad(sharded, (0, 1)))(matrix(), X), expected)
+        with around_shard_map():
+            same(jax.jit(jds.grad(sharded, (0, 1)))(matrix(), X), expected)
 
     def test_only_tangents_cross_devices(self):
         devices = mesh()
