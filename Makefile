@@ -38,14 +38,14 @@ clean:
 	rm -rf .venv .venv-* build dist site *.egg-info
 
 # uv comes from pip, and makes the other installs quick.
-UV = UV_NATIVE_TLS=1 .venv/bin/uv pip install --quiet --compile-bytecode
+UV = UV_NATIVE_TLS=1 .venv/bin/uv pip install --quiet
 
 .venv/bin/uv:
 	$(PYTHON) -m venv .venv
 	.venv/bin/python -m pip install --quiet uv
 
 .venv/has-%: setup.cfg | .venv/bin/uv
-	$(UV) --python .venv -e ".[$*]"
+	$(UV) --compile-bytecode --python .venv -e ".[$*]"
 	touch $@
 
 JAX_oldest = jax==0.6.2 jaxlib==0.6.2
