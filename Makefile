@@ -2,11 +2,14 @@ PYTHON ?= python3
 # The newest JAX needs Python 3.12. Under pyenv, the variable selects an installed one.
 PYTHON_NEWEST ?= PYENV_VERSION=3.12 python3.12
 TESTS ?= tests
+WORKERS ?= auto
+# The examples start many interpreters, and each would compile all of JAX's source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 # Rank promotion and warnings are errors. LEAKS=1 adds JAX's tracer-leak checker, which is slow.
 LEAKS ?= 0
 PYTEST = JAX_NUMPY_RANK_PROMOTION=raise JAX_CHECK_TRACER_LEAKS=$(LEAKS) \
-	JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(<D)/bin/python -m pytest -q -n auto -W error $(TESTS)
+	JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(<D)/bin/python -m pytest -q -n $(WORKERS) -W error $(TESTS)
 
 .PHONY: demo test test-oldest test-middle test-newest test-versions lint docs benchmarks clean
 
@@ -45,7 +48,7 @@ UV = UV_NATIVE_TLS=1 .venv/bin/uv pip install --quiet
 	.venv/bin/python -m pip install --quiet uv
 
 .venv/has-%: setup.cfg | .venv/bin/uv
-	$(UV) --compile-bytecode --python .venv -e ".[$*]"
+	$(UV) --python .venv -e ".[$*]"
 	touch $@
 
 JAX_oldest = jax==0.6.2 jaxlib==0.6.2
