@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, ParamSpec, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from .boundary import FLOATS, JAX_TYPES, NUMBERS, OUTPUT, Call, Mode, output_of, restore
 from .carrier import Carrier
@@ -188,7 +187,7 @@ def _transform(
 ) -> Callable[..., Any]:
     # JAX checks the options now, and lends its name and docstring.
     model = transform(fun, argnums, has_aux=has_aux, **options)
-    several = np.ndim(argnums) > 0
+    several = isinstance(argnums, Iterable) and getattr(argnums, "ndim", 1) > 0
 
     @functools.wraps(model, updated=())
     def transformed(*args: Any, **kwargs: Any) -> Any:

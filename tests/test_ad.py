@@ -256,6 +256,13 @@ class DropInTest(parameterized.TestCase):
         self.assertEqual(logs, jax.grad(jnp.sin, with_logs=True)(1.0)[1])
 
 
+class ArgnumsTest(parameterized.TestCase):
+    def test_any_collection_that_jax_takes(self):
+        for argnums in ({0, 1}, {1: None}.keys(), range(2)):
+            actual, expected = (m.grad(lambda x, y: x * y, argnums)(2.0, 3.0) for m in (jds, jax))
+            self.assertEqual(actual, expected)
+
+
 class CompositionTest(parameterized.TestCase):
     def test_free_under_jit(self):
         def by_hand(A):
