@@ -91,13 +91,11 @@ def sampled(left: Any, right: Any, indices: Any, target: Target, transpose: bool
         sums = lax.reduce(terms, zero, lambda a, b: a - (-b), (1,)) if fused else terms.sum(1)
         return lax.dynamic_update_slice_in_dim(out, sums, start, 0)
 
-    if not fused:
-        out = _in_blocks(fill, count, columns, target, zeros)
-    elif columns == 1:
-        out = fill(0, count, zeros)
-    else:
+    if fused and columns > 1:
         # In a branch, no gather is shared with another product, which would undo the fusion.
         out = lax.cond(indices.max() >= 0, lambda: fill(0, count, zeros), lambda: zeros)
+    else:
+        out = _in_blocks(fill, count, columns, target, zeros)
     return jnp.where(_ends(indices, sizes, transpose)[2], out, zero).astype(left.dtype)
 
 

@@ -27,7 +27,9 @@ def dense_loss(A, X):
 
 
 class KernelTest(parameterized.TestCase):
-    @parameterized.product(size=((16_384, 32), (140_001, 33), (70_000, 8)), ordered=(False, True))
+    @parameterized.product(
+        size=((16_384, 32), (140_001, 33), (70_000, 8), (600_000, 1)), ordered=(False, True)
+    )
     def test_many_blocks_against_scipy(self, size, ordered):
         A, X = problem(*size, ordered=ordered)
         rows, cols = np.asarray(A.indices).T
