@@ -5,6 +5,7 @@ import gzip
 import json
 import pathlib
 import re
+import shutil
 import socket
 import sys
 import tempfile
@@ -16,6 +17,7 @@ from support import ROOT, matrix_file, python
 sys.path.insert(0, str(ROOT / "examples" / "sparse"))
 from matrix_market import UnreadableMatrixError, read_matrix
 
+BANNER = "%%MatrixMarket matrix "
 SMALL = "%%MatrixMarket matrix coordinate real general\n% note\n2 3 2\n1 1 2.5\n2 3 -1e2\n"
 
 
@@ -58,12 +60,29 @@ class ExamplesTest(parameterized.TestCase):
     def test_files_as_editors_save_them(self):
         contents = [SMALL.encode("utf-8-sig"), SMALL.encode("utf-16"), SMALL.rstrip()]
         contents += [
-            SMALL.replace(*pair) for pair in [("\n", "\r\n\r\n"), (" ", "\t"), ("2.", "+2.")]
+            SMALL.replace(*pair)
+            for pair in [("\n", "\r\n\r\n"), (" ", "\t"), ("2.", "+2."), ("e2", "D+02")]
         ]
         for content in contents:
             matrix = read_matrix(self.file(content))
             self.assertEqual(matrix.toarray().tolist(), [[2.5, 0, 0], [0, 0, -100]])
-        self.assertEqual(read_matrix(self.file(gzip.compress(SMALL.encode()), "m.mtx.gz")).nnz, 2)
+        self.assertEqual(read_matrix(self.file(gzip.compress(SMALL.encode()), "M.MTX.GZ")).nnz, 2)
+
+    def test_either_triangle_of_a_symmetric_file(self):
+        for entry in ("2 1 3", "1 2 3"):
+            path = self.file(f"{BANNER}coordinate real symmetric\n2 2 2\n1 1 5\n{entry}\n")
+            self.assertEqual(read_matrix(path).toarray().tolist(), [[5, 3], [3, 0]])
+
+    def test_damaged_files_and_archives(self):
+        packed = gzip.compress(SMALL.encode())
+        for content in (packed[:10] + b"\xff" + packed[11:], packed[:-12], SMALL):
+            with self.assertRaisesRegex(UnreadableMatrixError, "m.mtx.gz is damaged"):
+                read_matrix(self.file(content, "m.mtx.gz"))
+        name = self.file(SMALL).name
+        for kind in ("zip", "tar", "gztar", "xztar"):
+            archive = shutil.make_archive(self.folder / "all", kind, self.folder, name)
+            with self.assertRaisesRegex(UnreadableMatrixError, "is an archive. Unpack it"):
+                read_matrix(pathlib.Path(archive))
 
     @parameterized.parameters(
         ("", "does not start"),
@@ -72,6 +91,10 @@ class ExamplesTest(parameterized.TestCase):
         (SMALL[:-2], "line 5"),
         (SMALL.replace("2.5", "2,5"), "line 4 is '1 1 2,5'"),
         (SMALL.replace("2 3 -", "9 3 -"), "out of bounds"),
+        (BANNER + "array real symmetric\n2 2\n5\n6\n", "needs 3 values, but it has 2"),
+        (BANNER + "array real skew-symmetric\n3 3\n5\n", "needs 3 values, but it has 1"),
+        (BANNER + "coordinate pattern symmetric\n3 3 2\n3 1\n1 3\n", "both triangles.*line 4"),
+        (BANNER + "coordinate real skew-symmetric\n3 3 1\n2 2 5\n", "diagonal entry at line 3"),
     )
     def test_bad_files(self, content, pattern):
         with self.assertRaisesRegex(UnreadableMatrixError, f"matrix.mtx is not a whole.*{pattern}"):
