@@ -16,7 +16,7 @@ PYTEST = JAX_NUMPY_RANK_PROMOTION=raise JAX_CHECK_TRACER_LEAKS=$(LEAKS) \
 demo: .venv/has-plot
 	.venv/bin/python examples/sparse/fit.py
 
-test: .venv/has-test
+test: .venv/has-test .venv/has-peers
 	$(PYTEST)
 
 test-oldest test-middle test-newest: test-%: .venv-%/ready
@@ -34,8 +34,8 @@ lint: .venv/has-test .venv/has-lint
 docs: .venv/has-docs
 	.venv/bin/mkdocs build --strict
 
-benchmarks: .venv/has-test
-	for name in overhead scaling sparse; do .venv/bin/python benchmarks/$$name.py || exit; done
+benchmarks: .venv/has-test .venv/has-peers
+	for name in overhead scaling sparse solve; do .venv/bin/python benchmarks/$$name.py || exit; done
 
 clean:
 	rm -rf .venv .venv-* build dist site *.egg-info
@@ -51,11 +51,12 @@ UV = UV_NATIVE_TLS=1 .venv/bin/uv pip install --quiet
 	$(UV) --python .venv -e ".[$*]"
 	touch $@
 
+COMMA = ,
 JAX_oldest = jax==0.6.2 jaxlib==0.6.2
 JAX_middle = jax==0.10.2 jaxlib==0.10.2
 JAX_newest = --upgrade jax jaxlib
 
 .venv-%/ready: setup.cfg | .venv/bin/uv
 	$(if $(filter newest,$*),$(PYTHON_NEWEST),$(PYTHON)) -m venv --without-pip $(@D)
-	$(UV) --python $(@D) -e ".[test]" $(JAX_$*)
+	$(UV) --python $(@D) -e ".[test$(if $(filter oldest,$*),,$(COMMA)peers)]" $(JAX_$*)
 	touch $@

@@ -6,6 +6,7 @@ nav:
   - Custom rules: rules.md
   - Tangent spaces: tangent-spaces.md
   - Sparse matrices: sparse.md
+  - Solving sparse systems: solving.md
   - Many devices: devices.md
   - Migrating: migrating.md
   - API reference: api.md

@@ -17,6 +17,7 @@ import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 import scipy.io
+import scipy.sparse
 from jax.experimental import sparse
 
 import jax_diffspec as jds
@@ -201,6 +202,11 @@ def using(mesh):
 
 def operations(function, *args):
     return [str(eqn.primitive) for eqn in jax.make_jaxpr(function)(*args).eqns]
+
+
+def poisson(side):
+    line = scipy.sparse.diags_array([-1.0, 2.0, -1.0], offsets=[-1, 0, 1], shape=(side, side))
+    return scipy.sparse.kronsum(line, line, format="csr")
 
 
 def matrix_file(name):

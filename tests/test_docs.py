@@ -1,11 +1,13 @@
 """Every code block of the manual. Python blocks of a page run in order, in one namespace."""
 
 import contextlib
+import importlib.util
 import io
 import re
 import sys
 import types
 
+import jax
 from absl.testing import parameterized
 from support import ROOT
 
@@ -13,15 +15,20 @@ import jax_diffspec as jds
 import jax_diffspec.sparse
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
+OPTIONAL = {"sparsax"}  # a block that imports one is passed over where it is not installed
 
 
 class DocsTest(parameterized.TestCase):
     @parameterized.parameters(*PAGES)
     def test_code_blocks(self, page):
+        self.addCleanup(jax.config.update, "jax_enable_x64", False)
         blocks = re.findall(r"^```(\w*)\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
         module, printed = types.ModuleType("page"), io.StringIO()
         sys.modules["page"] = module  # dataclasses look their module up
         for language, code in blocks:
+            imported = set(re.findall(r"^(?:import|from) (\w+)", code, re.M))
+            if not all(map(importlib.util.find_spec, imported & OPTIONAL)):
+                continue
             if language == "python":
                 printed = io.StringIO()
                 with contextlib.redirect_stdout(printed):

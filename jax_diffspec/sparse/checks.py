@@ -70,6 +70,19 @@ def index_buffer(indices: Any, data_shape: tuple[int, ...], shape: tuple[int, in
         return jnp.asarray(indices, np.int64 if wide else np.int32)
 
 
+def block_rank(data: Any, indices: Any) -> int:
+    """How many axes follow `nse` in `data`, as they do in the Jacobian of a sparse output."""
+    entries = indices.shape[:-1]
+    if data.shape[: len(entries)] != entries:
+        raise ValueError(
+            f"SparseMatrix.data has shape {data.shape} and indices {indices.shape}, so their batch "
+            "axes differ, as they do once a map has reduced data alone. Put the values on a "
+            "matching pattern: for the mean of per-example gradients g of A, use "
+            "A.with_data(g.data.mean(0))."
+        )
+    return int(data.ndim) - len(entries)
+
+
 def _check_range(indices: np.ndarray, shape: tuple[int, int]) -> None:
     rows, cols = indices[..., 0], indices[..., 1]
     inside = (rows >= 0) & (rows < shape[0]) & (cols >= 0) & (cols < shape[1])
@@ -82,17 +95,3 @@ def _check_range(indices: np.ndarray, shape: tuple[int, int]) -> None:
             f"SparseMatrix.indices{entry} is {index}, which is {fault} for the shape {shape}. "
             f"Count from 0, and mark padding with exactly {shape}."
         )
-
-
-def entry_count(nse: int | None, needed: int | None, what: str) -> int:
-    """The `nse` to use, given how many entries are `needed`, if that is known."""
-    if nse is None:
-        if needed is None:
-            raise TypeError(f"{what} cannot count the entries of a traced array. Pass nse=.")
-        return needed
-    if operator.index(nse) < (needed or 0):
-        raise ValueError(
-            f"{what} got nse={nse}, but the matrix has {needed or 0} entries, and none is dropped. "
-            f"Pass nse={needed or 0} or more."
-        )
-    return operator.index(nse)

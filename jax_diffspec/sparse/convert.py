@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from . import checks, entries
+from . import checks, entries, sums
 from .entries import Shape
 
 
@@ -36,7 +36,7 @@ def to_scipy(data: Any, indices: Any, shape: Shape) -> Any:
             f"SciPy holds one matrix, but data has shape {values.shape}. Pick one from the batch, "
             "as in jax.tree.map(lambda x: x[0], A), or use to_bcoo."
         )
-    values = values.astype(entries.accumulator(values.dtype))
+    values = values.astype(sums.accumulator(values.dtype))
     stored = ((places >= 0) & (places < shape)).all(axis=-1)
     return scipy.sparse.csr_array((values[stored], tuple(places[stored].T)), shape=shape)
 

@@ -9,12 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from . import sums
+
 Shape = tuple[int, int]
-
-
-def accumulator(dtype: Any) -> Any:
-    """Single precision in place of half, in which a long sum stalls and SciPy cannot work."""
-    return jnp.float32 if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else dtype
 
 
 def is_stored(indices: Any, shape: Shape) -> jax.Array:
@@ -32,19 +29,17 @@ def pad_where(padding: Any, indices: Any, shape: Shape) -> jax.Array:
 @functools.partial(jax.jit, static_argnames="shape")
 def todense(data: jax.Array, indices: jax.Array, shape: Shape) -> jax.Array:
     rows, cols = pad_where(~is_stored(indices, shape), indices, shape).T
-    out = jnp.zeros(shape, data.dtype)
-    return out.at[rows, cols].add(data, mode="drop") if out.size else out
+    return sums.at(data, (rows, cols), shape)
 
 
 @functools.partial(jax.jit, static_argnames="nse")
 def fromdense(dense: jax.Array, nse: int) -> tuple[jax.Array, jax.Array]:
     shape = dense.shape[0], dense.shape[1]
+    if not dense.size:
+        return jnp.zeros(nse, dense.dtype), pad_where(True, jnp.zeros((nse, 2), "i4"), shape)
     rows, cols = jnp.nonzero(dense, size=nse, fill_value=shape)
-    data = jnp.zeros(nse, dense.dtype)
-    if dense.size:
-        data = dense.at[rows, cols].get(mode="fill", fill_value=0)
-    indices = jnp.stack([rows, cols], axis=-1).astype(jnp.int32)
-    return _nan_unless(jnp.count_nonzero(dense) <= nse, data), indices
+    data = dense.at[rows, cols].get(mode="fill", fill_value=0)
+    return data, jnp.stack([rows, cols], axis=-1).astype(jnp.int32)
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "keep"))
@@ -54,8 +49,7 @@ def totals(data: jax.Array, indices: jax.Array, shape: Shape, keep: int | None) 
     total = data.sum()
     if keep is None:
         return total
-    data = data.astype(accumulator(total.dtype))
-    return _sums(data, indices[:, keep], shape[keep]).astype(total.dtype)
+    return sums.at(data.astype(total.dtype), (indices[:, keep],), (shape[keep],))
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "offset"))
@@ -63,7 +57,7 @@ def diagonal(data: jax.Array, indices: jax.Array, shape: Shape, offset: int) -> 
     rows, cols = indices.T
     length = max(min(shape[0] + min(offset, 0), shape[1] - max(offset, 0)), 0)
     on_it = is_stored(indices, shape) & (cols - rows == offset)
-    return _sums(data, jnp.where(on_it, jnp.minimum(rows, cols), length), length)
+    return sums.at(data, (jnp.where(on_it, jnp.minimum(rows, cols), length),), (length,))
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "op"))
@@ -74,8 +68,7 @@ def with_dense(
     stored = is_stored(indices, shape)
     values = jnp.ones_like(dense, shape=stored.shape)
     if dense.size:
-        picked = dense.at[indices[:, 0], indices[:, 1]].get(mode="clip")
-        values = jnp.where(stored, picked, values)
+        values = jnp.where(stored, sums.pick(dense, (indices[:, 0], indices[:, 1])), values)
     # Both inputs are masked, so that no `0 * inf` arises at padding in any derivative.
     result = op(jnp.where(stored, data, jnp.zeros_like(data)), values)
     return jnp.where(stored, result, jnp.zeros_like(result))
@@ -95,22 +88,10 @@ def merge_plan(indices: jax.Array, shape: Shape) -> tuple[jax.Array, jax.Array]:
 
 @functools.partial(jax.jit, static_argnames="nse")
 def merged_data(data: jax.Array, places: jax.Array, nse: int) -> jax.Array:
-    return _nan_unless(jnp.all(places < nse), _sums(data, places, nse))
+    return sums.at(data, (jnp.where(places < 0, nse, places),), (nse,))
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "nse"))
 def merged_indices(indices: jax.Array, places: jax.Array, shape: Shape, nse: int) -> jax.Array:
     out = pad_where(True, jnp.zeros((nse, 2), indices.dtype), shape)
     return out.at[jnp.where(places < 0, nse, places)].set(indices, mode="drop") if nse else out
-
-
-def _sums(data: jax.Array, groups: jax.Array, count: int) -> jax.Array:
-    # One spare group, since JAX cannot transpose a scatter into an empty array.
-    return jax.ops.segment_sum(data, groups, count + 1)[:count]
-
-
-def _nan_unless(fits: jax.Array, data: jax.Array) -> jax.Array:
-    """Traced entries that overflow `nse` cannot raise, and must not vanish in silence."""
-    if not jnp.issubdtype(data.dtype, jnp.inexact):
-        return data
-    return data * jnp.where(fits, 1.0, jnp.nan).astype(data.dtype)

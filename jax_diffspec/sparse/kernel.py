@@ -9,6 +9,7 @@ Every operand has the same leading batch axes, except that those of `indices` ma
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -22,6 +23,7 @@ from .layout import vary_together
 
 _product_p = Primitive("sparse_product")
 _sampled_p = Primitive("sparse_sampled_product")
+_hook_p = Primitive("sparse_lowering_hook")
 
 
 def product(data: Any, indices: Any, x: Any, size: int, transpose: bool) -> jax.Array:
@@ -72,12 +74,15 @@ def _vmap(primitive: Primitive, args: Any, axes: Any, **params: Any) -> tuple[An
     return primitive.bind(*stacked, **params), 0
 
 
+def _is_exported(context: Any) -> bool:
+    return bool(context.module_context.lowering_parameters.for_export)
+
+
 def _lower(one: Any, on_cpu: bool, context: Any, *args: Any, **params: Any) -> Any:
-    # Both attributes are optional here: without them, the portable loops are used.
+    # The attribute is optional here: without it, the portable loops are used.
     module = context.module_context
     alone = getattr(getattr(module, "axis_context", None), "num_devices", None) == 1
-    exported = getattr(getattr(module, "lowering_parameters", None), "for_export", True)
-    target = loops.Target(on_cpu, tuned=on_cpu and alone and not exported)
+    target = loops.Target(on_cpu, tuned=on_cpu and alone and not _is_exported(context))
     lowering = mlir.lower_fun(functools.partial(loops.batched, one, target), multiple_results=False)
     return lowering(context, *args, **params)
 
@@ -107,3 +112,31 @@ def _define(p: Primitive, one: Any, result_type: Any, transpose: Any) -> None:
 
 _define(_product_p, loops.product, _product_type, _transpose_product)
 _define(_sampled_p, loops.sampled, _sampled_type, _transpose_sampled)
+
+
+def while_lowering(hook: Callable[[jax.Array, bool], None], x: jax.Array) -> jax.Array:
+    """`x`, which has no derivative. `hook(x, exported)` is traced when the program is compiled.
+
+    Only then is it known whether `jax.export` must store the program, and so allows no callback.
+    Under `vmap`, the hook gets the whole batch.
+    """
+    return _hook_p.bind(x, hook=hook)  # type: ignore[no-any-return]
+
+
+def _lower_hook(context: Any, x: Any, hook: Any) -> Any:
+    def traced(x: jax.Array) -> jax.Array:
+        hook(x, _is_exported(context))
+        return x
+
+    return mlir.lower_fun(traced, multiple_results=False)(context, x)
+
+
+def _run_hook(x: jax.Array, hook: Any) -> jax.Array:
+    hook(x, False)
+    return x
+
+
+_hook_p.def_impl(_run_hook)
+_hook_p.def_abstract_eval(lambda x, hook: x)
+mlir.register_lowering(_hook_p, _lower_hook)
+batching.defvectorized(_hook_p)

@@ -68,10 +68,13 @@ def spec_of(array: Any) -> tuple[Any, ...]:
     return spec + (None,) * (int(array.ndim) - len(spec))
 
 
-def auto_sharded(fn: Callable[..., Any], *args: Any, spec: Sequence[Any] = ()) -> Any:
+def auto_sharded(
+    fn: Callable[..., Any], *args: Any, spec: Sequence[Any] = (), extras: int = 0
+) -> Any:
     """`fn(*args)`, partitioned by the compiler even where the mesh has explicit axes.
 
-    JAX cannot infer the explicit sharding of a gather or scatter. Results get `spec`.
+    JAX cannot infer the explicit sharding of a gather or scatter. Results get `spec`, but for the
+    `extras` that follow the first, which are replicated.
     """
     meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(arg).sharding.mesh for arg in args)]
     mesh = next((mesh for mesh in meshes if not mesh.empty), None)
@@ -79,5 +82,7 @@ def auto_sharded(fn: Callable[..., Any], *args: Any, spec: Sequence[Any] = ()) -
         return fn(*args)
     home = jax.sharding if hasattr(jax.sharding, "auto_axes") else None
     auto_axes = (home or importlib.import_module("jax.experimental.shard")).auto_axes
-    sharding = NamedSharding(mesh, PartitionSpec(*spec))
+    sharding: Any = NamedSharding(mesh, PartitionSpec(*spec))
+    if extras:
+        sharding = sharding, *[NamedSharding(mesh, PartitionSpec())] * extras
     return jax.jit(auto_axes(fn, axes=mesh.explicit_axes, out_sharding=sharding))(*args)

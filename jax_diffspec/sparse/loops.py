@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .entries import accumulator, is_stored
+from .entries import is_stored
 from .layout import zeros_varying
+from .sums import accumulator
 
 # On a CPU, XLA writes out all of a scatter's updates before it adds them, so they come in blocks
 # of this many numbers, which stay in cache.
@@ -31,6 +32,11 @@ def batched(
 ) -> Any:
     # `vmap` would turn the tuned code's branches into selects, which run both sides.
     target = Target(target.on_cpu, target.tuned and b.ndim == 2, math.prod(b.shape[:-2]))
+    sizes = *a.shape, *b.shape, *indices.shape
+    if not all(isinstance(size, int) for size in sizes):  # `jax.export` has symbols for some
+        target = Target(on_cpu=False, tuned=False)
+    # XLA would evaluate each operation on closed-over indices while it compiles, and slowly.
+    indices = lax.optimization_barrier(indices)
     fn: Callable[..., Any] = functools.partial(one, target=target, **params)
     shared = tuple(axis for axis, size in enumerate(indices.shape[:-2]) if size == 1)
     for axis in reversed(range(indices.ndim - 2)):
@@ -39,12 +45,12 @@ def batched(
 
 
 def product(data: Any, x: Any, indices: Any, target: Target, size: int, transpose: bool) -> Any:
-    count, columns = len(data) if size and x.size else 0, x.shape[1]
+    count, columns = data.shape[0] if size and x.size else 0, x.shape[1]
 
     def places(start: Any, length: int) -> tuple[jax.Array, jax.Array]:
         """The row that each entry writes, which is `size` for padding, and the row it reads."""
         entries = lax.dynamic_slice_in_dim(indices, start, length)
-        writes, reads, stored = _ends(entries, (size, len(x)), transpose)
+        writes, reads, stored = _ends(entries, (size, x.shape[0]), transpose)
         return jnp.where(stored, writes, size), reads
 
     def add(start: Any, length: int, out: jax.Array) -> jax.Array:
@@ -68,19 +74,23 @@ def product(data: Any, x: Any, indices: Any, target: Target, size: int, transpos
         empty = jnp.zeros(size + 1, jnp.int32)
         counts = _in_blocks(tally, count, indices.shape[1], target, empty)
         reads = places(0, count)[1].astype(jnp.int32)
-        return BCSR((data, reads, jnp.cumsum(counts, dtype=jnp.int32)), shape=(size, len(x))) @ x
+        return (
+            BCSR((data, reads, jnp.cumsum(counts, dtype=jnp.int32)), shape=(size, x.shape[0])) @ x
+        )
 
-    large = count * columns > 2 * _BLOCK and max(count, size, len(x)) < 2**31 - 1
-    if not (target.tuned and large and columns > _WIDE and x.dtype in (jnp.float32, jnp.float64)):
+    large = (
+        target.tuned and count * columns > 2 * _BLOCK and max(count, size, x.shape[0]) < 2**31 - 1
+    )
+    if not (large and columns > _WIDE and x.dtype in (jnp.float32, jnp.float64)):
         return scatter()
     in_order = jnp.all(places(1, count - 1)[0] >= places(0, count - 1)[0])
     return lax.cond(in_order, compressed, scatter)
 
 
 def sampled(left: Any, right: Any, indices: Any, target: Target, transpose: bool) -> Any:
-    count, columns = len(indices) if left.size and right.size else 0, right.shape[1]
-    sizes, fused = (len(left), len(right)), target.tuned and count and columns <= _WIDE
-    zeros = zeros_varying(left, (len(indices),), accumulator(left.dtype))
+    count, columns = indices.shape[0] if left.size and right.size else 0, right.shape[1]
+    sizes, fused = (left.shape[0], right.shape[0]), target.tuned and count and columns <= _WIDE
+    zeros = zeros_varying(left, (indices.shape[0],), accumulator(left.dtype))
     zero = jnp.zeros((), zeros.dtype)
 
     def fill(start: Any, length: int, out: jax.Array) -> jax.Array:
@@ -104,9 +114,11 @@ def _in_blocks(step: Callable[..., Any], count: int, columns: int, target: Targe
     width = target.batch * columns
     if not (count and width):
         return out
-    block = max(_BLOCK // width, 64)
     # For one vector, the temporaries are no larger than the matrix, and a loop only costs time.
-    whole, rest = divmod(count, block) if target.on_cpu and width > 1 else (0, count)
+    if not target.on_cpu or width == 1:
+        return step(0, count, out)
+    block = max(_BLOCK // width, 64)
+    whole, rest = divmod(count, block)
     if whole:
         out = lax.fori_loop(0, whole, lambda i, out: step(i * block, block, out), out)
     return step(count - rest, rest, out) if rest else out

@@ -8,7 +8,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 import jax_diffspec as jds
 
-from . import checks, convert, entries, products
+from . import capacity, checks, convert, entries, products
 from .layout import auto_sharded, over_batch, over_blocks, spec_of
 
 
@@ -62,8 +62,14 @@ class SparseMatrix:
         if array.ndim < 2:
             raise ValueError(f"fromdense got shape {array.shape}. Give (*batch, rows, columns).")
         needed = None if values is None else np.count_nonzero(values, (-2, -1)).max(initial=0)
-        nse = checks.entry_count(nse, needed and int(needed), "fromdense")
-        one = functools.partial(entries.fromdense, nse=nse)
+        nse = capacity.entry_count(nse, needed and int(needed), "fromdense")
+
+        def one(array: jax.Array) -> tuple[jax.Array, jax.Array]:
+            data, indices = entries.fromdense(array, nse)
+            if values is None and nse < array.size:
+                data = capacity.unless_dropped(data, jnp.count_nonzero(array), "fromdense")
+            return data, indices
+
         data, indices = auto_sharded(lambda array: over_batch(one, [array], [2]), array)
         return cls(data, indices, array.shape[-2:])
 
@@ -109,7 +115,8 @@ class SparseMatrix:
     @property
     def T(self) -> SparseMatrix:
         """The transpose of each matrix."""
-        return self._with(indices=self.indices[..., ::-1], shape=self.shape[::-1])
+        with jax.ensure_compile_time_eval():  # concrete indices stay concrete inside `jit`
+            return self._with(indices=self.indices[..., ::-1], shape=self.shape[::-1])
 
     def with_data(self, data: ArrayLike) -> SparseMatrix:
         """The same pattern with other values."""
@@ -154,8 +161,15 @@ class SparseMatrix:
         known = checks.concrete(counts)
         needed = None if known is None else int(known.max(initial=0))
         nse = self.nse if nse is None and needed is None else nse
-        nse = checks.entry_count(nse, needed, "sum_duplicates")
-        data = self._each(lambda d, _, places: entries.merged_data(d, places, nse), places, rank=1)
+        nse = capacity.entry_count(nse, needed, "sum_duplicates")
+
+        def merged(data: jax.Array, _: jax.Array, places: jax.Array) -> jax.Array:
+            data = entries.merged_data(data, places, nse)
+            if needed is None and nse < self.nse:
+                return capacity.unless_dropped(data, places.max() + 1, "sum_duplicates")
+            return data
+
+        data = self._each(merged, places, rank=1)
         merge = functools.partial(entries.merged_indices, shape=self.shape, nse=nse)
         indices = auto_sharded(lambda *args: over_batch(merge, args, [2, 1]), self.indices, places)
         return self._with(data=data, indices=indices)
@@ -181,8 +195,10 @@ class SparseMatrix:
     def __neg__(self) -> SparseMatrix:
         return self._with(data=-self.data)
 
-    def __add__(self, other: SparseMatrix) -> SparseMatrix:
+    def __add__(self, other: SparseMatrix | Literal[0]) -> SparseMatrix:
         """The entries of both, side by side, so `nse` adds up; `sum_duplicates` merges them."""
+        if isinstance(other, int) and other == 0:  # where Python's `sum` starts
+            return self
         if checks.is_dense(other):
             raise TypeError(
                 "adding a dense value to a SparseMatrix would make it dense. Use A.todense(), or "
@@ -199,16 +215,15 @@ class SparseMatrix:
 
         buffers = self.data, self.indices, other.data, other.indices
         data, indices = auto_sharded(lambda *b: over_batch(join, b, [1 + extra, 2] * 2), *buffers)
-        total = object.__new__(SparseMatrix)
-        vars(total).update(data=data, indices=indices, shape=self.shape)
-        return total
+        return unchecked(data, indices, self.shape)
 
     __radd__ = __add__
 
     def __sub__(self, other: SparseMatrix) -> SparseMatrix:
         return self.__add__(-other if isinstance(other, SparseMatrix) else other)
 
-    __rsub__ = __add__  # reached only by operands that `__add__` refuses
+    def __rsub__(self, other: Literal[0]) -> SparseMatrix:
+        return (-self).__add__(other)
 
     def __repr__(self) -> str:
         try:
@@ -221,7 +236,7 @@ class SparseMatrix:
 
     @property
     def _block_rank(self) -> int:
-        return self.data.ndim - self.indices.ndim + 1
+        return checks.block_rank(self.data, self.indices)
 
     def _with(self, **fields: Any) -> SparseMatrix:
         """A copy, which keeps frozen marks and guards, and skips the constructor's checks."""
@@ -271,10 +286,19 @@ class SparseMatrix:
         return self._with(data=auto_sharded(fold, data), indices=auto_sharded(fold, self.indices))
 
 
+def unchecked(data: Any, indices: Any, shape: tuple[int, int]) -> SparseMatrix:
+    """A matrix on buffers that are known to be right."""
+    matrix = object.__new__(SparseMatrix)
+    vars(matrix).update(data=data, indices=indices, shape=shape)
+    return matrix
+
+
 def _is_operand(other: Any, symbol: str) -> bool:
     if hasattr(other, "todense"):
+        cure = f"For two matrices on one pattern, use A.with_data(A.data {symbol} B.data)."
+        if symbol == "@":
+            cure = "Apply them in turn, as in A @ (B @ x)."
         raise TypeError(
-            f"SparseMatrix {symbol} takes a dense array, not a {type(other).__name__}. Call "
-            "todense() on one operand, or apply them in turn, as in A @ (B @ x)."
+            f"SparseMatrix {symbol} takes a dense array, not a {type(other).__name__}. {cure}"
         )
     return checks.is_dense(other)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from . import kernel
+from . import checks, kernel
 from .entries import Shape
 from .layout import auto_sharded, over_batch, over_blocks, spec_of
 
@@ -16,6 +16,7 @@ from .layout import auto_sharded, over_batch, over_blocks, spec_of
 def matmul(data: Any, indices: Any, x: Any, shape: Shape, from_left: bool) -> jax.Array:
     """`x @ A` if `from_left`, and else `A @ x`."""
     x = jnp.asarray(x)
+    checks.block_rank(data, indices)
     inner = shape[0] if from_left else shape[1]
     axis = -1 if from_left or x.ndim == 1 else -2
     if x.ndim == 0 or x.shape[axis] != inner:

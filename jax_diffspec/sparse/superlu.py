@@ -1,147 +1,159 @@
-"""Direct solves: SciPy's SuperLU, called on the host in double precision."""
+"""Direct solves on the host, with a cache of factorisations.
+
+A factorisation has no fixed size, so it cannot be a residual. The backward pass finds it again by
+the matrix's content. Only the worker thread touches the cache.
+"""
 
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
-import hashlib
-import threading
 import warnings
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from . import convert
+from . import convert, host, kernel
 from .layout import vary_together
+from .outcome import Outcome
 
-# A factorisation has no fixed size, so it cannot be a residual. The backward pass finds it again
-# by the matrix's content, among the latest few.
-_MAX_CACHED = 8
-_MAX_CACHED_ENTRIES = 50_000_000
+if TYPE_CHECKING:
+    from .factors import Factors
+
+# A fit makes a new matrix at each step, so old ones get little room. The latest few get more.
+_MAX_BYTES = 64 << 20
+_FEW, _MAX_BYTES_OF_FEW = 8, 512 << 20
+_BYTES_OF_AN_ENTRY = 16 << 10  # what even the smallest costs, in Python's and SuperLU's objects
 
 _SINGULAR = 0.1 / np.finfo(np.float64).eps
 
 
-class _Factors(NamedTuple):
-    lu: Any  # of diag(rows) @ A @ diag(cols)
-    rows: np.ndarray
-    cols: np.ndarray
+class _Content:
+    """A matrix as a key. Comparing its buffers whole is far quicker than a digest of them."""
+
+    def __init__(self, data: np.ndarray, indices: np.ndarray, size: int) -> None:
+        self.data, self.indices, self.size = data, indices, size
+        self._hash = hash((size, *(int(x.sum(dtype=np.uint32)) for x in self._words())))
+
+    def _words(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.data.view(np.uint32), self.indices.view(np.uint32)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: Any) -> bool:
+        if (self.size, self.data.dtype) != (other.size, other.data.dtype):
+            return False
+        return all(map(np.array_equal, self._words(), other._words()))
 
 
-_cache: collections.OrderedDict[bytes, list[_Factors | None]] = collections.OrderedDict()
-_lock = threading.Lock()
+@dataclasses.dataclass
+class _Entry:
+    content: _Content
+    factors: Factors | Outcome
+    warned: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        held = self.content.data.nbytes + self.content.indices.nbytes + _BYTES_OF_AN_ENTRY
+        return held + (0 if isinstance(self.factors, Outcome) else self.factors.nbytes)
 
 
-def solve(data: jax.Array, indices: jax.Array, b: jax.Array, transpose: bool) -> jax.Array:
-    """Solves for each column of `b`; all NaN if the matrix is singular."""
-    if not b.size:
-        return b
-    # As bytes, since a callback's thread may lack `jax_enable_x64` and would round to 32 bits.
-    words = _to_words(b)
-    callback = functools.partial(_on_host, dtype=b.dtype, transpose=transpose)
-    result = jax.ShapeDtypeStruct(words.shape, words.dtype)
-    args = _to_words(data), indices.astype(jnp.int32), words
-    x = jax.pure_callback(callback, result, *args, vmap_method="expand_dims")
-    return vary_together(_from_words(x, b.dtype), b)[0]
+class _Cache:
+    """The latest factorisations that fit the bounds in bytes, and always the last one."""
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self.entries = collections.OrderedDict[_Content, _Entry]()
+        self.nbytes = 0
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def find(self, data: np.ndarray, indices: np.ndarray, size: int) -> _Entry:
+        entry = self.entries.get(_Content(data, indices, size))
+        if entry is None:
+            content = _Content(data.copy(), indices.copy(), size)  # XLA reuses its buffers
+            entry = self.entries[content] = _Entry(content, _factorise(data, indices, size))
+            self.nbytes += entry.nbytes
+        self.entries.move_to_end(entry.content)
+        while len(self) > 1 and self.nbytes > (
+            _MAX_BYTES if len(self) > _FEW else _MAX_BYTES_OF_FEW
+        ):
+            self.nbytes -= self.entries.popitem(last=False)[1].nbytes
+        return entry
 
 
-def _to_words(x: jax.Array) -> jax.Array:
-    parts = jnp.stack([x.real, x.imag], axis=-1) if jnp.iscomplexobj(x) else x
-    return jax.lax.bitcast_convert_type(parts, jnp.uint32).reshape(*x.shape, x.dtype.itemsize // 4)
+_cache = _Cache()
 
 
-def _from_words(words: jax.Array, dtype: Any) -> jax.Array:
-    real = np.finfo(dtype).dtype
-    grouped = words.reshape(*words.shape[:-1], -1, *([2] if real.itemsize == 8 else []))
-    parts = jax.lax.bitcast_convert_type(grouped, real)
-    return jax.lax.complex(parts[..., 0], parts[..., 1]) if real != dtype else parts[..., 0]
+def solve(
+    data: jax.Array, indices: jax.Array, b: jax.Array, transpose: bool, check: bool
+) -> tuple[jax.Array, jax.Array]:
+    """The solution for each column of `b`, all NaN if there is none, and the `Outcome`."""
+    fill = functools.partial(_on_host, transpose=transpose, check=check)
+    results = jax.ShapeDtypeStruct(b.shape, b.dtype), jax.ShapeDtypeStruct((), np.int32)
+    indices = kernel.while_lowering(_refuse_export, indices.astype(jnp.int32))
+    x, outcome, _ = vary_together(*host.call(fill, results, data, indices, b), b)
+    return x, outcome
 
 
-def _on_host(data: Any, indices: Any, b: Any, dtype: Any, transpose: bool) -> np.ndarray:
-    """Each argument has one leading axis a `vmap`, of size 1 where it is not mapped."""
-    data, b = (np.ascontiguousarray(words).view(dtype)[..., 0] for words in (data, b))
-    indices = np.ascontiguousarray(indices)
-    matrices = np.broadcast_shapes(data.shape[:-1], indices.shape[:-2])
-    size = b.shape[-2]
-    b = np.broadcast_to(b, np.broadcast_shapes(matrices, b.shape[:-2]) + b.shape[-2:])
-    x = np.full(b.shape, np.nan, dtype)
-    for at, factors in zip(np.ndindex(matrices), _cached(data, indices, size), strict=True):
-        if factors is not None:
-            served = tuple(i if n > 1 else slice(None) for i, n in zip(at, matrices, strict=True))
-            sides = np.moveaxis(b[served], -2, 0)
-            first, last = (
-                (factors.cols, factors.rows) if transpose else (factors.rows, factors.cols)
-            )
-            with np.errstate(all="ignore"):
-                scaled = first[:, None] * sides.reshape(size, -1)
-                found = last[:, None] * factors.lu.solve(scaled, "T" if transpose else "N")
-                x[served] = np.moveaxis(found.reshape(sides.shape), 0, -2)
-    return x[..., None].view(np.uint32)
+def _refuse_export(_: jax.Array, exported: bool) -> None:
+    if exported:
+        raise NotImplementedError(
+            "solve(method='direct') calls SciPy on the host, which jax.export cannot store. Use "
+            "method='cg' or 'gmres', or a function that runs in JAX."
+        )
 
 
-def _cached(data: np.ndarray, indices: np.ndarray, size: int) -> list[_Factors | None]:
-    batch = np.broadcast_shapes(data.shape[:-1], indices.shape[:-2])
-    data = np.broadcast_to(data, batch + data.shape[-1:])
-    indices = np.broadcast_to(indices, batch + indices.shape[-2:])
-    digest = hashlib.sha256(repr((size, data.dtype, data.size, data.shape[-1])).encode())
-    digest.update(np.ascontiguousarray(data).data)
-    digest.update(np.ascontiguousarray(indices).data)
-    key = digest.digest()
-    with _lock:
-        if key not in _cache:
-            _cache[key] = [_factorise(data[at], indices[at], size) for at in np.ndindex(batch)]
-        _cache.move_to_end(key)
-        while len(_cache) > _MAX_CACHED or (len(_cache) > 1 and _entries() > _MAX_CACHED_ENTRIES):
-            _cache.popitem(last=False)
-        return _cache[key]
+def _on_host(results: list[np.ndarray], *args: np.ndarray, transpose: bool, check: bool) -> None:
+    doubts = host.on_worker(lambda: _solve_each(*results, *args, transpose=transpose, check=check))
+    if doubts:
+        import scipy.linalg
 
-
-def _entries() -> int:
-    return sum(factors.lu.nnz for batch in _cache.values() for factors in batch if factors)
-
-
-def _factorise(data: np.ndarray, indices: np.ndarray, size: int) -> _Factors | None:
-    """The factors, or `None` for a matrix that is singular or not finite."""
-    import scipy.linalg
-    import scipy.sparse.linalg
-
-    wide = data.astype(np.promote_types(data.dtype, np.float64))
-    matrix = convert.to_scipy(wide, indices, (size, size))
-    if not np.isfinite(matrix.data).all():
-        return None
-    # Scaling first keeps a badly scaled matrix from passing for a singular one.
-    rows = _scales(abs(matrix).max(axis=1))
-    matrix = matrix.multiply(rows[:, None])
-    cols = _scales(abs(matrix).max(axis=0))
-    matrix = matrix.multiply(cols[None, :]).tocsc()
-    try:
-        lu = scipy.sparse.linalg.splu(matrix)
-    except RuntimeError:
-        return None
-    condition = abs(matrix).sum(axis=0).max() * _inverse_norm(lu, size, matrix.dtype)
-    if not condition < _SINGULAR:
-        return None
-    if condition > 2 / np.finfo(data.dtype).eps:
         warnings.warn(
-            f"solve: the matrix is singular to {data.dtype} precision (condition number about "
-            f"{condition:.1e}), so the result may mean nothing. Use float64, or regularise it.",
+            f"solve: the matrix is singular to {args[0].dtype} precision (condition number about "
+            f"{max(doubts):.1e}), so the result may mean nothing. Use float64, regularise it, or "
+            "pass check=False.",
             scipy.linalg.LinAlgWarning,
             stacklevel=1,
         )
-    return _Factors(lu, rows, cols)
 
 
-def _scales(largest: Any) -> np.ndarray:
-    """Powers of two, which round nothing."""
-    return np.asarray(np.ldexp(1.0, -np.frexp(largest.toarray().ravel())[1].clip(-1000)))
+@np.errstate(all="ignore")
+def _solve_each(*arrays: np.ndarray, transpose: bool, check: bool) -> list[float]:
+    """Fills `x` and `outcomes`, and gives the condition numbers that deserve a warning."""
+    x, outcomes, data, indices, b = arrays
+    matrices, size = np.broadcast_shapes(data.shape[:-1], indices.shape[:-2]), b.shape[-2]
+    data = np.broadcast_to(data, matrices + data.shape[-1:])
+    indices = np.broadcast_to(indices, matrices + indices.shape[-2:])
+    b, doubts = np.broadcast_to(b, x.shape), []
+    for at in np.ndindex(matrices):
+        served = tuple(i if n > 1 else slice(None) for i, n in zip(at, matrices, strict=True))
+        entry = _cache.find(data[at], indices[at], size)
+        factors = entry.factors
+        if check and not isinstance(factors, Outcome) and not factors.condition < _SINGULAR:
+            factors = Outcome.SINGULAR
+        if isinstance(factors, Outcome):
+            x[served], outcomes[served] = np.nan, factors
+            continue
+        sides = np.moveaxis(b[served], -2, 0)
+        found = factors.solve(sides.reshape(size, -1), transpose)
+        x[served] = np.moveaxis(found.reshape(sides.shape), 0, -2)
+        outcomes[served] = Outcome.SOLVED
+        if check and not entry.warned and factors.condition > 2 / np.finfo(data.dtype).eps:
+            entry.warned = True
+            doubts.append(factors.condition)
+    return doubts
 
 
-def _inverse_norm(lu: Any, size: int, dtype: Any) -> float:
-    """An estimate of the norm of the inverse, from one step of the power method."""
-    # SciPy's `onenormest` would draw from the user's global random generator.
-    x = np.random.default_rng(0).standard_normal(size).astype(dtype)
-    with np.errstate(all="ignore"):
-        x = lu.solve(x)
-        return float(np.linalg.norm(lu.solve(x / np.linalg.norm(x), "H")))
+def _factorise(data: np.ndarray, indices: np.ndarray, size: int) -> Factors | Outcome:
+    from .factors import factorise  # SciPy is slow to import
+
+    wide = data.astype(np.promote_types(data.dtype, np.float64))
+    return factorise(convert.to_scipy(wide, indices, (size, size)))

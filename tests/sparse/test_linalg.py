@@ -7,10 +7,10 @@ import scipy.linalg
 import scipy.sparse
 import scipy.sparse.linalg
 from absl.testing import parameterized
-from support import close, real_matrix, x64
+from support import close, poisson, real_matrix, x64
 
 import jax_diffspec as jds
-from jax_diffspec.sparse import SparseMatrix, solve, superlu
+from jax_diffspec.sparse import SparseMatrix, host, solve, superlu
 
 METHODS = ("direct", "cg", "gmres")
 B = np.array([[1.0, 0], [2, 0], [-1, 0]], np.float32)
@@ -72,9 +72,42 @@ class SolveTest(parameterized.TestCase):
         with mock.patch("scipy.sparse.linalg.splu", wraps=scipy.sparse.linalg.splu) as splu:
             jax.block_until_ready(jax.jit(jds.jacrev(solve, (0, 1)))(system("direct"), B))
         self.assertEqual(splu.call_count, 1)
-        for scale in range(2, 14):
-            close(solve(system("cg") * scale, B) * scale, dense_solve(system("cg"), B, None))
-        self.assertLen(superlu._cache, 8)
+
+    def test_the_cache_is_bounded_by_bytes(self):
+        def factorisations(matrices):
+            superlu._cache.clear()
+            with mock.patch("scipy.sparse.linalg.splu", wraps=scipy.sparse.linalg.splu) as splu:
+                for A in 2 * matrices:
+                    close(solve(A, B), dense_solve(A, B, None))
+            return splu.call_count
+
+        matrices = [system("cg") * scale for scale in range(2, 32)]
+        self.assertEqual(factorisations(matrices), 30)
+        with mock.patch.multiple(superlu, _MAX_BYTES=50_000, _MAX_BYTES_OF_FEW=50_000):
+            self.assertEqual(factorisations(matrices), 60)
+            self.assertBetween(superlu._cache.nbytes, 1, 50_000)
+
+    def test_the_same_values_in_other_places_are_another_matrix(self):
+        for diagonal in ([1.0, 2, 4], [4.0, 1, 2]):
+            close(solve(SparseMatrix.fromdense(np.diag(diagonal)), B), (B.T / diagonal).T)
+
+    @parameterized.parameters(1.3, 3.99, 4.0 - 1e-7)
+    def test_indefinite_matrices_keep_their_accuracy(self, shift):
+        matrix = poisson(60) - shift * scipy.sparse.eye_array(3600)
+        b = np.random.default_rng(0).normal(size=3600)
+        with x64():
+            x = np.asarray(solve(SparseMatrix.from_scipy(matrix), b))
+        self.assertLess(abs(matrix @ x - b).max(), 2e-14 * (abs(matrix) @ abs(x)).max())
+
+    @parameterized.parameters("float32", "float64", "complex128")
+    def test_the_route_for_accelerators(self, dtype):
+        with x64(), mock.patch.object(host, "_in_place", wraps=host._on_copies) as route:
+            jax.clear_caches()
+            A = system("direct", dtype == "complex128").astype(dtype)
+            sides = np.stack([B, 2 * B]).astype(dtype) / 3
+            x = jax.vmap(solve, (None, 0))(A, sides)
+            close(x, np.linalg.solve(A.todense(), sides), 10 * np.finfo(dtype).eps)
+        route.assert_called()
 
     @parameterized.parameters("1138_bus", "494_bus", "west0479", "young1c")
     def test_the_adjoint_formula_on_real_matrices(self, name):

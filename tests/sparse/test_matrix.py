@@ -107,6 +107,33 @@ class OperationsTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "nse=3 or more"):
             A.sum_duplicates(2)
 
+    def test_long_sums_keep_their_precision(self):
+        places = np.stack([np.arange(10**6) % 2, np.zeros(10**6, int)], axis=-1)
+        A = SparseMatrix(jnp.full(10**6, 0.1), places, (2, 1))
+        close(jax.grad(lambda s: (A * s).sum())(1.0), 1e5)
+        close(jax.grad(lambda s: (A * s).sum())(jnp.ones((2, 1))), [[5e4], [5e4]])
+        close(A.sum(1), [5e4, 5e4])
+        for dtype, total in [(jnp.bfloat16, 2000), (jnp.bool_, True)]:
+            A = SparseMatrix(jnp.ones(2000, dtype), np.zeros((2000, 2), int), (1, 1))
+            for result in (A.todense(), A.diagonal(), A.sum_duplicates().data):
+                self.assertEqual((result.dtype, result.item()), (dtype, total))
+
+    def test_pythons_sum(self):
+        A = SparseMatrix.fromdense(DENSE)
+        close(sum([A, A, A]).todense(), 3 * DENSE)
+        close((0 - A).todense(), -DENSE)
+
+    def test_export_with_symbolic_sizes(self):
+        def loss(data, indices, X):
+            return jnp.sum((SparseMatrix(data, indices, SHAPE) @ X) ** 2)
+
+        nse, k = jax.export.symbolic_shape("nse, k")
+        forms = [((nse,), "f4"), ((nse, 2), "i4"), ((5, k), "f4")]
+        gradient = jax.jit(jax.grad(loss, (0, 2)))
+        exported = jax.export.export(gradient)(*(jax.ShapeDtypeStruct(*form) for form in forms))
+        args = awkward().data, awkward().indices, normal(5, 3)
+        jax.tree.map(close, exported.call(*args), gradient(*args))
+
     def test_padding_is_inert_beside_inf(self):
         A = SparseMatrix([2.0, 5.0], [[0, 0], [2, 2]], (2, 2))
         x = np.array([3.0, np.inf], np.float32)
@@ -154,6 +181,31 @@ class ConversionTest(parameterized.TestCase):
             jax.jit(SparseMatrix.fromdense)(DENSE)
         self.assertTrue(np.isnan(jax.jit(lambda D: SparseMatrix.fromdense(D, 2))(DENSE).data).all())
 
+    @parameterized.parameters((0, "f4"), (2, "i4"), (2, "?"))
+    def test_too_few_slots_fail_where_nan_has_no_place(self, nse, dtype):
+        self.addCleanup(
+            jax.debug.callback, lambda: None
+        )  # or JAX reports the failure again at exit
+
+        def from_dense(D):
+            return SparseMatrix.fromdense(D, nse).todense()
+
+        def merged(D):
+            return SparseMatrix.fromdense(D, 6).sum_duplicates(nse).todense()
+
+        fitting = (3 - nse < DENSE).astype(dtype)
+        for f in (from_dense, merged):
+            close(jax.jit(jax.vmap(f))(fitting[None])[0], fitting)
+            with self.assertRaisesRegex((ValueError, RuntimeError), f"nse={nse}, which is too few"):
+                jax.block_until_ready(jax.jit(f)(DENSE.astype(dtype)))
+        if nse:
+            with self.assertWarnsRegex(UserWarning, "exported program cannot check"):
+                close(jax.export.export(jax.jit(from_dense))(fitting).call(fitting), fitting)
+
+    def test_fromdense_with_no_rows(self):
+        A = SparseMatrix.fromdense(jnp.zeros((0, 3)), nse=2)
+        self.assertEqual((A.indices.tolist(), A.todense().shape), ([[0, 3]] * 2, (0, 3)))
+
     def test_scipy(self):
         coo = scipy.sparse.coo_array(([1.0, 2.0, 0.0], ([1, 1, 0], [2, 2, 0])), shape=(2, 3))
         A = SparseMatrix.from_scipy(coo)
@@ -194,11 +246,14 @@ class RefusalTest(parameterized.TestCase):
             SparseMatrix([1.0], indices, shape)
 
     def test_operands(self):
-        A = awkward()
+        A, reduced = awkward(), jds.tree.map(lambda data: data.mean(0), awkward((3,)))
         for use, error, pattern in [
             (lambda: A @ normal(4), ValueError, r"\(4, 5\) @ \(4,\)"),
             (lambda: normal(5) @ A, ValueError, r"\(5,\) @ \(4, 5\)"),
             (lambda: A @ A.T, TypeError, r"A @ \(B @ x\)"),
+            (lambda: A * A, TypeError, r"A.with_data\(A.data \* B.data\)"),
+            (lambda: reduced.todense(), ValueError, "batch axes differ.*with_data"),
+            (lambda: reduced @ normal(5), ValueError, "batch axes differ"),
             (lambda: A * normal(4), ValueError, "does not broadcast"),
             (lambda: normal(4, 5) - A, TypeError, "would make it dense"),
             (lambda: A + A.T, ValueError, "cannot add"),

@@ -21,6 +21,7 @@ PRODUCTS = {
     "direct": lambda A, x: solve(A, x.T),
     "cg": lambda A, x: solve(A, x.T, "cg"),
     "gmres": lambda A, x: solve(A, x.T, "gmres"),
+    "options": lambda A, x: solve(A, x.T, "cg", x0=x.T, preconditioner=lambda r: r / 3),
 }
 
 

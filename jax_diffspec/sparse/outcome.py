@@ -1,0 +1,37 @@
+"""How a solve ended, and what to tell the user about it."""
+
+import enum
+
+
+class Outcome(enum.IntEnum):
+    SOLVED = 0
+    SINGULAR = enum.auto()
+    STRUCTURALLY_SINGULAR = enum.auto()
+    OUT_OF_STEPS = enum.auto()
+    STAGNATED = enum.auto()
+    NOT_HERMITIAN = enum.auto()
+    INDEFINITE = enum.auto()
+    INACCURATE = enum.auto()
+    BROKE_DOWN = enum.auto()
+
+
+CAUSES = {
+    Outcome.SINGULAR: "the matrix is singular to working precision. Remove its null space, add a "
+    "small diagonal or use float64. To take the result as it is, pass check=False.",
+    Outcome.STRUCTURALLY_SINGULAR: "the matrix is singular whatever its values, since some of its "
+    "rows have nonzeros in too few columns, as an empty row has. Add the missing entries, or a "
+    "small diagonal.",
+    Outcome.OUT_OF_STEPS: "{method} did not converge within maxiter. Raise maxiter or tol, or pass "
+    "a preconditioner.",
+    Outcome.STAGNATED: "{method} did not converge: its residual stopped falling, so more steps "
+    "would not help. The matrix may be singular or ill-conditioned. Pass a better preconditioner, "
+    "or use float64 or method='direct'.",
+    Outcome.NOT_HERMITIAN: "cg did not converge: the matrix is not symmetric (Hermitian). Use "
+    "method='gmres' or 'direct'.",
+    Outcome.INDEFINITE: "cg did not converge: the matrix or its preconditioner is indefinite or "
+    "singular, and cg needs both positive definite. Use method='gmres' or 'direct'.",
+    Outcome.INACCURATE: "the result of {method} does not solve the system to within tol. Check "
+    "that the function suits this matrix, raise tol, or pass check=False.",
+    Outcome.BROKE_DOWN: "{method} did not converge: it met NaN or inf. Check that x0 and the "
+    "preconditioner's results are finite.",
+}
