@@ -65,7 +65,7 @@ def _tidy(raw: bytes) -> str:
     for number, line in body[1:]:
         if not entry.fullmatch(line):
             raise ValueError(f"line {number} is {line[:40]!r}, which is no {banner[3]} entry")
-    if body and banner[4] != "general":
+    if body and banner[4] in ("symmetric", "skew-symmetric", "hermitian"):
         _check_triangle(banner[2], banner[4], body)
     numbers = re.sub(r"(?<!\S)\+", "", "\n".join(line for _, line in body))
     return f"%%MatrixMarket {' '.join(banner[1:])}\n{numbers.lower().replace('d', 'e')}\n"
