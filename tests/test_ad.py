@@ -7,6 +7,7 @@ import unittest
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from jax.sharding import PartitionSpec as P
 from support import (
@@ -31,6 +32,8 @@ from support import (
 import jax_diffspec as jds
 from jax_diffspec import NoTangent
 from jax_diffspec.sparse import SparseMatrix
+
+pytestmark = pytest.mark.every_jax
 
 JACOBIANS = ("jacfwd", "jacrev", "jacobian")
 HESSIAN = [[2, 6, 0], [6, 18, 0], [0, 0, 8]]

@@ -5,11 +5,14 @@ import pickle
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from support import OURS, OWN_FLATTEN, Frozen, Module, Pair, Slotted, by_name, close, sample
 
 import jax_diffspec as jds
 from jax_diffspec import NoTangent
+
+pytestmark = pytest.mark.every_jax
 
 
 def product(p):

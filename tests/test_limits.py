@@ -5,10 +5,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from absl.testing import parameterized
 from support import Frozen, Pair, close, sample
 
 import jax_diffspec as jds
+
+pytestmark = pytest.mark.every_jax
 
 ENTRY_POINTS = {
     "grad": jds.grad(lambda _: 0.0),

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from support import (
     DENSE,
@@ -16,6 +17,8 @@ from support import (
 
 import jax_diffspec as jds
 from jax_diffspec import NoTangent
+
+pytestmark = pytest.mark.every_jax
 
 ZERO = np.zeros(2, jax.float0)
 

@@ -6,12 +6,15 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from support import DENSE, OURS, Frozen, Slotted, by_name, close, identical, sample, sample_loss
 
 import jax_diffspec as jds
 from jax_diffspec import NoTangent
 from jax_diffspec.sparse import SparseMatrix
+
+pytestmark = pytest.mark.every_jax
 
 
 def step(params, grads):

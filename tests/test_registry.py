@@ -1,16 +1,20 @@
 import concurrent.futures
+import contextlib
 import copy
 import dataclasses
 import functools
 import inspect
 import pickle
 import threading
+import time
 from typing import NamedTuple
+from unittest import mock
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 import scipy.sparse
 from absl.testing import parameterized
 from jax.experimental import sparse
@@ -31,6 +35,8 @@ from support import (
 )
 
 import jax_diffspec as jds
+
+pytestmark = pytest.mark.every_jax
 
 
 def new_class(*fields):
@@ -168,15 +174,23 @@ class DeclarationTest(parameterized.TestCase):
         self.assertEqual(gradient(cls(2.0, 3.0)), cls(2.0, 2.0))
 
     def test_from_several_threads(self):
-        shared, barrier = [new_class() for _ in range(20)], threading.Barrier(8)
+        cls, barrier = new_class(), threading.Barrier(4)
+        register = jax.tree_util.register_pytree_with_keys
 
-        def work(_):
+        def slowly(*args):
+            time.sleep(0.1)  # lets every other thread reach the same class
+            register(*args)
+
+        def declare(name):
             barrier.wait()
-            classes = [jds.register(cls, tangent="a") for cls in (*shared, new_class())]
-            return [jds.freeze(cls(1.0, 2.0)) == cls(1.0, 2.0) for cls in classes]
+            with contextlib.suppress(ValueError):
+                jds.register(cls, tangent=name)
+                return name
 
-        with concurrent.futures.ThreadPoolExecutor(8) as pool:
-            self.assertEqual(list(pool.map(work, range(8))), [[True] * 21] * 8)
+        slow = mock.patch.object(jax.tree_util, "register_pytree_with_keys", slowly)
+        with slow, concurrent.futures.ThreadPoolExecutor(4) as pool:
+            accepted = set(pool.map(declare, "abab")) - {None}
+        self.assertEqual(accepted, set(jds.spec_of(cls).tangent))
 
 
 class RefusalTest(parameterized.TestCase):

@@ -3,10 +3,13 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from support import Frozen, Pair, close, operations
 
 import jax_diffspec as jds
+
+pytestmark = pytest.mark.every_jax
 
 
 @dataclasses.dataclass

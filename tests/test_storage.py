@@ -1,19 +1,40 @@
 """What users store must open in every later release. Never change a literal here to pass."""
 
+import dataclasses
 import pickle
+import sys
 import tempfile
+import unittest
 import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
+import stored_model
 from absl.testing import parameterized
-from support import DENSE, Frozen, Pair, Plain, Slotted, identical, lenient, sample, sparse_loss
+from jax.experimental.sparse import BCOO
+from support import (
+    DENSE,
+    ROOT,
+    Frozen,
+    Pair,
+    Plain,
+    Slotted,
+    identical,
+    lenient,
+    sample,
+    sparse_loss,
+    trees_close,
+)
 
 import jax_diffspec as jds
+import jax_diffspec.sparse
 from jax_diffspec import NoTangent
 from jax_diffspec.sparse import SparseMatrix
+
+pytestmark = pytest.mark.every_jax
 
 # Pair(frozen in "a"), and a gradient of Frozen, as version 0.1.0 wrote them.
 STORED = (
@@ -71,3 +92,63 @@ class StorageTest(parameterized.TestCase):
                 identical(checkpointer.restore(f"{folder}/saved", target), tree)
                 raw = checkpointer.restore(f"{folder}/saved")
         np.testing.assert_array_equal(raw["params"]["A"]["data"], [2, 1, 3])
+
+
+RELEASED = ROOT / "tests" / "released" / "0.1.0"
+
+
+def load(name):
+    return pickle.loads((RELEASED / name).read_bytes())
+
+
+def after(steps):
+    params = stored_model.start()
+    state = stored_model.OPTIMIZER.init(params)
+    for _ in range(steps):
+        params, state = stored_model.step(params, state)
+    return params, state
+
+
+class ReleasedFilesTest(parameterized.TestCase):
+    """`released/write.py` wrote these after one step of training."""
+
+    def test_training_goes_on_from_pickles(self):
+        params, state = stored_model.step(load("params.pickle"), load("state.pickle"))
+        trees_close((params, state), after(2))
+        self.assertEqual((params["head"].offset.tolist(), params["band"].low), ([3, 4], 1))
+
+    def test_training_goes_on_from_orbax(self):
+        target = dict(zip(("params", "state"), after(0), strict=True))
+        with lenient(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Orbax's own
+            import orbax.checkpoint as ocp
+
+            with ocp.StandardCheckpointer() as checkpointer:
+                saved = checkpointer.restore(RELEASED / "orbax", target)
+        trees_close(stored_model.step(saved["params"], saved["state"]), after(2))
+
+    def test_a_gradient_and_treedefs(self):
+        params, stored = after(1)[0], load("gradient.pickle")
+        gradient = jds.grad(stored_model.loss)(params)
+        trees_close(stored, gradient)
+        self.assertIs(
+            jax.tree.map(lambda p, g: p - g, params, stored)["A"].indices, params["A"].indices
+        )
+        for treedef, tree in zip(load("treedefs.pickle"), (params, gradient), strict=True):
+            identical(treedef.unflatten(jax.tree.leaves(tree)), tree)
+
+    def test_public_names_and_objects(self):
+        for name, thing in load("public.pickle").items():
+            homes = (m for m in (jds, jds.tree, jax_diffspec.sparse) if name in m.__all__)
+            self.assertIs(thing, getattr(next(homes), name))
+        explanation, bcoo, matrix, rule = load("objects.pickle")
+        self.assertEqual(explanation, jds.explain(stored_model.start()))
+        self.assertEqual((bcoo, matrix), (jds.spec_of(BCOO), jds.spec_of(SparseMatrix)))
+        self.assertEqual(rule(2.0), 4.0)
+
+    @unittest.skipUnless(sys.version_info[:2] == (3, 11), "cloudpickle stores bytecode")
+    def test_a_cloudpickled_class(self):
+        local = load("class.cloudpickle")
+        jds.register(type(local), tangent=("a", "b"))  # JAX's registry is not in a pickle
+        g = jds.grad(lambda x: x.a * x.b)(dataclasses.replace(local, b=5.0))
+        self.assertEqual((g.a, g.b), (NoTangent, 2.0))

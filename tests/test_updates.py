@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optimistix
+import pytest
 import scipy.optimize
 from absl.testing import parameterized
 from support import (
@@ -24,6 +25,8 @@ from support import (
 import jax_diffspec as jds
 from jax_diffspec import NoTangent
 from jax_diffspec.sparse import SparseMatrix
+
+pytestmark = pytest.mark.every_jax
 
 PROBES = np.random.default_rng(0).normal(size=(3, 5)).astype(np.float32)
 

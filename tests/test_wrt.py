@@ -1,10 +1,13 @@
 import jax
 import jax.numpy as jnp
+import pytest
 from absl.testing import parameterized
 from jax.experimental import sparse
 from support import DENSE, Frozen, Pair, Unnamed, close, sample, sparse_loss
 
 import jax_diffspec as jds
+
+pytestmark = pytest.mark.every_jax
 
 
 def model():

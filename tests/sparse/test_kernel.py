@@ -3,6 +3,7 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 import scipy.sparse
 from absl.testing import parameterized
 from support import close
@@ -69,6 +70,7 @@ class KernelTest(parameterized.TestCase):
 
         jax.tree.map(close, both(loss), both(dense_loss))
 
+    @pytest.mark.every_jax
     def test_dtypes(self):
         A, X = problem(7, 12, (3, 4))
         for args in [(A * (1 + 2j), X), (A, X * (2 - 1j))]:
@@ -83,6 +85,15 @@ class KernelTest(parameterized.TestCase):
             A = SparseMatrix([1.0], [[rows, cols]], (rows, cols))
             close(A @ np.ones((cols, k)), np.zeros((rows, k)))
             close(jds.grad(loss)(A, jnp.ones((cols, k))).data, [0])
+
+    @pytest.mark.every_jax
+    def test_the_tuned_loops_under_vmap_and_grad(self):
+        for k in (4, 32):
+            A, X = problem(20_000, k, ordered=True)
+            results = [jax.jit(jds.grad(f, (0, 1)))(A, X) for f in (loss, dense_loss)]
+            mapped = jax.jit(jax.vmap(jds.grad(loss, (0, 1)), (None, 0)))(A, X[None])
+            for actual in (results[0], jax.tree.map(lambda x: x[0], mapped)):
+                jax.tree.map(lambda a, b: close(a / 100, b / 100, 1e-4), actual, results[1])
 
     @parameterized.parameters(False, True)
     def test_padding_and_extreme_values_in_a_large_product(self, ordered):

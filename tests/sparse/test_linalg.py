@@ -3,6 +3,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 import scipy.linalg
 import scipy.sparse
 import scipy.sparse.linalg
@@ -67,6 +68,7 @@ class SolveTest(parameterized.TestCase):
             expected = derivatives(dense_solve)
         jax.tree.map(lambda *xs: close(*xs, 1e-4), derivatives(solve), expected)
 
+    @pytest.mark.every_jax
     def test_one_factorisation_serves_everything(self):
         superlu._cache.clear()
         with mock.patch("scipy.sparse.linalg.splu", wraps=scipy.sparse.linalg.splu) as splu:

@@ -1,0 +1,57 @@
+"""Writes the files that `test_storage.py` opens, with whichever release is installed.
+
+    python tests/released/write.py tests/released/VERSION
+
+Use the oldest supported JAX, since a later one can read its pickles.
+"""
+
+import dataclasses
+import pathlib
+import pickle
+import sys
+
+import cloudpickle
+import jax
+import jax.numpy as jnp
+import orbax.checkpoint as ocp
+from jax.experimental.sparse import BCOO
+
+import jax_diffspec as jds
+import jax_diffspec.sparse
+
+sys.path.insert(0, str(pathlib.Path(__file__).parent.parent))
+from stored_model import OPTIMIZER, double, loss, start, step
+
+
+def main(folder):
+    params = start()
+    params, state = step(params, OPTIMIZER.init(params))
+    gradient = jds.grad(loss)(params)
+    modules = jds, jds.tree, jax_diffspec.sparse
+    rule = jds.custom_jvp(double)
+    rule.defjvp(double)
+    things = {
+        "params": params,
+        "state": state,
+        "gradient": gradient,
+        "treedefs": (jax.tree.structure(params), jax.tree.structure(gradient)),
+        "public": {name: getattr(m, name) for m in modules for name in m.__all__ if name != "tree"},
+        "objects": (jds.explain(params), jds.spec_of(BCOO), jds.spec_of(type(params["A"])), rule),
+    }
+    for name, thing in things.items():
+        (folder / f"{name}.pickle").write_bytes(pickle.dumps(thing, protocol=4))
+
+    @jds.register(tangent=("a", "b"))
+    @dataclasses.dataclass(frozen=True, repr=False)
+    class Local:
+        a: jax.Array
+        b: jax.Array
+
+    local = jds.freeze(Local(jnp.float32(2), jnp.float32(3)), "a")
+    (folder / "class.cloudpickle").write_bytes(cloudpickle.dumps(local))
+    with ocp.Checkpointer(ocp.StandardCheckpointHandler(use_ocdbt=False)) as checkpointer:
+        checkpointer.save((folder / "orbax").resolve(), {"params": params, "state": state})
+
+
+if __name__ == "__main__":
+    main(pathlib.Path(sys.argv[1]))
