@@ -1,18 +1,18 @@
 """Declare which buffers of a pytree carry tangents, and differentiate only those."""
 
-from . import tree
+from . import _legacy, tree
+from ._classes.no_tangent import NoTangent
+from ._classes.specs import Spec, TangentSpace
+from ._core.linear import jvp, linearize, vjp
+from ._rules.checking import check_grads
+from ._rules.custom import custom_jvp, custom_vjp
+from ._training.explanation import Explanation, explain
+from ._training.freezing import freeze, freeze_numpy, unfreeze
+from ._training.optimizer import wrap_optimizer
+from ._training.stopping import nondifferentiable, stop_constants, stop_gradient
+from ._training.updates import apply_updates, ravel, split, zero_tangent
 from .ad import grad, hessian, jacfwd, jacobian, jacrev, value_and_grad
-from .checking import check_grads
-from .explanation import Explanation, explain
-from .freezing import freeze, freeze_numpy, unfreeze
-from .linear import jvp, linearize, vjp
-from .no_tangent import NoTangent
-from .optimizer import wrap_optimizer
 from .registry import register, register_tangent_space, spec_of
-from .rules import custom_jvp, custom_vjp
-from .specs import Spec, TangentSpace
-from .stopping import nondifferentiable, stop_constants, stop_gradient
-from .updates import apply_updates, ravel, split, zero_tangent
 
 __all__ = [
     "Explanation",
@@ -48,3 +48,9 @@ __all__ = [
     "wrap_optimizer",
     "zero_tangent",
 ]
+
+_legacy.keep_old_paths(__name__)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -10,8 +10,8 @@ from typing import Any, Literal, ParamSpec, TypeVar, overload
 import jax
 import jax.numpy as jnp
 
-from .boundary import FLOATS, JAX_TYPES, NUMBERS, OUTPUT, Call, Mode, output_of, restore
-from .carrier import Carrier
+from ._core.call import FLOATS, JAX_TYPES, NUMBERS, OUTPUT, Call, Mode, output_of, restore
+from ._core.carrier import Carrier
 
 P = ParamSpec("P")
 Aux = TypeVar("Aux")

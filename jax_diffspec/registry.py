@@ -8,10 +8,11 @@ from typing import Any, TypeVar, overload
 
 import jax
 
-from . import errors, jax_sparse
-from .attributes import declared_fields, is_namedtuple, slot_names
-from .flatten import Flattener
-from .specs import Names, Spec, TangentSpace, as_names, refuse_two_roles, same_declaration
+from ._classes import errors
+from ._classes.attributes import declared_fields, is_namedtuple, slot_names
+from ._classes.flatten import Flattener
+from ._classes.specs import Names, Spec, TangentSpace, as_names, refuse_two_roles, same_declaration
+from ._integrations import jax_sparse
 
 T = TypeVar("T")
 

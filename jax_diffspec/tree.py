@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .leaves import common_dtype
-from .no_tangent import NoTangent
-from .parts import take_apart
-from .reading import align, read
+from ._classes.no_tangent import NoTangent
+from ._core.given import align, read
+from ._core.leaves import common_dtype
+from ._core.parts import take_apart
 
 __all__ = ["map", "norm", "vdot"]
 
@@ -49,3 +49,7 @@ def _sum_of_products(pairs: list[tuple[Any, Any]]) -> jax.Array:
     dtype = common_dtype([np.float32(0), *(x for pair in pairs for x in pair)])
     terms = [jnp.sum(jnp.asarray(x, dtype).conj() * jnp.asarray(y, dtype)) for x, y in pairs]
     return sum(terms[1:], terms[0]) if terms else jnp.zeros((), dtype)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

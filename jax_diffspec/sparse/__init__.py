@@ -1,6 +1,13 @@
 """The reference client: a sparse matrix built on the public names of `jax_diffspec`."""
 
-from .linalg import solve
-from .matrix import SparseMatrix
+from .. import _legacy
+from ._matrix import SparseMatrix
+from ._solve.implicit import solve
 
 __all__ = ["SparseMatrix", "solve"]
+
+_legacy.keep_old_paths(__name__)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

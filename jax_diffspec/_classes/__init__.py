@@ -1,0 +1,1 @@
+"""What a declaration does to a class."""

@@ -1,0 +1,1 @@
+"""The one mechanism: give each leaf its role, take a tree apart, and put it back."""

@@ -1,0 +1,162 @@
+"""What kind of thing a leaf is, and why some cannot be differentiated."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.experimental
+import jax.numpy as jnp
+import numpy as np
+
+from .._classes.attributes import stored
+from .._classes.no_tangent import NoTangent
+
+_REF: Any = getattr(jax, "Ref", None) or vars(jax.experimental)["MutableArray"]
+_ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
+
+
+class Kind(enum.Enum):
+    FLOAT = "float or complex"
+    INTEGER = "integer or bool"
+    KEY = "PRNG key"
+    OTHER_JAX_TYPE = "a JAX type but no array"
+    NOT_JAX_TYPE = "not an array"
+
+
+@functools.lru_cache(maxsize=256)
+def is_array_type(cls: type) -> bool:
+    """A quick answer for concrete arrays: `isinstance` on JAX's classes is slow."""
+    return issubclass(cls, _ARRAYS) and not issubclass(cls, jax.core.Tracer)
+
+
+def kind_of(leaf: Any) -> Kind:
+    cls: type = type(leaf)
+    if is_array_type(cls) or (isinstance(leaf, jax.Array) and not _is_ref(leaf)):
+        return _kind_of_dtype(leaf.dtype)
+    if isinstance(leaf, float | complex):
+        return Kind.FLOAT
+    if isinstance(leaf, int):
+        return Kind.INTEGER
+    if leaf is NoTangent:
+        return Kind.NOT_JAX_TYPE
+    try:
+        aval = jax.typeof(leaf)
+    except (TypeError, ValueError):
+        return Kind.NOT_JAX_TYPE
+    # Some releases of JAX hand NumPy arguments on in a wrapper of their own.
+    is_array = hasattr(leaf, "__array__") and not _is_ref(leaf)
+    return _kind_of_dtype(aval.dtype) if is_array else Kind.OTHER_JAX_TYPE
+
+
+@functools.lru_cache(maxsize=256)
+def _kind_of_dtype(dtype: Any) -> Kind:
+    if jnp.issubdtype(dtype, jnp.inexact):
+        return Kind.FLOAT
+    if jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        return Kind.KEY
+    if dtype in (jax.float0, np.bool_) or jnp.issubdtype(dtype, jnp.integer):
+        return Kind.INTEGER
+    return Kind.NOT_JAX_TYPE
+
+
+def _is_ref(leaf: Any) -> bool:
+    if is_tracer(leaf) and not hasattr(jax, "Ref"):
+        return hasattr(leaf.aval, "inner_aval")
+    return isinstance(leaf, _REF)
+
+
+def is_tracer(leaf: Any) -> bool:
+    return isinstance(leaf, jax.core.Tracer)
+
+
+def is_array(leaf: Any) -> bool:
+    """Whether the leaf is an array or a scalar, of JAX, NumPy or Python."""
+    return kind_of(leaf) in (Kind.FLOAT, Kind.INTEGER, Kind.KEY)
+
+
+def is_complex(leaf: Any) -> bool:
+    return is_array(leaf) and jnp.issubdtype(dtype_of(leaf), jnp.complexfloating)
+
+
+def is_placeholder(slot: Any) -> bool:
+    """Whether a slot of a derivative says "nothing here", in our way or in JAX's."""
+    return slot is None or slot is NoTangent or getattr(slot, "dtype", None) == jax.float0
+
+
+def shape_of(leaf: Any) -> tuple[int, ...]:
+    return tuple(getattr(leaf, "shape", ()))
+
+
+def dtype_of(leaf: Any) -> np.dtype[Any]:
+    """The dtype that the leaf has inside JAX."""
+    dtype = leaf.dtype if hasattr(leaf, "dtype") else jnp.result_type(leaf)
+    canonical: Any = jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
+    return canonical  # type: ignore[no-any-return]
+
+
+def common_dtype(buffers: list[Any]) -> np.dtype[Any]:
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*{dtype_of(buffer) for buffer in buffers}, float)
+
+
+def same_values(a: Any, b: Any) -> bool | None:
+    """Whether two buffers hold the same values; `None` where only running the program tells."""
+    if a is b:
+        return True
+    if not (is_array(a) and is_array(b)):
+        return not is_array(a) and not is_array(b) and bool(np.array_equal(a, b))
+    if shape_of(a) != shape_of(b) or (kind_of(a) is Kind.KEY) != (kind_of(b) is Kind.KEY):
+        return False
+    if is_tracer(a) or is_tracer(b):
+        return None
+    if kind_of(a) is not Kind.KEY and all(getattr(x, "is_fully_addressable", 1) for x in (a, b)):
+        return bool(np.array_equal(a, b, equal_nan=True))
+    with jax.ensure_compile_time_eval():
+        return bool(jnp.all(a == b))
+
+
+def hides(obj: Any, test: Callable[[Any], bool], depth: int = 4) -> bool:
+    """Whether an object that JAX takes for a leaf has something inside that passes the test."""
+    if isinstance(obj, _ARRAYS):
+        return test(obj)
+    if depth == 0 or inspect.ismodule(obj) or isinstance(obj, type | enum.Enum):
+        return False
+    inside = obj if isinstance(obj, list | tuple) else ()
+    inside = inside or [*(obj if isinstance(obj, dict) else stored(obj)).values()]
+    return any(hides(value, test, depth - 1) for value in inside)
+
+
+def refusal(leaf: Any, kind: Kind) -> str | None:
+    """Why a leaf that is no array cannot pass as a constant, with the cure; else `None`."""
+    name = type(leaf).__name__
+    if _is_ref(leaf):
+        return (
+            "holds a jax.Ref, whose gradient must go to another Ref. Pass its value, ref[...], "
+            "or keep the Ref in a constant field or an argument that is not differentiated."
+        )
+    if type(leaf).__module__.startswith("scipy.sparse") and hasattr(leaf, "tocoo"):
+        return (
+            f"holds a SciPy sparse matrix ({name}), which JAX cannot differentiate. Convert it "
+            "with jax_diffspec.sparse.SparseMatrix.from_scipy."
+        )
+    if leaf is NoTangent or isinstance(leaf, (type, *_ARRAYS)):
+        return None
+    if kind is Kind.OTHER_JAX_TYPE or hasattr(leaf, "__array__"):
+        return (
+            f"holds a {name}, which is not a JAX or NumPy array. Convert it with jnp.asarray, or "
+            "keep it in a constant field or an argument that is not differentiated."
+        )
+    has_fields = dataclasses.is_dataclass(leaf) or hasattr(leaf, "__attrs_attrs__")
+    if has_fields or (not callable(leaf) and hides(leaf, lambda x: kind_of(x) is Kind.FLOAT)):
+        what = "dataclass" if dataclasses.is_dataclass(leaf) else "class"
+        return (
+            f"holds an instance of the {what} {name}, which is not a pytree, so its fields would "
+            f"get no derivative. Declare them with jax_diffspec.register({name}, tangent=...)."
+        )
+    return None

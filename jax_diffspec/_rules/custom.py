@@ -1,0 +1,250 @@
+"""`custom_jvp` and `custom_vjp`, for functions whose arguments and results may be any tree."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+import jax
+from jax.custom_derivatives import CustomVJPPrimal
+
+from .. import tree
+from .._classes import errors
+from .._classes.no_tangent import NoTangent
+from .._core.carrier import Carrier, carry, hollow
+from .._core.leaves import is_array, is_tracer
+from .._core.parts import Parts, take_apart, take_apart_anything
+from .._core.patterns import Pattern, read_derivative
+from .._training.stopping import stop_constants, stop_gradient
+from .passing import Port
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class _CustomFunction(Generic[T]):
+    def __init__(
+        self,
+        fun: Callable[..., T],
+        nondiff_argnums: Sequence[int] = (),
+        nondiff_argnames: Sequence[str] = (),
+    ) -> None:
+        functools.update_wrapper(self, fun, updated=())  # type: ignore[arg-type]
+        self.fun = fun
+        self._name = getattr(fun, "__name__", repr(fun))
+        names = list(inspect.signature(fun).parameters) if nondiff_argnames else []
+        for name in set(nondiff_argnames).difference(names):
+            raise ValueError(
+                f"nondiff_argnames has {name!r}, which is no parameter of {self._name}. "
+                f"{errors.suggest(name, names)}"
+            )
+        self.nondiff_argnums = tuple(
+            sorted({*nondiff_argnums, *map(names.index, nondiff_argnames)})
+        )
+
+    def _positional(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """The call by position alone, with its defaults, which is how the rules take it."""
+        if isinstance(self.fun, functools.partial) and not kwargs:
+            return args
+        bound = inspect.signature(self.fun).bind(*args, **kwargs)
+        bound.apply_defaults()
+        for name in bound.kwargs.keys() & kwargs.keys():
+            raise TypeError(
+                f"{self._name} got the keyword-only argument {name!r}, but its rules take "
+                "all by position. Make the parameter positional, and list it in nondiff_argnames."
+            )
+        return bound.args
+
+
+class _Invocation:
+    """One call of a custom function. JAX sees a list of arrays for each argument."""
+
+    def __init__(self, function: _CustomFunction[Any]) -> None:
+        self.function = function
+        self.ports: list[Port] = []
+        self.output: Port | None = None
+        self.untraced: dict[int, Any] = {}
+
+    def enter(self, args: tuple[Any, ...]) -> list[list[Any]]:
+        count, numbers = len(args), self.function.nondiff_argnums
+        for number in (n for n in numbers if not -count <= n < count):
+            raise TypeError(
+                f"nondiff_argnums of {self.function._name} has {number}, but the call has "
+                f"{count} arguments. Correct nondiff_argnums, or pass the argument."
+            )
+        self.nondiff = sorted(n % count for n in numbers)
+        self.diff = [i for i in range(count) if i not in self.nondiff]
+        values = []
+        for i, arg in enumerate(args):
+            label = f"argument {i} of {self.function._name}"
+            if i in self.diff:
+                # A rule is written for the class, so it gets zeros for a frozen field.
+                parts = take_apart(stop_constants(arg), label, thaw=True)
+            else:
+                parts = take_apart_anything(stop_gradient(arg), label)
+                if not any(map(is_tracer, parts.leaves)):
+                    self.untraced[i] = arg
+            self.ports.append(Port(parts, is_tracer))
+            values.append(self.ports[i].values(parts))
+        return values
+
+    def inputs(self, values: Sequence[Sequence[Any]]) -> list[Parts]:
+        return [port.parts(group) for port, group in zip(self.ports, values, strict=True)]
+
+    def arguments(self, inputs: list[Parts], numbers: Sequence[int] | None = None) -> list[Any]:
+        numbers = range(len(inputs)) if numbers is None else numbers
+        return [self.untraced[i] if i in self.untraced else inputs[i].whole() for i in numbers]
+
+    def leave(self, out: Any) -> tuple[Port, Parts]:
+        parts = take_apart(out, f"the output of {self.function._name}", thaw=True)
+        port = Port(parts, is_array)
+        self.output = self.output or port
+        if (port.form(), port.moving) != (self.output.form(), self.output.moving):
+            raise TypeError(
+                f"{self.function._name} returns arrays at {self.output.form()}, but its rule "
+                f"returns them at {port.form()}. Make the rule call {self.function._name} itself."
+            )
+        return port, parts
+
+    def primal(self) -> Callable[[list[list[Any]]], list[Any]]:
+        def primal(values: list[list[Any]]) -> list[Any]:
+            port, parts = self.leave(self.function.fun(*self.arguments(self.inputs(values))))
+            return port.values(parts)
+
+        primal.__name__ = primal.__qualname__ = self.function._name
+        return primal
+
+    def result(self, values: list[Any]) -> Any:
+        assert self.output is not None
+        return self.output.parts(values).whole()
+
+    def pair(self, returned: Any, rule: str, second: str) -> tuple[Any, Any]:
+        if not isinstance(returned, tuple | list) or len(returned) != 2:
+            raise TypeError(
+                f"the {rule} rule of {self.function._name} returned a {type(returned).__name__} "
+                f"that is no pair. Return (output, {second})."
+            )
+        return returned[0], returned[1]
+
+
+class custom_jvp(_CustomFunction[T]):
+    """`jax.custom_jvp`, with a rule that gets and returns derivatives in the user's classes."""
+
+    jvp: Callable[..., Any] | None = None
+    symbolic_zeros = False
+
+    def defjvp(self, jvp: F, symbolic_zeros: bool = False) -> F:
+        """Sets the rule: `jvp(*nondiff_args, primals, tangents)` gives `(output, tangent)`."""
+        self.jvp, self.symbolic_zeros = jvp, symbolic_zeros
+        return jvp
+
+    def defjvps(self, *jvps: Callable[..., Any] | None) -> None:
+        """Sets one rule an argument: `jvp(tangent, output, *primals)`, or `None` for zero."""
+        if self.nondiff_argnums:
+            raise TypeError("defjvps cannot be used with nondiff_argnums. Use defjvp.")
+
+        def jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+            out = self(*primals)
+            pairs = zip(jvps, tangents, strict=False)
+            terms = [f(t, out, *primals) for f, t in pairs if f and t is not NoTangent]
+            add = functools.partial(tree.map, operator.add)
+            return out, functools.reduce(add, terms) if terms else NoTangent
+
+        self.defjvp(jvp)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> T:
+        if (jvp := self.jvp) is None:
+            raise AttributeError(f"{self._name} has no rule yet. Give it one with defjvp.")
+        call = _Invocation(self)
+
+        def rule(primals: Any, raw: Any) -> tuple[list[Any], list[Any]]:
+            inputs = call.inputs(primals[0])
+            tangents = tuple(
+                inputs[i].derivative(call.ports[i].to_buffers(inputs[i], raw[0][i], False), True)
+                for i in call.diff
+            )
+            nondiff, diff = call.arguments(inputs, call.nondiff), call.arguments(inputs, call.diff)
+            out, out_dot = call.pair(jvp(*nondiff, tuple(diff), tangents), "JVP", "tangent")
+            port, parts = call.leave(out)
+            what = f"the tangent from the rule of {self._name}"
+            buffers = read_derivative(parts, out_dot, what, Pattern.CHECK)
+            return port.values(parts), port.to_raw(parts, buffers, False)
+
+        flat = jax.custom_jvp(call.primal())
+        flat.defjvp(rule, symbolic_zeros=self.symbolic_zeros)
+        values = call.enter(self._positional(args, kwargs))
+        return call.result(flat(values))  # type: ignore[no-any-return]
+
+
+class custom_vjp(_CustomFunction[T]):
+    """`jax.custom_vjp`, with rules that get and return derivatives in the user's classes."""
+
+    fwd: Callable[..., Any] | None = None
+    bwd: Callable[..., Any] | None = None
+    symbolic_zeros = False
+    optimize_remat = False
+
+    def defvjp(
+        self,
+        fwd: Callable[..., tuple[T, Any]],
+        bwd: Callable[..., Sequence[Any]],
+        symbolic_zeros: bool = False,
+        optimize_remat: bool = False,
+    ) -> None:
+        """Sets the rules.
+
+        `fwd(*args)` gives `(output, residuals)`. `bwd(*nondiff_args, residuals, cotangent)` gives
+        a cotangent, or `None` for zero, for each other argument.
+        """
+        self.fwd, self.bwd = fwd, bwd
+        self.symbolic_zeros, self.optimize_remat = symbolic_zeros, optimize_remat
+
+    def __call__(self, *args: Any, **kwargs: Any) -> T:
+        fwd, bwd, symbolic = self.fwd, self.bwd, self.symbolic_zeros
+        if fwd is None or bwd is None:
+            raise AttributeError(f"{self._name} has no rules yet. Give it them with defvjp.")
+        call = _Invocation(self)
+
+        def forward(values: Any) -> tuple[list[Any], Carrier]:
+            bare = [[value.value for value in group] for group in values] if symbolic else values
+            inputs = call.inputs(bare)
+            shown = list(inputs)
+            for i in call.diff if symbolic else ():
+                shown[i] = _as_vjp_primals(call.ports[i].parts(values[i]))
+            out, residuals = call.pair(fwd(*call.arguments(shown)), "forward", "residuals")
+            port, parts = call.leave(out)
+            kept = [hollow(p) if i in call.diff else p for i, p in enumerate(inputs)]
+            # One carrier for all, so that the primal's own indices are still recognised as such.
+            saved = carry(take_apart_anything(residuals, "the residuals"), hollow(parts), *kept)
+            return port.values(parts), saved
+
+        def backward(saved: Carrier, raw: list[Any]) -> tuple[list[list[Any]]]:
+            residuals, output, *inputs = saved.open()
+            assert call.output is not None
+            cotangent = output.derivative(call.output.to_buffers(output, raw, True), True)
+            given = bwd(*call.arguments(inputs, call.nondiff), residuals.whole(), cotangent)
+            if not isinstance(given, tuple | list) or len(given) != len(call.diff):
+                raise TypeError(
+                    f"the backward rule of {self._name} must return a tuple of {len(call.diff)} "
+                    "cotangents, one for each argument not in nondiff_argnums. Use None for zero."
+                )
+            result: list[list[Any]] = [[None] * len(port.passed) for port in call.ports]
+            for i, one in zip(call.diff, given, strict=True):
+                what = f"the cotangent for argument {i} of {self._name}"
+                buffers = read_derivative(inputs[i], one, what, Pattern.MATCH)
+                result[i] = call.ports[i].to_raw(inputs[i], buffers, True)
+            return (result,)
+
+        flat = jax.custom_vjp(call.primal())
+        flat.defvjp(forward, backward, symbolic_zeros=symbolic, optimize_remat=self.optimize_remat)
+        values = call.enter(self._positional(args, kwargs))
+        return call.result(flat(values))  # type: ignore[no-any-return]
+
+
+def _as_vjp_primals(parts: Parts) -> Parts:
+    """With `symbolic_zeros`, a forward rule expects every array wrapped, constants too."""
+    leaves = [CustomVJPPrimal(leaf, False) if is_array(leaf) else leaf for leaf in parts.leaves]
+    return Parts(parts.skeleton, leaves)

@@ -1,0 +1,1 @@
+"""What comes after a gradient, and choosing what trains."""

@@ -1,0 +1,104 @@
+"""Moving parameters, and handing their tangent buffers to other solvers."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from .._classes import errors
+from .._classes.no_tangent import NoTangent
+from .._core.given import read
+from .._core.leaves import common_dtype, dtype_of, shape_of
+from .._core.parts import Parts, take_apart
+
+T = TypeVar("T")
+
+
+def apply_updates(params: T, updates: Any) -> T:
+    """`params` with each tangent buffer moved by its update, in its own dtype.
+
+    Every other buffer, and any whose update is `NoTangent`, comes back as the same object.
+    """
+    parts = take_apart(params, "params")
+    moved = []
+    steps = read(parts, updates, "the update")
+    for path, buffer, step in zip(parts.paths, parts.buffers, steps, strict=True):
+        if step is not NoTangent:
+            if jnp.iscomplexobj(step) and not jnp.iscomplexobj(buffer):
+                raise TypeError(
+                    f"{errors.place('the update', path)} is complex, but the parameter is real. "
+                    "Take its real part, or make the parameter complex."
+                )
+            with jax.numpy_dtype_promotion("standard"):
+                step = jnp.add(buffer, step).astype(dtype_of(buffer))
+        moved.append(step)
+    return parts.moved(moved)  # type: ignore[no-any-return]
+
+
+def zero_tangent(params: Any, *, keep_structure: bool = True, wrt: Any = None) -> Any:
+    """A zero derivative, with the treedef of a gradient with respect to `params`."""
+    parts = take_apart(params, "params", wrt)
+    return parts.derivative([jnp.zeros_like(buffer) for buffer in parts.buffers], keep_structure)
+
+
+def split(
+    params: T, *, wrt: Any = None
+) -> tuple[dict[str, jax.Array], Callable[[Mapping[str, ArrayLike]], T]]:
+    """The tangent buffers in a dict by path, and a function that rebuilds `params` from one."""
+    parts = take_apart(params, "params", wrt)
+    paths = _unique(parts.paths)
+
+    def rebuild(buffers: Mapping[str, ArrayLike]) -> T:
+        for path in sorted(buffers.keys() ^ set(paths)):
+            fault = "has the unknown" if path in buffers else "lacks the"
+            raise ValueError(f"the dict {fault} path {path!r}. Give the keys that split gave.")
+        for path, buffer in zip(paths, parts.buffers, strict=True):
+            if shape_of(buffers[path]) != shape_of(buffer):
+                raise ValueError(
+                    f"the buffer at {path!r} has shape {shape_of(buffers[path])}, but the "
+                    f"parameter has {shape_of(buffer)}. Give it that shape, or use jax.vmap."
+                )
+        return parts.perturbed([buffers[path] for path in paths])  # type: ignore[no-any-return]
+
+    return dict(zip(paths, map(jnp.asarray, parts.buffers), strict=True)), rebuild
+
+
+def ravel(params: T, *, wrt: Any = None) -> tuple[jax.Array, Callable[[ArrayLike], T]]:
+    """The tangent buffers as one vector, and a function that rebuilds `params` from one.
+
+    A gradient ravels in the order of its parameters.
+    """
+    parts = take_apart(params, "params", wrt)
+    dtype = common_dtype(parts.buffers)
+    pieces = [jnp.ravel(jnp.asarray(buffer, dtype)) for buffer in parts.buffers]
+    vector = jnp.concatenate(pieces) if pieces else jnp.zeros(0, dtype)
+    return vector, lambda vector: _unravel(parts, jnp.asarray(vector))
+
+
+def _unravel(parts: Parts, vector: jax.Array) -> Any:
+    ends = [0, *itertools.accumulate(math.prod(shape_of(buffer)) for buffer in parts.buffers)]
+    if vector.shape != (ends[-1],):
+        raise ValueError(
+            f"the vector has shape {vector.shape}, but the parameters ravel to ({ends[-1]},). "
+            "Give a vector of that shape; for a batch, use jax.vmap."
+        )
+    buffers = []
+    for like, (start, stop) in zip(parts.buffers, itertools.pairwise(ends), strict=True):
+        piece = vector[start:stop].reshape(shape_of(like))
+        buffers.append((piece if jnp.iscomplexobj(like) else piece.real).astype(dtype_of(like)))
+    return parts.perturbed(buffers)
+
+
+def _unique(paths: list[str]) -> list[str]:
+    """Numbers the repeats that dict keys with dots can cause: `{"a.b": x, "a": {"b": y}}`."""
+    unique: dict[str, None] = {}
+    for path in paths:
+        names = itertools.chain([path], (f"{path}#{n}" for n in itertools.count(2)))
+        unique[next(name for name in names if name not in unique)] = None
+    return list(unique)

@@ -1,0 +1,308 @@
+"""`SparseMatrix`, declared through the public decorator like any user's class."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+import jax_diffspec as jds
+
+from . import _capacity as capacity
+from . import _checks as checks
+from . import _convert as convert
+from . import _entries as entries
+from ._layout import auto_sharded, over_batch, over_blocks, spec_of
+from ._product import matmul as products
+
+
+def _coordinates(matrix: SparseMatrix) -> jax.Array:
+    return jnp.where(entries.is_stored(matrix.indices, matrix.shape)[..., None], matrix.indices, -1)
+
+
+@jds.register(tangent="data", structure="indices", static="shape", coordinates=_coordinates)
+@dataclasses.dataclass(frozen=True, init=False, eq=False, repr=False)
+class SparseMatrix:
+    """A matrix, or a batch of them, in coordinate form. Duplicate entries add up.
+
+    No operation or derivative builds the dense matrix, other than `todense`.
+
+    Attributes:
+        data: the values, `(*batch, nse)`. In the Jacobian of a sparse output, the input's axes
+            follow, and they follow in the result of every operation too.
+        indices: the row and column of each value, `(*batch, nse, 2)`. The index equal to `shape`
+            marks padding, which no operation reads.
+        shape: `(rows, columns)`, without the batch axes.
+    """
+
+    data: jax.Array
+    indices: jax.Array
+    shape: tuple[int, int]
+
+    __array_ufunc__ = None  # makes NumPy defer to the reflected operators
+
+    def __init__(self, data: Any, indices: Any, shape: Sequence[int]) -> None:
+        data = data if checks.is_placeholder(data) else jnp.asarray(data)
+        data_shape = np.shape(indices)[:-1] if checks.is_placeholder(data) else data.shape
+        size = checks.matrix_shape(shape, data_shape[:-1])
+        if not checks.is_placeholder(indices):
+            indices = checks.index_buffer(indices, data_shape, size)
+        vars(self).update(data=data, indices=indices, shape=size)
+
+    @classmethod
+    def fromdense(cls, dense: ArrayLike, nse: int | None = None) -> SparseMatrix:
+        """The nonzero entries of `(*batch, rows, columns)`, padded to `nse`, which `jit` needs."""
+        values = checks.concrete(jds.stop_gradient(dense))
+        array = jnp.asarray(dense)
+        if array.ndim < 2:
+            raise ValueError(f"fromdense got shape {array.shape}. Give (*batch, rows, columns).")
+        needed = None if values is None else np.count_nonzero(values, (-2, -1)).max(initial=0)
+        nse = capacity.entry_count(nse, needed and int(needed), "fromdense")
+
+        def one(array: jax.Array) -> tuple[jax.Array, jax.Array]:
+            data, indices = entries.fromdense(array, nse)
+            if values is None and nse < array.size:
+                data = capacity.unless_dropped(data, jnp.count_nonzero(array), "fromdense")
+            return data, indices
+
+        data, indices = auto_sharded(lambda array: over_batch(one, [array], [2]), array)
+        return cls(data, indices, array.shape[-2:])
+
+    @classmethod
+    def from_scipy(cls, matrix: Any) -> SparseMatrix:
+        """A SciPy sparse matrix, with its duplicates summed and its explicit zeros kept."""
+        return cls(*convert.from_scipy(matrix))
+
+    @classmethod
+    def from_bcoo(cls, matrix: Any) -> SparseMatrix:
+        """A `BCOO` or `BCSR` with two sparse axes and no dense ones."""
+        return cls(*convert.from_bcoo(matrix))
+
+    def to_scipy(self) -> Any:
+        """A `scipy.sparse.csr_array`."""
+        return convert.to_scipy(self.data, self.indices, self.shape)
+
+    def to_bcoo(self) -> Any:
+        """A `jax.experimental.sparse.BCOO` with the same entries, in the same order."""
+        return convert.to_bcoo(self.data, self.indices, self.shape)
+
+    def todense(self) -> jax.Array:
+        """The array `(*batch, rows, columns)`; for a Hessian, with both matrices' axes."""
+        if isinstance(self.data, SparseMatrix):
+            return self._with(data=self.data.todense()).todense()
+        return self._each(functools.partial(entries.todense, shape=self.shape))
+
+    @property
+    def nse(self) -> int:
+        """The number of stored entries of each matrix, padding included."""
+        return (
+            self.data.shape[-1] if checks.is_placeholder(self.indices) else self.indices.shape[-2]
+        )
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return self.indices.shape[:-2]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.data.dtype
+
+    @property
+    def T(self) -> SparseMatrix:
+        """The transpose of each matrix."""
+        with jax.ensure_compile_time_eval():  # concrete indices stay concrete inside `jit`
+            return self._with(indices=self.indices[..., ::-1], shape=self.shape[::-1])
+
+    def with_data(self, data: ArrayLike) -> SparseMatrix:
+        """The same pattern with other values."""
+        values, wanted = jnp.asarray(data), getattr(self.data, "shape", None)
+        if values.shape != (wanted := wanted or self.indices.shape[:-1]):
+            raise ValueError(
+                f"with_data got shape {values.shape}, but data has shape {wanted}. Give one value "
+                "for each stored entry; for a batch of values, use jax.vmap."
+            )
+        return self._with(data=values)
+
+    def astype(self, dtype: DTypeLike) -> SparseMatrix:
+        return self._with(data=self.data.astype(dtype))
+
+    def sum(self, axis: int | Sequence[int] | None = None) -> Any:
+        """`todense().sum(axis)`. A sum over batch axes alone stays sparse."""
+        lead = len(self.batch_shape)
+        rank = self.data.ndim + 1
+        given = range(rank) if axis is None else np.atleast_1d(axis).tolist()
+        axes = sorted({operator.index(a) % rank for a in given if -rank <= a < rank})
+        if len(axes) != len(given):
+            raise ValueError(f"sum got axis={axis}. Give distinct axes from {-rank} to {rank - 1}.")
+        kept = [a for a in (0, 1) if lead + a not in axes]
+        if len(kept) == 2:
+            return self._sum_matrices(axes)
+        keep = kept[0] if kept else None
+        out = self._each(functools.partial(entries.totals, shape=self.shape, keep=keep))
+        shift = 2 - len(kept)
+        return out.sum([a if a < lead else a - shift for a in axes if not lead <= a < lead + 2])
+
+    def diagonal(self, offset: int = 0) -> jax.Array:
+        """A diagonal of each matrix; above the main one for a positive `offset`."""
+        return self._each(functools.partial(entries.diagonal, shape=self.shape, offset=offset))
+
+    def sum_duplicates(self, nse: int | None = None) -> SparseMatrix:
+        """The same matrix with one entry a coordinate, in row order, and padding last.
+
+        `nse` defaults to the fewest that fit, or under `jit` to the present number.
+        """
+        plan = functools.partial(entries.merge_plan, shape=self.shape)
+        places, counts = auto_sharded(lambda i: over_batch(plan, [i], [2]), self.indices)
+        known = checks.concrete(counts)
+        needed = None if known is None else int(known.max(initial=0))
+        nse = self.nse if nse is None and needed is None else nse
+        nse = capacity.entry_count(nse, needed, "sum_duplicates")
+
+        def merged(data: jax.Array, _: jax.Array, places: jax.Array) -> jax.Array:
+            data = entries.merged_data(data, places, nse)
+            if needed is None and nse < self.nse:
+                return capacity.unless_dropped(data, places.max() + 1, "sum_duplicates")
+            return data
+
+        data = self._each(merged, places, rank=1)
+        merge = functools.partial(entries.merged_indices, shape=self.shape, nse=nse)
+        indices = auto_sharded(lambda *args: over_batch(merge, args, [2, 1]), self.indices, places)
+        return self._with(data=data, indices=indices)
+
+    def __matmul__(self, other: ArrayLike) -> jax.Array:
+        if not _is_operand(other, "@"):
+            return NotImplemented
+        return products.matmul(self.data, self.indices, other, self.shape, from_left=False)
+
+    def __rmatmul__(self, other: ArrayLike) -> jax.Array:
+        if not _is_operand(other, "@"):
+            return NotImplemented
+        return products.matmul(self.data, self.indices, other, self.shape, from_left=True)
+
+    def __mul__(self, other: ArrayLike) -> SparseMatrix:
+        return self._entrywise(jnp.multiply, other) if _is_operand(other, "*") else NotImplemented
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, other: ArrayLike) -> SparseMatrix:
+        return self._entrywise(jnp.divide, other) if _is_operand(other, "/") else NotImplemented
+
+    def __neg__(self) -> SparseMatrix:
+        return self._with(data=-self.data)
+
+    def __add__(self, other: SparseMatrix | Literal[0]) -> SparseMatrix:
+        """The entries of both, side by side, so `nse` adds up; `sum_duplicates` merges them."""
+        if isinstance(other, int) and other == 0:  # where Python's `sum` starts
+            return self
+        if checks.is_dense(other):
+            raise TypeError(
+                "adding a dense value to a SparseMatrix would make it dense. Use A.todense(), or "
+                "convert the other operand with SparseMatrix.fromdense."
+            )
+        if not isinstance(other, SparseMatrix):
+            return NotImplemented
+        if other.shape != self.shape:
+            raise ValueError(f"cannot add shapes {self.shape} and {other.shape}. Make them equal.")
+        extra = self._block_rank
+
+        def join(*buffers: jax.Array) -> tuple[jax.Array, jax.Array]:
+            return jnp.concatenate(buffers[::2]), jnp.concatenate(buffers[1::2])
+
+        buffers = self.data, self.indices, other.data, other.indices
+        data, indices = auto_sharded(lambda *b: over_batch(join, b, [1 + extra, 2] * 2), *buffers)
+        return unchecked(data, indices, self.shape)
+
+    __radd__ = __add__
+
+    def __sub__(self, other: SparseMatrix) -> SparseMatrix:
+        return self.__add__(-other if isinstance(other, SparseMatrix) else other)
+
+    def __rsub__(self, other: Literal[0]) -> SparseMatrix:
+        return (-self).__add__(other)
+
+    def __repr__(self) -> str:
+        try:
+            dims = (*self.batch_shape, *self.shape, *self.data.shape[len(self.batch_shape) + 1 :])
+            if isinstance(self.data, SparseMatrix):
+                raise AttributeError
+            return f"SparseMatrix({self.dtype}{list(dims)}, nse={self.nse})"
+        except AttributeError:  # a Hessian, or placeholders in the fields
+            return f"SparseMatrix(data={self.data!r}, indices={self.indices!r}, shape={self.shape})"
+
+    @property
+    def _block_rank(self) -> int:
+        return checks.block_rank(self.data, self.indices)
+
+    def _with(self, **fields: Any) -> SparseMatrix:
+        """A copy, which keeps frozen marks and guards, and skips the constructor's checks."""
+        new = copy.copy(self)
+        vars(new).update(fields)
+        return new
+
+    def _each(
+        self, fn: Callable[..., Any], *other: Any, rank: int = 2, spec: Any = ()
+    ) -> jax.Array:
+        """`fn(data, indices, *other)` for each matrix; each `other` has `rank` axes a matrix."""
+        ranks = (1 + self._block_rank, 2, *(rank for _ in other))
+        mapped = over_blocks(fn, self._block_rank)
+        args = self.data, self.indices, *other
+        return auto_sharded(lambda *a: over_batch(mapped, a, ranks), *args, spec=spec)  # type: ignore[no-any-return]
+
+    def _entrywise(self, op: Callable[..., Any], other: ArrayLike) -> SparseMatrix:
+        dense = jnp.asarray(other)
+        dense = dense.reshape((1,) * (2 - dense.ndim) + dense.shape)
+        if any(
+            size not in (1, own) for size, own in zip(dense.shape[-2:], self.shape, strict=True)
+        ):
+            raise ValueError(
+                f"a dense operand of shape {np.shape(other)} does not broadcast to {self.shape}. "
+                "Give it that shape, or size 1 in an axis; for a matrix product, use @."
+            )
+        spec = (None,) * (dense.ndim - self.indices.ndim) + spec_of(self.data)
+        one = functools.partial(entries.with_dense, shape=self.shape, op=op)
+        data = self._each(one, dense, spec=spec)
+        stacked = (*data.shape[: data.ndim - self._block_rank], 2)
+        same = stacked == self.indices.shape
+        indices = self.indices if same else jnp.broadcast_to(self.indices, stacked)
+        # The other operand may carry a derivative, which a frozen result would hide.
+        return jds.unfreeze(self._with(data=data, indices=indices))
+
+    def _sum_matrices(self, axes: list[int]) -> SparseMatrix:
+        lead = len(self.batch_shape)
+        summed = [a for a in axes if a < lead]
+        kept = [self.batch_shape[a] for a in range(lead) if a not in summed]
+        nse = self.nse * math.prod(self.batch_shape[a] for a in summed)
+
+        def fold(buffer: jax.Array) -> jax.Array:
+            moved = jnp.moveaxis(buffer, summed, range(len(kept), lead))
+            return moved.reshape(*kept, nse, *buffer.shape[lead + 1 :])
+
+        data = self.data.sum([a - 1 for a in axes if a > lead])
+        return self._with(data=auto_sharded(fold, data), indices=auto_sharded(fold, self.indices))
+
+
+def unchecked(data: Any, indices: Any, shape: tuple[int, int]) -> SparseMatrix:
+    """A matrix on buffers that are known to be right."""
+    matrix = object.__new__(SparseMatrix)
+    vars(matrix).update(data=data, indices=indices, shape=shape)
+    return matrix
+
+
+def _is_operand(other: Any, symbol: str) -> bool:
+    if hasattr(other, "todense"):
+        cure = f"For two matrices on one pattern, use A.with_data(A.data {symbol} B.data)."
+        if symbol == "@":
+            cure = "Apply them in turn, as in A @ (B @ x)."
+        raise TypeError(
+            f"SparseMatrix {symbol} takes a dense array, not a {type(other).__name__}. {cure}"
+        )
+    return checks.is_dense(other)

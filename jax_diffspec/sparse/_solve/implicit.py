@@ -1,0 +1,174 @@
+"""`solve`: linear systems, with derivatives from the implicit function theorem."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+import jax_diffspec as jds
+
+from .. import _checks as checks
+from .. import _entries as entries
+from .. import _sums as sums
+from .._layout import auto_sharded, over_batch, spec_of, vary_together
+from .._matrix import SparseMatrix, unchecked
+from . import methods
+from .krylov import Operator
+from .methods import Options, Solution, Solver
+from .outcome import CAUSES, Outcome
+
+_OPTIONS_OF = {
+    "direct": (),
+    "cg": ("tol", "maxiter", "x0", "preconditioner"),
+    "gmres": ("tol", "maxiter", "x0", "preconditioner"),
+}
+
+
+def solve(
+    A: SparseMatrix,
+    b: ArrayLike,
+    method: Literal["direct", "cg", "gmres"] | Solver = "direct",
+    *,
+    tol: float | None = None,
+    maxiter: int | None = None,
+    x0: ArrayLike | None = None,
+    preconditioner: Literal["jacobi"] | Operator | None = None,
+    check: bool = True,
+) -> jax.Array:
+    """Solves `A @ x = b`, with implicit derivatives in both modes and to any order.
+
+    Args:
+        A: a square matrix, or a batch of them.
+        b: one right-hand side, `(n,)`, or one in each column of `(*batch, n, k)`.
+        method: `"direct"` is SciPy's SuperLU, on the host. `"cg"` needs a Hermitian, positive
+            definite matrix, and `"gmres"` takes any. A function `(A, b) -> x` must be traceable
+            but needs no derivative; it gets `A.T` for the transpose.
+        tol: the relative residual that an iterative method or a function must reach, where
+            rounding allows: by default `1e-5` in single precision, and `1e-10` in double.
+        maxiter: the most steps of `"cg"`, or restarts of `"gmres"`; by default `10 * n`.
+        x0: a first guess for an iterative method, in the shape of `b`. It has no derivative.
+        preconditioner: `"jacobi"`, or a linear function of a vector that is near the inverse of A.
+        check: if false, returns what the method found, with no test of conditioning or convergence.
+
+    Returns:
+        `x`, in the shape of `b` with the batch axes of both.
+
+    Raises:
+        numpy.linalg.LinAlgError: if the matrix is singular or the method does not converge. Where
+            the result is traced, and in a derivative, it is NaN instead.
+    """
+    _check_options(method, tol=tol, maxiter=maxiter, x0=x0, preconditioner=preconditioner)
+    operands = _checked_operands(A, b, x0)
+    options, rhs = Options(method, tol, maxiter, preconditioner, check), operands[2]
+    spec = [*spec_of(rhs)[:-2], None, spec_of(rhs)[-1]] if rhs.ndim > 1 else [None]
+    spec = [None] * (A.indices.ndim - max(rhs.ndim, 2)) + spec
+    # A function may close over tracers or change, so it cannot be a static argument of `jit`.
+    run = _solve if callable(method) or callable(preconditioner) else _solve_jitted
+    x, outcomes = auto_sharded(functools.partial(run, options), *operands, spec=spec, extras=1)
+    if check:
+        _raise_on_failure(options, *jds.stop_gradient((A, rhs, x, outcomes)))
+    return x  # type: ignore[no-any-return]
+
+
+def _solve(options: Options, data: Any, indices: Any, *sides: Any) -> Solution:
+    """`sides` is `b`, and `x0` if there is one."""
+    dtype = jnp.result_type(data, sides[0], float)
+    work = sums.accumulator(dtype)
+
+    def one(data: jax.Array, indices: jax.Array, *sides: jax.Array) -> Solution:
+        cast = (side.astype(work) for side in sides)
+        data, indices, b, *x0 = vary_together(data.astype(work), indices, *cast)
+        A = unchecked(data, indices, (len(b), len(b)))
+        x, outcome = _from_guess(options, A, b, *x0) if x0 else _implicit(options, A, b)
+        return x.astype(dtype), outcome
+
+    ranks = 1, 2, *(min(side.ndim, 2) for side in sides)
+    return over_batch(one, (data, indices, *sides), ranks)  # type: ignore[no-any-return]
+
+
+_solve_jitted = jax.jit(_solve, static_argnums=0)
+
+
+def _implicit(options: Options, A: SparseMatrix, b: jax.Array) -> Solution:
+    return jax.lax.custom_linear_solve(  # type: ignore[no-any-return]
+        lambda x: A @ x,
+        b,
+        solve=lambda _, rhs: methods.run(options, A, rhs, transpose=False),
+        transpose_solve=lambda _, rhs: methods.run(options, A, rhs, transpose=True),
+        has_aux=True,
+    )
+
+
+def _from_guess(options: Options, A: SparseMatrix, b: jax.Array, x0: jax.Array) -> Solution:
+    """A guess at `x` is no guess at its derivatives, so those come from a solve of their own."""
+    # As a jaxpr, so that what a preconditioner closes over can lose its derivative too.
+    search = jax.make_jaxpr(lambda: methods.run(options, A, b, transpose=False, x0=x0))()
+    x, outcome = jax.core.eval_jaxpr(search.jaxpr, jds.stop_gradient(search.consts))
+    residual = b - A @ x
+    # This right-hand side is zero, which costs no step, but it has the residual's derivatives.
+    return x + _implicit(options, A, residual - jax.lax.stop_gradient(residual))[0], outcome
+
+
+def _raise_on_failure(options: Options, A: SparseMatrix, b: Any, x: Any, outcomes: Any) -> None:
+    found, codes = checks.concrete(x), checks.concrete(outcomes)
+    if found is None or codes is None or np.isfinite(found).all():
+        return
+    stored = jnp.where(entries.is_stored(A.indices, A.shape), A.data, 0)
+    given = [values for values in map(checks.concrete, (stored, b)) if values is not None]
+    if not all(np.isfinite(values).all() for values in given):
+        cause = "A or b holds NaN or inf. Remove those values."
+    elif codes.any():
+        cause = CAUSES[Outcome(codes.max())].format(method=options.name)
+    else:
+        cause = f"the solution overflows {found.dtype}. Scale A or b, or use a wider dtype."
+    raise np.linalg.LinAlgError(f"solve failed: {cause}")
+
+
+def _check_options(method: Any, **options: Any) -> None:
+    if not callable(method) and method not in list(_OPTIONS_OF):
+        raise ValueError(
+            f"solve has no method {method!r}. Choose one of {list(_OPTIONS_OF)}, or pass a "
+            "function (A, b) -> x."
+        )
+    takes = ("tol",) if callable(method) else _OPTIONS_OF[method]
+    unused = [name for name, value in options.items() if value is not None and name not in takes]
+    if unused:
+        raise ValueError(
+            f"the options {unused} do not apply to method={method!r}. Drop them, or use 'cg' or "
+            "'gmres'."
+        )
+    given = options["preconditioner"]
+    if not (given is None or callable(given) or (isinstance(given, str) and given == "jacobi")):
+        raise ValueError(
+            f"solve has no preconditioner {given!r}. Pass 'jacobi', or a function of a vector, "
+            "such as lambda r: M @ r."
+        )
+
+
+def _checked_operands(A: Any, b: Any, x0: Any) -> list[jax.Array]:
+    if not isinstance(A, SparseMatrix):
+        raise TypeError(
+            f"solve takes a SparseMatrix, not a {type(A).__name__}. Convert it with "
+            "SparseMatrix.from_scipy, from_bcoo or fromdense."
+        )
+    if checks.block_rank(A.data, A.indices):
+        raise ValueError(
+            f"solve got {A}, a Jacobian with trailing axes for its input. Solve with the matrix "
+            "itself, inside the function that you differentiate."
+        )
+    if A.shape[0] != A.shape[1]:
+        raise ValueError(f"solve got {A}, which is not square. Give a square matrix.")
+    rhs, n = jnp.asarray(b), A.shape[0]
+    if rhs.ndim == 0 or rhs.shape[max(rhs.ndim - 2, 0)] != n:
+        raise ValueError(f"b has shape {rhs.shape}, but A is {A.shape}. Give ({n},) or ({n}, k).")
+    if x0 is None:
+        return [A.data, A.indices, rhs]
+    guess = jnp.asarray(x0)
+    if guess.shape[-2:] != rhs.shape[-2:]:
+        raise ValueError(f"x0 has shape {guess.shape}, but b has {rhs.shape}. Give it b's shape.")
+    return [A.data, A.indices, rhs, guess]

@@ -1,0 +1,161 @@
+"""Direct solves on the host, with a cache of factorisations.
+
+A factorisation has no fixed size, so it cannot be a residual. The backward pass finds it again by
+the matrix's content. Only the worker thread touches the cache.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .. import _convert as convert
+from .._layout import vary_together
+from .._product import kernel
+from . import host
+from .outcome import Outcome
+
+if TYPE_CHECKING:
+    from .factors import Factors
+
+# A fit makes a new matrix at each step, so old ones get little room. The latest few get more.
+_MAX_BYTES = 64 << 20
+_FEW, _MAX_BYTES_OF_FEW = 8, 512 << 20
+_BYTES_OF_AN_ENTRY = 16 << 10  # what even the smallest costs, in Python's and SuperLU's objects
+
+_SINGULAR = 0.1 / np.finfo(np.float64).eps
+
+
+class _Content:
+    """A matrix as a key. Comparing its buffers whole is far quicker than a digest of them."""
+
+    def __init__(self, data: np.ndarray, indices: np.ndarray, size: int) -> None:
+        self.data, self.indices, self.size = data, indices, size
+        self._hash = hash((size, *(int(x.sum(dtype=np.uint32)) for x in self._words())))
+
+    def _words(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.data.view(np.uint32), self.indices.view(np.uint32)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: Any) -> bool:
+        if (self.size, self.data.dtype) != (other.size, other.data.dtype):
+            return False
+        return all(map(np.array_equal, self._words(), other._words()))
+
+
+@dataclasses.dataclass
+class _Entry:
+    content: _Content
+    factors: Factors | Outcome
+    warned: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        held = self.content.data.nbytes + self.content.indices.nbytes + _BYTES_OF_AN_ENTRY
+        return held + (0 if isinstance(self.factors, Outcome) else self.factors.nbytes)
+
+
+class _Cache:
+    """The latest factorisations that fit the bounds in bytes, and always the last one."""
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self.entries = collections.OrderedDict[_Content, _Entry]()
+        self.nbytes = 0
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def find(self, data: np.ndarray, indices: np.ndarray, size: int) -> _Entry:
+        entry = self.entries.get(_Content(data, indices, size))
+        if entry is None:
+            content = _Content(data.copy(), indices.copy(), size)  # XLA reuses its buffers
+            entry = self.entries[content] = _Entry(content, _factorise(data, indices, size))
+            self.nbytes += entry.nbytes
+        self.entries.move_to_end(entry.content)
+        while len(self) > 1 and self.nbytes > (
+            _MAX_BYTES if len(self) > _FEW else _MAX_BYTES_OF_FEW
+        ):
+            self.nbytes -= self.entries.popitem(last=False)[1].nbytes
+        return entry
+
+
+_cache = _Cache()
+
+
+def solve(
+    data: jax.Array, indices: jax.Array, b: jax.Array, transpose: bool, check: bool
+) -> tuple[jax.Array, jax.Array]:
+    """The solution for each column of `b`, all NaN if there is none, and the `Outcome`."""
+    fill = functools.partial(_on_host, transpose=transpose, check=check)
+    results = jax.ShapeDtypeStruct(b.shape, b.dtype), jax.ShapeDtypeStruct((), np.int32)
+    indices = kernel.while_lowering(_refuse_export, indices.astype(jnp.int32))
+    x, outcome, _ = vary_together(*host.call(fill, results, data, indices, b), b)
+    return x, outcome
+
+
+def _refuse_export(_: jax.Array, exported: bool) -> None:
+    if exported:
+        raise NotImplementedError(
+            "solve(method='direct') calls SciPy on the host, which jax.export cannot store. Use "
+            "method='cg' or 'gmres', or a function that runs in JAX."
+        )
+
+
+def _on_host(results: list[np.ndarray], *args: np.ndarray, transpose: bool, check: bool) -> None:
+    doubts = host.on_worker(lambda: _solve_each(*results, *args, transpose=transpose, check=check))
+    if doubts:
+        import scipy.linalg
+
+        warnings.warn(
+            f"solve: the matrix is singular to {args[0].dtype} precision (condition number about "
+            f"{max(doubts):.1e}), so the result may mean nothing. Use float64, regularise it, or "
+            "pass check=False.",
+            scipy.linalg.LinAlgWarning,
+            stacklevel=1,
+        )
+
+
+@np.errstate(all="ignore")
+def _solve_each(*arrays: np.ndarray, transpose: bool, check: bool) -> list[float]:
+    """Fills `x` and `outcomes`, and gives the condition numbers that deserve a warning."""
+    x, outcomes, data, indices, b = arrays
+    matrices, size = np.broadcast_shapes(data.shape[:-1], indices.shape[:-2]), b.shape[-2]
+    data = np.broadcast_to(data, matrices + data.shape[-1:])
+    indices = np.broadcast_to(indices, matrices + indices.shape[-2:])
+    b, doubts = np.broadcast_to(b, x.shape), []
+    for at in np.ndindex(matrices):
+        served = tuple(i if n > 1 else slice(None) for i, n in zip(at, matrices, strict=True))
+        entry = _cache.find(data[at], indices[at], size)
+        factors = entry.factors
+        if check and not isinstance(factors, Outcome) and not factors.condition < _SINGULAR:
+            factors = Outcome.SINGULAR
+        if isinstance(factors, Outcome):
+            x[served], outcomes[served] = np.nan, factors
+            continue
+        sides = np.moveaxis(b[served], -2, 0)
+        found = factors.solve(sides.reshape(size, -1), transpose)
+        x[served] = np.moveaxis(found.reshape(sides.shape), 0, -2)
+        outcomes[served] = Outcome.SOLVED
+        if check and not entry.warned and factors.condition > 2 / np.finfo(data.dtype).eps:
+            entry.warned = True
+            doubts.append(factors.condition)
+    return doubts
+
+
+def _factorise(data: np.ndarray, indices: np.ndarray, size: int) -> Factors | Outcome:
+    from .factors import factorise  # SciPy is slow to import
+
+    wide = data.astype(np.promote_types(data.dtype, np.float64))
+    return factorise(convert.to_scipy(wide, indices, (size, size)))
