@@ -1,6 +1,7 @@
 import operator
 
 import jax
+import jax.export
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse

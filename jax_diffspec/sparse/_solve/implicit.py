@@ -15,7 +15,7 @@ import jax_diffspec as jds
 from .. import _checks as checks
 from .. import _entries as entries
 from .. import _sums as sums
-from .._layout import auto_sharded, over_batch, spec_of, vary_together
+from .._layout import auto_sharded, over_batch, sharding_of, vary_together
 from .._matrix import SparseMatrix, unchecked
 from . import methods
 from .krylov import Operator
@@ -65,7 +65,7 @@ def solve(
     _check_options(method, tol=tol, maxiter=maxiter, x0=x0, preconditioner=preconditioner)
     operands = _checked_operands(A, b, x0)
     options, rhs = Options(method, tol, maxiter, preconditioner, check), operands[2]
-    spec = [*spec_of(rhs)[:-2], None, spec_of(rhs)[-1]] if rhs.ndim > 1 else [None]
+    spec = [*sharding_of(rhs)[:-2], None, sharding_of(rhs)[-1]] if rhs.ndim > 1 else [None]
     spec = [None] * (A.indices.ndim - max(rhs.ndim, 2)) + spec
     # A function may close over tracers or change, so it cannot be a static argument of `jit`.
     run = _solve if callable(method) or callable(preconditioner) else _solve_jitted

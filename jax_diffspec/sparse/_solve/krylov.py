@@ -59,7 +59,7 @@ def solve(
             falling &= cycle.converged
         outcome = _first(
             (solved, Outcome.SOLVED),
-            (cycle.fault != Outcome.SOLVED, cycle.fault),
+            (cycle.fault != Outcome.SOLVED.value, cycle.fault),
             (~jnp.isfinite(norm(residual)), Outcome.BROKE_DOWN),
             (singular, Outcome.SINGULAR),
             ((budget <= 0) & (falling | (method == "cg")), Outcome.OUT_OF_STEPS),

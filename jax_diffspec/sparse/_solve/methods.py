@@ -65,7 +65,7 @@ def run(
         one, x0 = test, _like(b, options.method(A, b), "the method's function")
     x, outcomes = one(b, x0) if b.ndim == 1 else jax.vmap(one, 1, (1, 0))(b, x0)
     if options.check:
-        x = jnp.where(outcomes[None] == Outcome.SOLVED, x, jnp.nan)
+        x = jnp.where(outcomes[None] == Outcome.SOLVED.value, x, jnp.nan)
     return x, outcomes.max()
 
 

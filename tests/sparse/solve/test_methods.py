@@ -1,6 +1,7 @@
 """The options of `solve`, and how each method ends."""
 
 import jax
+import jax.export
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
