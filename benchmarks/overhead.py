@@ -2,6 +2,8 @@
 
 import argparse
 import dataclasses
+import functools
+import statistics
 from typing import Any
 
 import equinox as eqx
@@ -23,6 +25,7 @@ class Node:
     size: int
 
 
+@jds.register(tangent="data", structure="indices")
 class Module(eqx.Module):
     data: jax.Array
     indices: jax.Array
@@ -30,12 +33,16 @@ class Module(eqx.Module):
 
 
 def bare_loss(buffers: list[jax.Array]) -> Any:
-    """One operation a node, so that little hides the overhead."""
     return sum(jnp.sum(data) for data in buffers)
 
 
 def loss(nodes: list[Any]) -> Any:
     return bare_loss([node.data for node in nodes])
+
+
+def first(nodes: list[Any]) -> Any:
+    """It reads one node, so that no work of JAX's hides the overhead."""
+    return jnp.sum(nodes[0].data)
 
 
 def trees(count: int) -> tuple[list[Any], ...]:
@@ -48,20 +55,31 @@ def trees(count: int) -> tuple[list[Any], ...]:
     )
 
 
-def eager(count: int, rounds: int) -> None:
-    buffers, nodes, matrices, modules = trees(count)
-    seconds = race(
-        {
-            "jax.grad": lambda: jax.grad(bare_loss)(buffers),
-            "jax_diffspec": lambda: jds.grad(loss)(nodes),
-            "sparse.grad": lambda: sparse.grad(loss)(matrices),
-            "filter_grad": lambda: eqx.filter_grad(loss)(modules),
-        },
-        rounds,
+def compare(name: str, ours: Any, peer: Any, count: int) -> None:
+    """The median and the worst of five races."""
+    races = [
+        race({"ours": ours, "peer": peer}, max(5_000 // count, 3), wait=False) for _ in range(5)
+    ]
+    ratios = [seconds["ours"] / seconds["peer"] for seconds in races]
+    print(
+        f"eager, {count:>6,} {name}: median {statistics.median(ratios):.2f}x, worst "
+        f"{max(ratios):.2f}x; the peer takes {races[0]['peer'] / count * 1e6:.0f} us a node"
     )
-    bare = seconds.pop("jax.grad")
-    ratios = "  ".join(f"{name} {time / bare:.2f}x" for name, time in seconds.items())
-    print(f"eager, {count:>6,} nodes: jax.grad {bare / count * 1e6:.0f} us a node  {ratios}")
+
+
+def eager(count: int, others: bool) -> None:
+    buffers, nodes, matrices, modules = trees(count)
+    ours, bare = jds.grad(first), jax.grad(lambda buffers: jnp.sum(buffers[0]))
+    compare("nodes, over jax.grad", lambda: ours(nodes), lambda: bare(buffers), count)
+    for name, tree, peer in (
+        [
+            ("modules, over filter_grad", modules, eqx.filter_grad(first)),
+            ("BCOOs, over sparse.grad", matrices, sparse.grad(first)),
+        ]
+        if others
+        else []
+    ):
+        compare(name, functools.partial(ours, tree), functools.partial(peer, tree), count)
 
 
 def jitted(count: int, rounds: int) -> None:
@@ -80,5 +98,5 @@ if __name__ == "__main__":
     options = parser.parse_args()
     print_machine()
     for count in options.nodes:
-        eager(count, rounds=min(max(15_000 // count, 3), 51))
+        eager(count, others=count == 1_000)
     jitted(min(max(options.nodes), 1_000), rounds=101)

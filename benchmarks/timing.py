@@ -9,15 +9,23 @@ from collections.abc import Callable, Mapping
 import jax
 
 
-def race(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """The median seconds of each contender, after one run to warm up."""
+def race(
+    contenders: Mapping[str, Callable[[], object]], rounds: int, wait: bool = True
+) -> dict[str, float]:
+    """The median seconds of each contender, after one run to warm up.
+
+    To `wait` for a result flattens it, which is no part of the cost of an eager gradient.
+    """
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds + 1):
         for name, run in contenders.items():
             gc.collect()
             start = time.perf_counter()
-            jax.block_until_ready(run())
+            result = run()
+            if wait:
+                jax.block_until_ready(result)
             times[name].append(time.perf_counter() - start)
+            del result
     return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
 
 

@@ -3,7 +3,6 @@
 from . import _legacy, tree
 from ._classes.no_tangent import NoTangent
 from ._classes.specs import Spec, TangentSpace
-from ._core.linear import jvp, linearize, vjp
 from ._rules.checking import check_grads
 from ._rules.custom import custom_jvp, custom_vjp
 from ._training.explanation import Explanation, explain
@@ -11,7 +10,7 @@ from ._training.freezing import freeze, freeze_numpy, unfreeze
 from ._training.optimizer import wrap_optimizer
 from ._training.stopping import nondifferentiable, stop_constants, stop_gradient
 from ._training.updates import apply_updates, ravel, split, zero_tangent
-from .ad import grad, hessian, jacfwd, jacobian, jacrev, value_and_grad
+from .ad import grad, hessian, jacfwd, jacobian, jacrev, jvp, linearize, value_and_grad, vjp
 from .registry import register, register_tangent_space, spec_of
 
 __all__ = [

@@ -10,7 +10,7 @@ _MOVED = {
         "flatten": "._classes.flatten",
         "freezing": "._training.freezing",
         "jax_sparse": "._integrations.jax_sparse",
-        "linear": "._core.linear",
+        "linear": ".ad",
         "marks": "._classes.marks",
         "no_tangent": "._classes.no_tangent",
         "optimizer": "._training.optimizer",

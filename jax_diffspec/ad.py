@@ -1,4 +1,4 @@
-"""The transforms that take `argnums`: gradients, Jacobians and Hessians."""
+"""The transforms: JAX's own, on the tangent buffers alone."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ from typing import Any, Literal, ParamSpec, TypeVar, overload
 import jax
 import jax.numpy as jnp
 
-from ._core.call import FLOATS, JAX_TYPES, NUMBERS, OUTPUT, Call, Mode, output_of, restore
-from ._core.carrier import Carrier
+from ._core import linear
+from ._core.call import FLOATS, JAX_TYPES, NUMBERS, Call, Mode, take_arguments_apart
 
 P = ParamSpec("P")
+T = TypeVar("T")
 Aux = TypeVar("Aux")
 Argnums = int | Sequence[int]
 
@@ -65,7 +66,7 @@ def grad(
             `"layers.*.weight"`, or a prefix tree of bools.
         options: passed on to JAX, like the arguments that it documents.
     """
-    mode = Mode(JAX_TYPES if allow_int else FLOATS, None)
+    mode = Mode(JAX_TYPES if allow_int else FLOATS)
     options |= {"holomorphic": holomorphic, "allow_int": allow_int, "reduce_axes": reduce_axes}
     return _transform(jax.grad, mode, fun, argnums, has_aux, keep_structure, wrt, options)
 
@@ -107,7 +108,7 @@ def value_and_grad(
     **options: Any,
 ) -> Callable[P, tuple[Any, Any]]:
     """`jax.value_and_grad`, with respect to tangent buffers only. See `grad`."""
-    mode = Mode(JAX_TYPES if allow_int else FLOATS, None)
+    mode = Mode(JAX_TYPES if allow_int else FLOATS)
     options |= {"holomorphic": holomorphic, "allow_int": allow_int, "reduce_axes": reduce_axes}
     return _transform(jax.value_and_grad, mode, fun, argnums, has_aux, keep_structure, wrt, options)
 
@@ -171,6 +172,99 @@ def hessian(
     return _transform(jax.hessian, mode, fun, argnums, has_aux, keep_structure, wrt, options)
 
 
+@overload
+def jvp(
+    fun: Callable[..., T],
+    primals: Sequence[Any],
+    tangents: Sequence[Any],
+    has_aux: Literal[False] = False,
+    *,
+    keep_structure: bool = True,
+    **options: Any,
+) -> tuple[T, Any]: ...
+@overload
+def jvp(
+    fun: Callable[..., tuple[T, Aux]],
+    primals: Sequence[Any],
+    tangents: Sequence[Any],
+    has_aux: Literal[True],
+    *,
+    keep_structure: bool = True,
+    **options: Any,
+) -> tuple[T, Any, Aux]: ...
+def jvp(
+    fun: Callable[..., Any],
+    primals: Sequence[Any],
+    tangents: Sequence[Any],
+    has_aux: bool = False,
+    *,
+    keep_structure: bool = True,
+    **options: Any,
+) -> tuple[Any, ...]:
+    """`jax.jvp`, along tangent buffers only.
+
+    Tangents go in as derivatives come out. A slot with no tangent may hold `NoTangent`, `None`,
+    `float0` or the primal's buffer.
+    """
+    if not callable(fun) or not all(isinstance(x, tuple | list) for x in (primals, tangents)):
+        return jax.jvp(fun, primals, tangents)  # raises JAX's own error
+    return linear.push(fun, primals, tangents, has_aux, keep_structure, options)
+
+
+@overload
+def vjp(
+    fun: Callable[..., T],
+    *primals: Any,
+    has_aux: Literal[False] = False,
+    keep_structure: bool = True,
+    **options: Any,
+) -> tuple[T, Callable[..., Any]]: ...
+@overload
+def vjp(
+    fun: Callable[..., tuple[T, Aux]],
+    *primals: Any,
+    has_aux: Literal[True],
+    keep_structure: bool = True,
+    **options: Any,
+) -> tuple[T, Callable[..., Any], Aux]: ...
+def vjp(
+    fun: Callable[..., Any],
+    *primals: Any,
+    has_aux: bool = False,
+    keep_structure: bool = True,
+    **options: Any,
+) -> tuple[Any, ...]:
+    """`jax.vjp`, with respect to tangent buffers only. The pullback is a pytree, as JAX's is."""
+    return linear.linearized(jax.vjp, fun, primals, has_aux, keep_structure, options)
+
+
+@overload
+def linearize(
+    fun: Callable[..., T],
+    *primals: Any,
+    has_aux: Literal[False] = False,
+    keep_structure: bool = True,
+    **options: Any,
+) -> tuple[T, Callable[..., Any]]: ...
+@overload
+def linearize(
+    fun: Callable[..., tuple[T, Aux]],
+    *primals: Any,
+    has_aux: Literal[True],
+    keep_structure: bool = True,
+    **options: Any,
+) -> tuple[T, Callable[..., Any], Aux]: ...
+def linearize(
+    fun: Callable[..., Any],
+    *primals: Any,
+    has_aux: bool = False,
+    keep_structure: bool = True,
+    **options: Any,
+) -> tuple[Any, ...]:
+    """`jax.linearize`, along tangent buffers only. Tangents are as for `jvp`."""
+    return linear.linearized(jax.linearize, fun, primals, has_aux, keep_structure, options)
+
+
 def _filler(holomorphic: bool) -> Any:
     return jnp.complex64 if holomorphic else jnp.float32
 
@@ -194,17 +288,8 @@ def _transform(
         numbers = map(operator.index, argnums if several else [argnums])
         # A number out of range is left for JAX to refuse.
         positions = [n % len(args) for n in numbers if -len(args) <= n < len(args)]
-        call = Call(args, positions, mode, wrt, several)
-        wrapped, shown = call.wrap(fun, kwargs, has_aux), call.shown()
-        if mode.outputs is None and not has_aux:
-            result = transform(lambda *xs: wrapped(*xs)[0], argnums, **options)(*shown)
-            return result if call.native else restore(result, call.inputs, keep_structure)
-        result = transform(wrapped, argnums, has_aux=True, **options)(*shown)
-        if mode.outputs is None:
-            return restore(result, call.inputs, keep_structure)
-        carrier: Carrier = result[1]
-        output = output_of(carrier)
-        owners = call.inputs if output is None else call.inputs | {OUTPUT: output}
-        return restore(result if has_aux else result[0], owners, keep_structure)
+        call = Call(args, take_arguments_apart(args, positions, wrt, several), mode)
+        on_buffers = transform(call.wrap(fun, kwargs, has_aux), argnums, has_aux=True, **options)
+        return call.put_back(on_buffers(*call.shown), has_aux, keep_structure)
 
     return transformed

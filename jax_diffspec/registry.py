@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import itertools
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
@@ -16,21 +19,52 @@ from ._integrations import jax_sparse
 
 T = TypeVar("T")
 
-_specs: dict[type, Spec | TangentSpace] = {}
-_flatteners: dict[type, Flattener] = {}
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Declaration:
+    """What is known of one class. A new registration makes a new one, so caches can key on it."""
+
+    spec: Spec | TangentSpace
+    flattener: Flattener | None = None  # `None` if the class brought its own flatten
+
+
+_registered: dict[type, Declaration] = {}
 _lock = threading.RLock()
 
 
+def declaration_of(cls: type) -> Declaration | None:
+    return _registered.get(cls) or _builtin_declaration(cls)
+
+
+@functools.lru_cache(maxsize=1024)
+def _builtin_declaration(cls: type) -> Declaration | None:
+    spec = jax_sparse.builtin_spec(cls)
+    return Declaration(spec) if spec else None
+
+
+def declared_base(cls: type) -> type | None:
+    """The nearest base class that has a declaration."""
+    return next((base for base in cls.__mro__[1:-1] if declaration_of(base)), None)
+
+
 def spec_of(cls: type) -> Spec | TangentSpace | None:
-    """The declaration of exactly this class, or `None` if it has none."""
+    """Looks up a class's declaration.
+
+    Args:
+        cls: the class.
+
+    Returns:
+        Its `Spec` or `TangentSpace`, or `None` if it has no declaration.
+
+    Example:
+        >>> from jax.experimental.sparse import BCOO
+        >>> jds.spec_of(BCOO).tangent
+        ('data',)
+    """
     if not isinstance(cls, type):
         raise TypeError(f"spec_of takes a class, not a {type(cls).__name__}. Pass type(obj).")
-    return _specs.get(cls) or jax_sparse.builtin_spec(cls)
-
-
-def flattener_of(cls: type) -> Flattener | None:
-    """The flatten that registration gave the class; `None` if it brought its own."""
-    return _flatteners.get(cls)
+    declaration = declaration_of(cls)
+    return declaration.spec if declaration else None
 
 
 @overload
@@ -179,13 +213,13 @@ def _declare(cls: type, spec: Spec | TangentSpace, replace: bool, **roles: tuple
                 f"{cls.__name__} is already registered, as {earlier}. Pass replace=True to "
                 "overwrite that declaration."
             )
-        if cls in _flatteners:
-            _flatteners[cls].declare(structure, spec.static)
+        flattener = _registered[cls].flattener if cls in _registered else None
+        if flattener:
+            flattener.declare(structure, spec.static)
         elif earlier is None and not is_namedtuple(cls):
             flattener = Flattener(cls, structure, spec.static)
-            if flattener.register():
-                _flatteners[cls] = flattener
-        _specs[cls] = spec
+            flattener = flattener if flattener.register() else None
+        _registered[cls] = Declaration(spec, flattener)
     if changed:
         jax.clear_caches()  # roles are not in the treedef, so `jit` would keep using the old ones
     return cls
@@ -201,8 +235,8 @@ def _check_fields(cls: type, **roles: tuple[str, ...]) -> None:
     """Checks what the class alone can tell; the rest is checked on each instance."""
     refuse_two_roles(cls, **roles)
     if is_namedtuple(cls):
-        for name in roles["static"]:
-            raise errors.static_is_a_child(cls, name)
+        if roles["static"]:
+            raise errors.static_is_a_child(cls, roles["static"][0])
     elif issubclass(cls, dict | list | tuple | set | str | int | float):
         raise TypeError(
             f"{cls.__name__} is a built-in container or scalar, whose contents are not fields. "
@@ -211,6 +245,6 @@ def _check_fields(cls: type, **roles: tuple[str, ...]) -> None:
     known = declared_fields(cls)
     if known is None and not cls.__dictoffset__:
         known = slot_names(cls)
-    if known is not None:
-        for name in (name for names in roles.values() for name in names if name not in known):
+    for name in itertools.chain(*roles.values()):
+        if known is not None and name not in known:
             raise errors.unknown_field(cls, name, known)

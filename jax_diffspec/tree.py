@@ -12,7 +12,7 @@ import numpy as np
 from ._classes.no_tangent import NoTangent
 from ._core.given import align, read
 from ._core.leaves import common_dtype
-from ._core.parts import take_apart
+from ._core.selection import parameters
 
 __all__ = ["map", "norm", "vdot"]
 
@@ -24,23 +24,23 @@ def map(f: Callable[..., Any], tree: T, *rest: Any) -> T:
 
     So does a buffer for which one of `rest` holds `NoTangent`.
     """
-    parts = take_apart(tree, "the tree")
+    parts = parameters(tree, "the tree")
     columns = [align(parts, other, f"tree {n}") for n, other in enumerate(rest, start=2)]
-    rows = ([parts.leaves[i], *(column[i] for column in columns)] for i in parts.positions)
+    rows = ([parts.leaves[i], *(column[i] for column in columns)] for i in parts.chosen)
     results = [NoTangent if any(x is NoTangent for x in row) else f(*row) for row in rows]
     return parts.moved(results)  # type: ignore[no-any-return]
 
 
 def vdot(a: Any, b: Any) -> jax.Array:
     """The inner product of two trees' tangent buffers. As in `jnp.vdot`, `a` is conjugated."""
-    parts = take_apart(a, "the first tree")
+    parts = parameters(a, "the first tree")
     pairs = zip(parts.buffers, read(parts, b, "the second tree"), strict=True)
     return _sum_of_products([(x, y) for x, y in pairs if y is not NoTangent])
 
 
 def norm(tree: Any) -> jax.Array:
     """The Euclidean norm of a tree's tangent buffers."""
-    buffers = take_apart(tree, "the tree").buffers
+    buffers = parameters(tree, "the tree").buffers
     return jnp.sqrt(_sum_of_products([(x, x) for x in buffers]).real)
 
 

@@ -46,7 +46,6 @@ class Flattener:
 
     def declare(self, structure: Sequence[str], static: Sequence[str]) -> None:
         self.structure, self.static = frozenset(structure), frozenset(static)
-        self.guards: marks.Guarded = dict.fromkeys(structure)
         self.shortcut = _NO_SHORTCUT
 
     def register(self) -> bool:
@@ -65,12 +64,14 @@ class Flattener:
         marked = obj.__jds_marks__
         keys, layout, get_children, get_static = self.shortcut
         frozen = marked.frozen if marked else ()
-        try:
-            if layout.frozen != frozen or (self.has_dict and obj.__dict__.keys() != keys):
-                raise AttributeError
-            children, static = get_children(obj), get_static(obj)
-            hash(static)  # fails on an array
-        except (AttributeError, TypeError):
+        alike = layout.frozen == frozen and (not self.has_dict or obj.__dict__.keys() == keys)
+        if alike:
+            try:
+                children, static = get_children(obj), get_static(obj)
+                hash(static)
+            except (AttributeError, TypeError):  # an empty slot, or perhaps an array in `static`
+                alike = False
+        if not alike:
             children, (layout, static) = self._inspect(obj, frozen)
         if marked and guards and marked.guarded:
             children = tuple(
@@ -88,12 +89,13 @@ class Flattener:
         held = stored(obj)
         names = [name for name in self.fields if hasattr(obj, name)]
         names += sorted(held.keys() - names)
-        for name in (self.structure | self.static).difference(names):
-            raise errors.unknown_field(self.cls, name, names)
+        if unknown := (self.structure | self.static).difference(names):
+            raise errors.unknown_field(self.cls, min(unknown), names)
         children = tuple(name for name in names if name not in self.static)
         static = tuple(name for name in names if name in self.static)
-        for name in (name for name in static if holds_array(getattr(obj, name))):
-            raise errors.array_in_static(self.cls, f"the static field {name!r}")
+        for name in static:
+            if holds_array(getattr(obj, name)):
+                raise errors.array_in_static(self.cls, f"the static field {name!r}")
         layout = Layout(children, static, frozen)
         get_children, get_static = _getter(children), _getter(static)
         if held.keys() >= set(self.slots):
@@ -108,25 +110,32 @@ class Flattener:
             for index, (name, given) in enumerate(zip(aux[0].children, children, strict=True)):
                 if name in self.structure and (plain := _unguard(given)) is not given:
                     children[index], guarded[name] = plain, (plain, given)
-        return self.build(aux, children, guarded)
+        layout, static = aux
+        marked = marks.Marks(layout.frozen, guarded) if guarded or layout.frozen else None
+        return self.build(layout, static, children, marked)
 
-    def build(self, aux: Aux, children: Iterable[Any], guarded: marks.Guarded) -> Any:
-        (names, static_names, frozen), static = aux
-        attributes = zip(names + static_names, (*children, *static))  # noqa: B905 (strict is slow)
+    def build(
+        self, layout: Layout, static: Any, children: Iterable[Any], marked: marks.Marks | None
+    ) -> Any:
+        attributes = zip(layout.children + layout.static, (*children, *static))  # noqa: B905 (slow)
         obj: Any
         if self.slots:
             obj = assemble(self.cls, attributes)
         else:
             obj = object.__new__(self.cls)
             obj.__dict__.update(attributes)
-        if guarded or frozen:
-            object.__setattr__(obj, marks.MARKS, marks.Marks(frozen, guarded))
+        if marked:
+            object.__setattr__(obj, marks.MARKS, marked)
         return obj
 
 
 def holds_array(static: Any) -> bool:
     """Whether static data is an array, or a tuple, list or dict with one inside."""
-    pending, seen = [static], set()
+    try:
+        hash(static)  # no array has one
+        return False
+    except TypeError:
+        pending, seen = [static], set()
     while pending:
         value = pending.pop()
         if isinstance(value, tuple | list | dict):

@@ -36,10 +36,14 @@ def marks_of(obj: Any) -> Marks:
     return getattr(obj, MARKS) or NO_MARKS
 
 
+def new_marks(frozen: Iterable[str], guarded: Iterable[str]) -> Marks | None:
+    return Marks(tuple(sorted(frozen)), dict.fromkeys(guarded)) if frozen or guarded else None
+
+
 def mark(obj: T, frozen: Iterable[str], guarded: Iterable[str]) -> T:
     """Sets the marks of a new instance. Pickles name this function: it must not move."""
-    if frozen or guarded:
-        object.__setattr__(obj, MARKS, Marks(tuple(sorted(frozen)), dict.fromkeys(guarded)))
+    if marks := new_marks(frozen, guarded):
+        object.__setattr__(obj, MARKS, marks)
     return obj
 
 

@@ -51,8 +51,10 @@ def refuse_two_roles(cls: type, **roles: tuple[str, ...]) -> None:
                 )
 
 
-def tangent_names(spec: Spec, obj: Any) -> tuple[str, ...]:
+def tangent_names(spec: Spec | TangentSpace, obj: Any) -> tuple[str, ...]:
     """The tangent fields of this instance, frozen ones included."""
+    if not isinstance(spec, Spec):
+        return ()
     if not callable(spec.tangent):
         return spec.tangent
     names = as_names(type(obj), "tangent", spec.tangent(obj))

@@ -1,160 +1,148 @@
-"""One call of a transform: what JAX is shown of its arguments, and what the user gets back.
-
-JAX sees a `Flat` for each differentiated argument and for the output. It arranges them by its own
-rules for `argnums`, `has_aux` and Jacobians, and `restore` swaps each for the user's classes. Where
-JAX accepts the user's trees as they are, it is given those instead.
-"""
+"""One call of a transform: what JAX is shown of its arguments, and what the user gets back."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from .._classes.no_tangent import NoTangent
-from .carrier import Carrier, carry, outline
-from .coordinates import output_buffers
-from .forms import Shape
-from .leaves import Kind, shape_of
-from .parts import Parts, take_apart_anything
-from .plan import Role
-from .scan import walk
+from .chart_changes import output_buffers
+from .forms import Role, Shape
+from .leaves import Kind, shape_and_dtype, shape_of
+from .parts import Parts, carried, carry, take_apart
 from .selection import narrow
 
-FLOATS = (Kind.FLOAT, Kind.OTHER_JAX_TYPE)
-NUMBERS = (*FLOATS, Kind.INTEGER)
-JAX_TYPES = (*NUMBERS, Kind.KEY)
+FLOATS = frozenset({Kind.FLOAT, Kind.OTHER_JAX_TYPE})
+NUMBERS = FLOATS | {Kind.INTEGER, Kind.FLOAT0}
+JAX_TYPES = NUMBERS | {Kind.KEY}
 
 OUTPUT = -1
 
 
 @dataclasses.dataclass(frozen=True)
-class Flat:
+class Shown:
+    """What JAX sees in place of a tree. It nests these by its own rules for each transform."""
+
     buffers: list[Any]
     owner: int  # the position of an argument, or OUTPUT
 
 
-jax.tree_util.register_dataclass(Flat, ["buffers"], ["owner"])
-_NESTED = (tuple, Flat)  # what stands for a buffer in a Jacobian
+jax.tree_util.register_dataclass(Shown, ["buffers"], ["owner"])
 
 
-@dataclasses.dataclass(frozen=True)
-class Mode:
+class Mode(NamedTuple):
     """How one transform differs from the others."""
 
-    inputs: tuple[Kind, ...]  # the leaves that JAX's own transform accepts
-    outputs: tuple[Kind, ...] | None  # `None` for a scalar, which is left to JAX
+    inputs: frozenset[Kind]  # the leaves that JAX's own transform accepts
+    outputs: frozenset[Kind] | None = None  # `None` for a scalar, which is left to JAX
     order: int = 1
     filler_dtype: Any = None  # Jacobians refuse an empty list, so it gets an empty array
 
 
-class Call:
-    def __init__(
-        self,
-        args: Sequence[Any],
-        positions: Sequence[int],
-        mode: Mode,
-        wrt: Any = None,
-        several: bool = False,
-    ) -> None:
-        self.args, self.mode = args, mode
-        walks = {i: walk(args[i], f"argument {i}", Role.TANGENT) for i in positions}
-        if len(walks) < len(positions):
-            raise TypeError(f"argnums gives {list(positions)}, with a repeat. Name each only once.")
-        if wrt is not None:
-            narrow([skeleton for skeleton, _ in walks.values()], wrt, one_mask_each=several)
-        self.inputs = {i: Parts(*walked) for i, walked in walks.items()}
-        self.native = all(_is_native(parts, mode.inputs) for parts in self.inputs.values())
+def take_arguments_apart(
+    args: Sequence[Any], positions: Sequence[int], wrt: Any = None, several: bool = False
+) -> dict[int, Parts]:
+    if len(set(positions)) < len(positions):
+        raise TypeError(f"argnums gives {list(positions)}, with a repeat. Name each only once.")
+    inputs = [take_apart(args[i], f"argument {i}") for i in positions]
+    return dict(zip(positions, narrow(inputs, wrt, one_mask_each=several), strict=True))
 
-    def shown(self) -> list[Any]:
-        """The arguments for JAX. Those that are not differentiated are withheld."""
-        shown: list[Any] = [None] * len(self.args)
-        for i, parts in self.inputs.items():
-            if not self.native:
-                _refuse_if_idle(parts.raise_refusals(), self.mode.inputs)
-            shown[i] = self.args[i] if self.native else self._flat(parts.buffers, i)
-        return shown
+
+class Call:
+    """`shown` is the arguments for JAX. Those that are not differentiated are withheld."""
+
+    def __init__(
+        self, args: Sequence[Any], inputs: dict[int, Parts], mode: Mode, may_pass: bool = True
+    ) -> None:
+        self.args, self.inputs, self.mode = args, inputs, mode
+        # The door: where JAX accepts all the arguments as they are, it gets them as they are, and
+        # so too an output that it accepts.
+        passes = may_pass and all(_accepts(mode.inputs, parts) for parts in inputs.values())
+        self._outputs_that_pass = mode.outputs if passes else None
+        self.shown: list[Any] = [None] * len(args)
+        for i, parts in inputs.items():
+            self.shown[i] = (
+                args[i] if passes else self._show(_usable(parts, mode.inputs).buffers, i)
+            )
 
     def wrap(
         self, fun: Callable[..., Any], kwargs: Mapping[str, Any], has_aux: bool
-    ) -> Callable[..., tuple[Any, Carrier]]:
-        """`fun` for JAX. Its aux carries the user's aux, then the output if that went flat."""
+    ) -> Callable[..., tuple[Any, Parts]]:
+        """`fun` for JAX. Its aux carries the user's aux, then the output if JAX sees a `Shown`."""
 
-        def wrapped(*shown: Any) -> tuple[Any, Carrier]:
+        def wrapped(*shown: Any) -> tuple[Any, Parts]:
             args = list(self.args)
             for i, parts in self.inputs.items():
-                given = shown[i] if self.native else shown[i].buffers[: len(parts.positions)]
-                args[i] = given if self.native else parts.perturbed(given)
+                args[i] = _received(parts, shown[i])
             out, aux = _split_aux(fun(*args, **kwargs), has_aux)
-            carried = [take_apart_anything(aux, "the aux output")]
-            if self.mode.outputs is not None:
-                parts = Parts(*walk(out, "the output", Role.TANGENT))
-                if not (self.native and _is_native(parts, self.mode.outputs)):
-                    _refuse_if_idle(parts.raise_refusals(), self.mode.outputs)
-                    out = self._flat(output_buffers(parts, self.mode.order), OUTPUT)
-                    carried.append(parts.with_buffers([*map(outline, parts.buffers)]))
-            return out, carry(*carried)
+            out, *output = self._show_output(out)
+            return out, carry(take_apart(aux, "the aux output", Role.CONSTANT), *output)
 
         for name in ("__name__", "__qualname__"):  # for JAX's messages and profiles
             setattr(wrapped, name, str(getattr(fun, name, "fun")))
         return wrapped
 
-    def _flat(self, buffers: list[Any], owner: int) -> Flat:
+    def put_back(self, result: Any, has_aux: bool, keep_structure: bool) -> Any:
+        """A result of JAX, with a derivative for each `Shown`, and the aux if there is one."""
+        items = jax.tree.leaves(result, is_leaf=lambda item: type(item) is not tuple)
+        aux, *output = carried(next(item for item in items if type(item) is Parts))
+        owners = self.inputs | {OUTPUT: output[0]} if output else self.inputs
+
+        def restore(item: Any, lead: Shape = ()) -> Any:
+            if type(item) is Parts:
+                return aux.whole()
+            if type(item) is tuple:
+                kept = [restore(x, lead) for x in item if has_aux or type(x) is not Parts]
+                return kept[0] if len(kept) == 1 < len(item) else tuple(kept)
+            if type(item) is not Shown:
+                return item
+            parts = owners[item.owner]
+            blocks = item.buffers[: len(parts.chosen)]  # drops a filler
+            if self.mode.outputs is not None:  # in a Jacobian, a block may be a further `Shown`
+                pairs = zip(blocks, parts.buffers, strict=True)
+                blocks = [restore(block, lead + shape_of(primal)) for block, primal in pairs]
+            return parts.derivative(blocks, keep_structure, lead)
+
+        return restore(result)
+
+    def _show_output(self, out: Any) -> tuple[Any, ...]:
+        if self.mode.outputs is None:
+            return (out,)
+        parts = take_apart(out, "the output")
+        if self._outputs_that_pass and _accepts(self._outputs_that_pass, parts):
+            return (out,)
+        buffers = output_buffers(_usable(parts, self.mode.outputs), self.mode.order)
+        return self._show(buffers, OUTPUT), parts.with_buffers(map(shape_and_dtype, parts.buffers))
+
+    def _show(self, buffers: list[Any], owner: int) -> Shown:
         if not buffers and self.mode.filler_dtype is not None:
             buffers = [jnp.zeros(0, self.mode.filler_dtype)]
-        return Flat(buffers, owner)
+        return Shown(buffers, owner)
 
 
-def restore(result: Any, owners: Mapping[int, Parts], keep: bool, lead: Shape = ()) -> Any:
-    """Swaps each `Flat` in a result of JAX for a derivative, and the `Carrier` for the aux."""
-    if type(result) is tuple:
-        return tuple(restore(item, owners, keep, lead) for item in result)
-    if isinstance(result, Carrier):
-        return result.open()[0].whole()
-    if not isinstance(result, Flat):
-        return result
-    parts = owners[result.owner]
-    pairs = zip(parts.buffers, result.buffers, strict=False)  # drops a filler
-    blocks = [
-        restore(block, owners, keep, lead + shape_of(primal)) if type(block) in _NESTED else block
-        for primal, block in pairs
-    ]
-    return parts.derivative(blocks, keep, lead)
+def _accepts(kinds: frozenset[Kind], parts: Parts) -> bool:
+    return parts.plan.plain and parts.plan.kinds <= kinds
 
 
-def output_of(carrier: Carrier) -> Parts | None:
-    """The parts of the output, with no values in its buffers; `None` if JAX had the output."""
-    _, *output = carrier.open()
-    return output[0] if output else None
+def _received(parts: Parts, shown: Any) -> Any:
+    return parts.perturbed(shown.buffers[: len(parts.chosen)]) if type(shown) is Shown else shown
 
 
-def as_jax_tangent(parts: Parts, buffers: list[Any]) -> Any:
-    """A tangent of a plain tree in JAX's form, with `float0` for its integers."""
-    leaves = [np.zeros(shape_of(leaf), jax.float0) for leaf in parts.leaves]
-    return Parts(parts.skeleton, leaves).with_buffers(buffers).whole()
-
-
-def _is_native(parts: Parts, accepted: tuple[Kind, ...]) -> bool:
-    return parts.skeleton.plain and parts.only_holds(*accepted)
-
-
-def _refuse_if_idle(parts: Parts, accepted: tuple[Kind, ...]) -> None:
-    slots = parts.skeleton.slots
-    pairs = zip(slots, parts.leaves, strict=True)
-    if any(slot.kind is Kind.FLOAT or leaf is NoTangent for slot, leaf in pairs):
-        return
-    for position in (i for i, slot in enumerate(slots) if slot.kind not in accepted):
-        leaf = parts.leaves[position]
-        raise TypeError(
-            f"{parts.skeleton.label} has no tangent buffer: {parts.place(position)} is "
-            f"{getattr(leaf, 'dtype', type(leaf).__name__)} ({slots[position].kind.value}), and no "
-            "leaf is float or complex. Convert it to a float (3.0, not 3), or leave it out of "
-            "what is differentiated."
-        )
+def _usable(parts: Parts, accepted: frozenset[Kind]) -> Parts:
+    """Refuses, as JAX would, a tree in which nothing could be differentiated."""
+    kinds = parts.checked().plan.kinds
+    if Kind.FLOAT in kinds or Kind.NO_TANGENT in kinds or kinds <= accepted:
+        return parts
+    position = next(i for i, node in enumerate(parts.plan.leaves) if node.kind not in accepted)
+    leaf, kind = parts.leaves[position], parts.plan.leaves[position].kind
+    raise TypeError(
+        f"{parts.label} has no tangent buffer: {parts.place(position)} is "
+        f"{getattr(leaf, 'dtype', type(leaf).__name__)} ({kind}), and no leaf is float or complex. "
+        "Convert it to a float (3.0, not 3), or leave it out of what is differentiated."
+    )
 
 
 def _split_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:

@@ -1,4 +1,4 @@
-"""Passing between the raw buffers of a tree and its tangent coordinates.
+"""Passing between the raw buffers of a tree and its tangent buffers.
 
 The two differ only where the tree holds a class with a tangent space.
 """
@@ -18,16 +18,16 @@ from .leaves import dtype_of, is_tracer
 from .parts import Parts
 
 
-def coordinates(base: Parts, moved: Parts) -> list[Any]:
+def buffers_around(base: Parts, moved: Parts) -> list[Any]:
     """The buffers of `moved`, with tangent spaces centred on `base`."""
-    if not base.skeleton.charts:
+    if not base.plan.charts:
         return moved.buffers
     found, what = list(moved.leaves), "the result of local="
-    for chart in base.skeleton.charts:
+    for chart in base.plan.charts:
         if chart.space.local is None:
-            name = chart.point.level.cls.__name__
+            name = chart.point.form.cls.__name__
             raise TypeError(
-                f"{errors.place(base.skeleton.label, chart.path)} is a {name}, whose tangent space "
+                f"{errors.place(base.label, chart.path)} is a {name}, whose tangent space "
                 f"has no local=, so a change in it cannot be written as a tangent. Pass "
                 f"local=(x, y) -> tangent to register_tangent_space, or use arrays made from it."
             )
@@ -38,10 +38,10 @@ def coordinates(base: Parts, moved: Parts) -> list[Any]:
     return [jnp.asarray(b, dtype_of(like)) for b, like in zip(buffers, base.buffers, strict=True)]
 
 
-def displaced(base: Parts, buffers: Sequence[Any]) -> Parts:
-    """The inverse of `coordinates`: the raw leaves of the tree at these buffers."""
+def leaves_at(base: Parts, buffers: Sequence[Any]) -> Parts:
+    """The inverse of `buffers_around`: the raw leaves of the tree at these buffers."""
     parts = base.with_buffers(buffers)
-    for chart in base.skeleton.charts:
+    for chart in base.plan.charts:
         point = base.whole(chart.point)
         moved = charts.perturb(chart, point, parts.whole(chart.tangent))
         moved = charts.like_point(chart, point, moved, "perturb")
@@ -54,11 +54,11 @@ def displaced(base: Parts, buffers: Sequence[Any]) -> Parts:
 def output_buffers(parts: Parts, order: int) -> list[Any]:
     """What to differentiate, `order` times, for the derivative of an output."""
     leaves = list(parts.leaves)
-    for chart in parts.skeleton.charts:
+    for chart in parts.plan.charts:
         traced = [i for i in chart.point.span if is_tracer(leaves[i])]
         for position, leaf in zip(traced, _hold([leaves[i] for i in traced], order), strict=True):
             leaves[position] = leaf
-    return coordinates(Parts(parts.skeleton, leaves), parts)
+    return buffers_around(parts.with_leaves(leaves), parts)
 
 
 def _hold(values: list[Any], order: int) -> list[Any]:

@@ -16,17 +16,21 @@ import numpy as np
 
 from .._classes.attributes import stored
 from .._classes.no_tangent import NoTangent
+from ..registry import declared_base
 
 _REF: Any = getattr(jax, "Ref", None) or vars(jax.experimental)["MutableArray"]
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 
 
-class Kind(enum.Enum):
+class Kind(enum.StrEnum):
     FLOAT = "float or complex"
     INTEGER = "integer or bool"
     KEY = "PRNG key"
+    FLOAT0 = "float0"
+    NO_TANGENT = "no tangent"
     OTHER_JAX_TYPE = "a JAX type but no array"
     NOT_JAX_TYPE = "not an array"
+    REFUSED = "not an array, but in a tangent's place"
 
 
 @functools.lru_cache(maxsize=256)
@@ -38,29 +42,31 @@ def is_array_type(cls: type) -> bool:
 def kind_of(leaf: Any) -> Kind:
     cls: type = type(leaf)
     if is_array_type(cls) or (isinstance(leaf, jax.Array) and not _is_ref(leaf)):
-        return _kind_of_dtype(leaf.dtype)
+        return kind_of_dtype(leaf.dtype)
     if isinstance(leaf, float | complex):
         return Kind.FLOAT
     if isinstance(leaf, int):
         return Kind.INTEGER
     if leaf is NoTangent:
-        return Kind.NOT_JAX_TYPE
+        return Kind.NO_TANGENT
     try:
         aval = jax.typeof(leaf)
     except (TypeError, ValueError):
         return Kind.NOT_JAX_TYPE
     # Some releases of JAX hand NumPy arguments on in a wrapper of their own.
     is_array = hasattr(leaf, "__array__") and not _is_ref(leaf)
-    return _kind_of_dtype(aval.dtype) if is_array else Kind.OTHER_JAX_TYPE
+    return kind_of_dtype(aval.dtype) if is_array else Kind.OTHER_JAX_TYPE
 
 
 @functools.lru_cache(maxsize=256)
-def _kind_of_dtype(dtype: Any) -> Kind:
+def kind_of_dtype(dtype: Any) -> Kind:
     if jnp.issubdtype(dtype, jnp.inexact):
         return Kind.FLOAT
     if jnp.issubdtype(dtype, jax.dtypes.prng_key):
         return Kind.KEY
-    if dtype in (jax.float0, np.bool_) or jnp.issubdtype(dtype, jnp.integer):
+    if dtype == jax.float0:
+        return Kind.FLOAT0
+    if dtype == np.bool_ or jnp.issubdtype(dtype, jnp.integer):
         return Kind.INTEGER
     return Kind.NOT_JAX_TYPE
 
@@ -77,7 +83,7 @@ def is_tracer(leaf: Any) -> bool:
 
 def is_array(leaf: Any) -> bool:
     """Whether the leaf is an array or a scalar, of JAX, NumPy or Python."""
-    return kind_of(leaf) in (Kind.FLOAT, Kind.INTEGER, Kind.KEY)
+    return kind_of(leaf) in (Kind.FLOAT, Kind.INTEGER, Kind.KEY, Kind.FLOAT0)
 
 
 def is_complex(leaf: Any) -> bool:
@@ -98,6 +104,11 @@ def dtype_of(leaf: Any) -> np.dtype[Any]:
     dtype = leaf.dtype if hasattr(leaf, "dtype") else jnp.result_type(leaf)
     canonical: Any = jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
     return canonical  # type: ignore[no-any-return]
+
+
+def shape_and_dtype(leaf: Any) -> Any:
+    """An array without its values; `None` for any other leaf."""
+    return jax.ShapeDtypeStruct(shape_of(leaf), dtype_of(leaf)) if is_array(leaf) else None
 
 
 def common_dtype(buffers: list[Any]) -> np.dtype[Any]:
@@ -132,9 +143,21 @@ def hides(obj: Any, test: Callable[[Any], bool], depth: int = 4) -> bool:
     return any(hides(value, test, depth - 1) for value in inside)
 
 
-def refusal(leaf: Any, kind: Kind) -> str | None:
+def subclass_refusal(cls: type) -> str | None:
+    base = declared_base(cls)
+    if base is None:
+        return None
+    return (
+        f"is a {cls.__name__}, an unregistered subclass of the registered class {base.__name__}. "
+        f"Declarations are not inherited: call jax_diffspec.register on {cls.__name__} too."
+    )
+
+
+def refusal(leaf: Any) -> str | None:
     """Why a leaf that is no array cannot pass as a constant, with the cure; else `None`."""
     name = type(leaf).__name__
+    if reason := subclass_refusal(type(leaf)):
+        return reason
     if _is_ref(leaf):
         return (
             "holds a jax.Ref, whose gradient must go to another Ref. Pass its value, ref[...], "
@@ -145,9 +168,9 @@ def refusal(leaf: Any, kind: Kind) -> str | None:
             f"holds a SciPy sparse matrix ({name}), which JAX cannot differentiate. Convert it "
             "with jax_diffspec.sparse.SparseMatrix.from_scipy."
         )
-    if leaf is NoTangent or isinstance(leaf, (type, *_ARRAYS)):
+    if isinstance(leaf, (type, *_ARRAYS)):
         return None
-    if kind is Kind.OTHER_JAX_TYPE or hasattr(leaf, "__array__"):
+    if kind_of(leaf) is Kind.OTHER_JAX_TYPE or hasattr(leaf, "__array__"):
         return (
             f"holds a {name}, which is not a JAX or NumPy array. Convert it with jnp.asarray, or "
             "keep it in a constant field or an argument that is not differentiated."

@@ -1,99 +1,125 @@
-"""Registered classes that bring their own flatten: finding their fields, and rebuilding them."""
+"""Declared classes that bring their own flatten: finding their fields, and rebuilding them."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Sequence
-from typing import Any
-
-import jax
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from .._classes import errors
 from .._classes.attributes import assemble, stored
 from .._classes.flatten import holds_array
+from .._classes.specs import Spec, tangent_names
 from .._integrations import jax_sparse
-from .forms import Level, Shape, one_level, step_of
+from ..registry import Declaration
+from .forms import Form, Names, Opened, Shape, one_level
+
+_MAX_FORMS = 4096
 
 
-class OwnLevel(Level):
+class _Static(NamedTuple):
+    treedef: Any
+    attributes: dict[str, Any]  # those that hold no child, to build with if the unflatten fails
+
+
+class OwnForm(Form):
     """Rebuilds with the class's unflatten, then undoes what its constructor did to a child."""
 
-    def __init__(
-        self, node: Any, names: list[str], storage: list[str | None], treedef: Any, static: Any
-    ) -> None:
-        super().__init__(type(node), names, treedef)
-        self.storage = storage
-        self._static = {name: getattr(node, name) for name in static}
-        rest = (item for item in stored(node).items() if item[0] not in storage)
-        self.rest = [(name, value) for name, value in rest if not holds_array(value)]
+    def __init__(self, node: Any, declaration: Declaration, tangent: Names) -> None:
+        cls, spec = type(node), declaration.spec
+        buffers = tangent + (spec.structure if isinstance(spec, Spec) else ())
+        names, storage = _find_fields(node, buffers)
+        super().__init__(cls, names, declaration)
+        self.declare(tangent)
+        self.storage = storage  # the attribute that holds each child, where one does
+        self.absent = [name for name in buffers if name not in names]
+        for name in (*buffers, *spec.static):
+            if name not in names and not hasattr(node, name):
+                raise errors.unknown_field(cls, name, stored(node) or names)
+            if name in spec.static and name in names:
+                raise errors.static_is_a_child(cls, name)
 
-    def build(self, children: Sequence[Any]) -> Any:
-        return self._restore(self.treedef.unflatten(children), children)
+    def static_of(self, node: Any, treedef: Any) -> _Static:
+        for name in self.absent:
+            if getattr(node, name) is not None:
+                raise ValueError(
+                    f"{self.cls.__name__} declares the field {name!r} as a buffer, but its own "
+                    "flatten does not give that field as a child. Make it one, or drop it from "
+                    "the declaration."
+                )
+        others = (item for item in stored(node).items() if item[0] not in self.storage)
+        return _Static(treedef, {name: value for name, value in others if not holds_array(value)})
 
-    def build_derivative(self, children: Sequence[Any], lead: Shape, guard: bool) -> Any:
+    def build(self, static: Any, children: Sequence[Any]) -> Any:
+        return self._restore(static.treedef.unflatten(children), children)
+
+    def build_derivative(
+        self, static: Any, children: Sequence[Any], lead: Shape, guard: bool
+    ) -> Any:
         try:
-            node = self.treedef.unflatten(children)
+            node = static.treedef.unflatten(children)
         except Exception:
             # A constructor's checks are meant for primals: a derivative has other signs and shapes.
             if None in self.storage or issubclass(self.cls, tuple):
                 raise
-            node = assemble(self.cls, self.rest)
+            node = assemble(self.cls, static.attributes.items())
         return self._restore(node, children)
 
     def _restore(self, node: Any, children: Sequence[Any]) -> Any:
-        for name, child in zip(self.storage, children, strict=True):
+        for name, child in zip(self.storage, children):  # noqa: B905 (strict is slow)
             if name is not None and getattr(node, name, node) is not child:
                 object.__setattr__(node, name, child)
         return node
 
-    def static(self) -> dict[str, Any]:
-        return self._static
+    def children_of(self, static: Any, other: Any) -> Sequence[Any] | None:
+        return super().children_of(static.treedef, other)
+
+    def describe(self, static: Any) -> str:
+        return super().describe(static.treedef)
 
 
-class JaxSparseLevel(OwnLevel):
+class JaxSparseForm(OwnForm):
     """`BCOO` and its kin, whose treedef holds the whole shape and flags about the indices."""
 
-    shape: Shape
-    data_rank: int
+    def static_of(self, node: Any, treedef: Any) -> _Static:
+        data_rank = len(getattr(node.data, "shape", ()))
+        return _Static(treedef, {"shape": node.shape, "data_rank": data_rank})
 
-    def build_derivative(self, children: Sequence[Any], lead: Shape, guard: bool) -> Any:
-        block = self.build(children)
-        jax_sparse.reshape_block(block, lead, self.data_rank)
+    def build(self, static: Any, children: Sequence[Any]) -> Any:
+        return static.treedef.unflatten(children)
+
+    def build_derivative(
+        self, static: Any, children: Sequence[Any], lead: Shape, guard: bool
+    ) -> Any:
+        block = static.treedef.unflatten(children)
+        jax_sparse.reshape_block(block, lead, static.attributes["data_rank"])
         return block
 
-    def children_of(self, other: Any) -> Sequence[Any] | None:
-        fits = tuple(other.shape[len(other.shape) - len(self.shape) :]) == self.shape
+    def children_of(self, static: Any, other: Any) -> Sequence[Any] | None:
+        shape = tuple(static.attributes["shape"])
+        fits = tuple(other.shape[len(other.shape) - len(shape) :]) == shape
         return one_level(other)[1] if fits else None
 
 
-def open_own(
-    node: Any, fields: Sequence[str], static: Sequence[str]
-) -> tuple[Level, Sequence[Any]]:
-    """Opens the node so that each of the declared `fields` is the name of its child."""
-    cls = type(node)
-    keys, children, treedef = one_level(node)
-    if holds_array(treedef.node_data()[1]):
-        raise errors.array_in_static(cls, "the static part of the flatten")
-    names = [step_of(key) for key in keys]
-    attributes = stored(node)
-    storage = [name if name in attributes else None for name in names]
-    if not set(fields).issubset(names):
-        storage = _find_fields(node, fields, names, children, treedef)
-    for name in (*fields, *static):
-        if name not in names and not hasattr(node, name):
-            raise errors.unknown_field(cls, name, attributes or names)
-        if name in static and name in names:
-            raise errors.static_is_a_child(cls, name)
-        if name in fields and name not in names and getattr(node, name) is not None:
-            raise ValueError(
-                f"{cls.__name__} declares the field {name!r} as a buffer, but its own flatten "
-                "does not give that field as a child. Make it one, or drop it from the declaration."
-            )
-    if jax_sparse.builtin_spec(cls) is None:
-        return OwnLevel(node, names, storage, treedef, static), children
-    level = JaxSparseLevel(node, names, storage, treedef, static)
-    level.shape, level.data_rank = tuple(node.shape), len(getattr(node.data, "shape", ()))
-    return level, children
+_forms: collections.OrderedDict[Any, OwnForm] = collections.OrderedDict()
+
+
+def open_own(node: Any, declaration: Declaration) -> Opened:
+    names, children, treedef = one_level(node)
+    tangent = tangent_names(declaration.spec, node)
+    # As text, the treedef keeps no static value alive, and its hash tells those values apart.
+    unnamed = names[:1] == ("0",)
+    empty = tuple([child is None for child in children])  # such a child cannot be told by its value
+    key = declaration, names, tangent, (str(treedef), empty) if unnamed else None
+    form = _forms.get(key)
+    if (form is None or not unnamed) and holds_array(treedef.node_data()[1]):
+        raise errors.array_in_static(type(node), "the static part of the flatten")
+    if form is None:
+        make = JaxSparseForm if jax_sparse.builtin_spec(type(node)) else OwnForm
+        form = _forms[key] = make(node, declaration, tangent)
+        if len(_forms) > _MAX_FORMS:
+            _forms.popitem(last=False)
+    return form, form.static_of(node, treedef), children
 
 
 class _Tag:
@@ -106,33 +132,41 @@ class _Tag:
         return getattr(self._value, name)
 
 
-def _find_fields(
-    node: Any, fields: Sequence[str], names: list[str], children: Sequence[Any], treedef: Any
-) -> list[str | None]:
-    """Renames unnamed children, in place, and gives the attribute that stores each."""
+def _find_fields(node: Any, fields: Names) -> tuple[Names, list[str | None]]:
+    """The name of each child, so that `fields` are among them, and the attribute that holds it."""
+    given_names, children, treedef = one_level(node)
+    names, attributes = list(given_names), stored(node)
+    if set(fields).issubset(names):
+        return given_names, [name if name in attributes else None for name in names]
+
+    def by_flattening() -> tuple[Any, list[Any]]:  # this runs no constructor
+        held = {id(child) for child in children if child is not None}
+        tags = {name: _Tag(value, name) for name, value in attributes.items() if id(value) in held}
+        tagged = assemble(type(node), (attributes | tags).items())
+        return tagged, one_level(tagged)[1]
+
+    def by_unflattening() -> tuple[Any, list[Any]]:
+        tags = [_Tag(child, None) for child in children]
+        return treedef.unflatten(tags), tags
+
     storage: list[str | None] = [None] * len(children)
+    for probe in (by_flattening, by_unflattening):
+        for position, (field, source) in _run_probe(probe, fields, len(children)).items():
+            names[position] = field or source or names[position]
+            storage[position] = source or storage[position]
+        if set(fields).issubset(names):
+            break
+    return tuple(names), storage
 
-    def name_fields(tagged: Any, tags: list[Any]) -> None:
-        positions = {id(tag): i for i, tag in enumerate(tags) if isinstance(tag, _Tag)}
-        for name in fields:
-            if (position := positions.get(id(getattr(tagged, name, None)))) is not None:
-                names[position] = name
 
-    # Tag the attributes and flatten, which runs no constructor. A flatten that cannot bear the
-    # tags leaves the other direction; if both fail, the caller says which field was not found.
-    candidates = {id(child) for child in children if child is not None}
-    with contextlib.suppress(Exception):
-        items = stored(node).items()
-        tagged = assemble(
-            type(node), ((n, _Tag(v, n) if id(v) in candidates else v) for n, v in items)
-        )
-        _, tags, _ = one_level(tagged)
-        for position, tag in zip(range(len(children)), tags, strict=True):
-            if isinstance(tag, _Tag) and tag._source is not None:
-                storage[position] = names[position] = tag._source
-        name_fields(tagged, tags)
-    if not set(fields).issubset(names):
-        with contextlib.suppress(Exception):
-            tags = [_Tag(child, None) for child in children]
-            name_fields(jax.tree.unflatten(treedef, tags), tags)
-    return storage
+def _run_probe(
+    probe: Callable[[], tuple[Any, list[Any]]], fields: Names, count: int
+) -> dict[int, tuple[str | None, str | None]]:
+    """For each tagged child, the declared field that shows it and the attribute that it was in."""
+    try:
+        tagged, tags = probe()
+        shown = {id(getattr(tagged, name, None)): name for name in fields}
+    except Exception:  # the class cannot bear tags; the caller says which field was not found
+        return {}
+    pairs = zip(range(count), tags, strict=False)
+    return {i: (shown.get(id(tag)), tag._source) for i, tag in pairs if isinstance(tag, _Tag)}

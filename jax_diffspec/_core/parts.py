@@ -1,125 +1,209 @@
-"""Taking a tree apart into its tangent buffers and a rest, and putting it back.
+"""Taking a tree apart into chosen leaves and the rest, and putting it back.
 
 Every transform, update and rule is a thin layer on `Parts`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from .._classes import errors
 from .._classes.no_tangent import NoTangent
 from . import charts
-from .forms import Shape
-from .leaves import Kind, is_array, shape_of
-from .plan import Branch, Chart, Leaf, Node, Role, Skeleton
-from .scan import walk
-from .selection import narrow
+from .forms import Role, Shape
+from .leaves import Kind, is_array, is_tracer, refusal, shape_and_dtype, shape_of, subclass_refusal
+from .plan import Branch, Chart, Leaf, Node, Plan, plan_of
+from .scan import Scan
 
 Move = Callable[[Chart, Any, Any], Any]
 
 
+@jax.tree_util.register_pytree_node_class
 class Parts:
-    """A skeleton and its leaves. `buffers` are the leaves that autodiff sees."""
+    """A tree that was taken apart. Its `buffers` are the chosen leaves: at first, the tangent ones.
 
-    def __init__(self, skeleton: Skeleton, leaves: list[Any]) -> None:
-        self.skeleton, self.leaves = skeleton, leaves
-        self.positions = skeleton.positions()
+    As a pytree, it shows JAX only those. The rest compares by identity, so no cache mistakes two.
+    """
+
+    def __init__(
+        self,
+        label: str,
+        plan: Plan,
+        statics: list[Any],
+        leaves: list[Any],
+        chosen: Sequence[int],
+        repeats: Mapping[int, int] | None = None,
+    ) -> None:
+        self.label = label  # what errors call the tree
+        self.plan, self.statics, self.leaves, self.chosen = plan, statics, leaves, chosen
+        self.repeats = repeats or {}  # leaves that take the value of a chosen one
+        self._rest: Parts | None = None
 
     @property
     def buffers(self) -> list[Any]:
-        return [self.leaves[i] for i in self.positions]
+        return [self.leaves[i] for i in self.chosen]
 
     @property
     def paths(self) -> list[str]:
-        return [self.skeleton.slots[i].path for i in self.positions]
+        return [self.plan.leaves[i].path for i in self.chosen]
 
     def place(self, position: int) -> str:
-        return errors.place(self.skeleton.label, self.skeleton.slots[position].path)
+        return errors.place(self.label, self.plan.leaves[position].path)
 
-    def with_buffers(self, buffers: Sequence[Any]) -> Parts:
+    def choosing(self, positions: Sequence[int], repeats: Mapping[int, int] | None = None) -> Parts:
+        return Parts(self.label, self.plan, self.statics, self.leaves, positions, repeats)
+
+    def tangents(self) -> Parts:
+        return self.choosing(self.plan.tangent)
+
+    def narrowed(self, left_out: Iterable[int]) -> Parts:
+        plan = self.plan.narrowed(frozenset(left_out))
+        return Parts(self.label, plan, self.statics, self.leaves, plan.tangent)
+
+    def with_leaves(self, leaves: list[Any]) -> Parts:
+        return Parts(self.label, self.plan, self.statics, leaves, self.chosen, self.repeats)
+
+    def with_buffers(self, buffers: Iterable[Any]) -> Parts:
         leaves = list(self.leaves)
-        for position, buffer in zip(self.positions, buffers, strict=True):
+        for position, buffer in zip(self.chosen, buffers, strict=True):
             leaves[position] = buffer
-        return Parts(self.skeleton, leaves)
+        for position, first in self.repeats.items():
+            leaves[position] = leaves[first]
+        return self.with_leaves(leaves)
+
+    @property
+    def rest(self) -> Parts:
+        """The parts with no buffers. It can outlive their trace, if they are its only tracers."""
+        if self._rest is None:
+            self._rest = self.with_buffers([None] * len(self.chosen))
+        return self._rest
+
+    def tree_flatten(self) -> tuple[list[Any], Parts]:
+        return self.buffers, self.rest
+
+    @classmethod
+    def tree_unflatten(cls, rest: Parts, buffers: Iterable[Any]) -> Parts:
+        parts = rest.with_buffers(buffers)
+        parts._rest = rest
+        return parts
 
     def whole(self, node: Node | None = None) -> Any:
         """The tree, or one node of it, around these leaves."""
-        return self._build(node or self.skeleton.root, None)
+        return self._build(node or self.plan.root, None)
 
-    def perturbed(self, buffers: Sequence[Any]) -> Any:
+    def perturbed(self, buffers: Iterable[Any]) -> Any:
         """The tree as a differentiable function of its buffers."""
-        return self.with_buffers(buffers)._build(self.skeleton.root, charts.perturb)
+        return self.with_buffers(buffers)._build(self.plan.root, charts.perturb)
 
     def moved(self, buffers: Sequence[Any]) -> Any:
         """The tree after an update; a buffer given as `NoTangent` stays as it is."""
-        pairs = list(zip(self.positions, buffers, strict=True))
-        given = {position for position, buffer in pairs if buffer is not NoTangent}
+        given = {i: x for i, x in zip(self.chosen, buffers, strict=True) if x is not NoTangent}
 
         def move(chart: Chart, point: Any, tangent: Any) -> Any:
-            return point if given.isdisjoint(chart.span) else charts.retract(chart, point, tangent)
+            still = given.keys().isdisjoint(chart.span)
+            return point if still else charts.retract(chart, point, tangent)
 
-        filled = [
-            buffer if position in given else self.leaves[position] for position, buffer in pairs
-        ]
-        return self.with_buffers(filled)._build(self.skeleton.root, move)
-
-    def _build(self, node: Node, move: Move | None) -> Any:
-        if isinstance(node, Leaf):
-            return self.leaves[node.span.start]
-        if isinstance(node, Chart):
-            point = self._build(node.point, None)
-            if move is None or not self.skeleton.positions(under=node):
-                return point
-            return move(node, point, self._build(node.tangent, None))
-        children = []
-        for child in node.children:  # a comprehension would cost a second frame a level
-            children.append(self._build(child, move))
-        return node.level.build(children)
+        return self.choosing(list(given)).with_buffers(given.values())._build(self.plan.root, move)
 
     def derivative(self, buffers: Sequence[Any], keep_structure: bool, lead: Shape = ()) -> Any:
         """A derivative in the user's classes; `lead` is the axes that a Jacobian block adds."""
-        values: list[Any] = [NoTangent] * len(self.leaves)
-        for position, buffer in zip(self.positions, buffers, strict=True):
-            values[position] = buffer
-        for position in self.skeleton.positions(Role.STRUCTURE) if keep_structure else ():
+        leaves: list[Any] = [NoTangent] * len(self.leaves)
+        for position, buffer in zip(self.chosen, buffers, strict=True):
+            leaves[position] = buffer
+        for position in self.plan.structure if keep_structure else ():
             leaf = self.leaves[position]
             stack = lead and is_array(leaf)
-            values[position] = jnp.broadcast_to(leaf, lead + shape_of(leaf)) if stack else leaf
-        return build_derivative(self.skeleton.root, values, lead, keep_structure)
+            leaves[position] = jnp.broadcast_to(leaf, lead + shape_of(leaf)) if stack else leaf
+        return self.with_leaves(leaves).build_derivative(self.plan.root, lead, keep_structure)
 
-    def only_holds(self, *kinds: Kind) -> bool:
-        return all(slot.kind in kinds for slot in self.skeleton.slots)
+    def _build(self, node: Node, move: Move | None) -> Any:
+        if type(node) is Branch:
+            if node.only_leaves:
+                children = self.leaves[node.span.start : node.span.stop]
+            else:
+                children = []
+                for child in node.children:  # a comprehension would cost a second frame a level
+                    children.append(self._build(child, move))
+            return node.form.build(self.statics[node.number], children)
+        if type(node) is Chart:
+            point = self._build(node.point, None)
+            if move is None or not self.plan.positions(under=node):
+                return point
+            return move(node, point, self._build(node.tangent, None))
+        return self.leaves[node.span.start]
 
-    def raise_refusals(self) -> Parts:
-        for position in self.positions:
-            if refusal := self.skeleton.slots[position].refusal:
-                raise TypeError(f"{self.place(position)} {refusal}")
+    def build_derivative(self, node: Node, lead: Shape = (), guard: bool = False) -> Any:
+        """One node around these leaves, as a derivative has it."""
+        if type(node) is Chart:
+            node = node.tangent
+        if type(node) is not Branch:
+            return self.leaves[node.span.start]
+        if node.only_leaves:
+            children = self.leaves[node.span.start : node.span.stop]
+        else:
+            children = []
+            for child in node.children:
+                children.append(self.build_derivative(child, lead, guard))
+        guard = guard and node.role is Role.TANGENT
+        return node.form.build_derivative(self.statics[node.number], children, lead, guard)
+
+    def without_values(self) -> Parts:
+        """Only what it takes to build and read derivatives: structure, and each chart's point."""
+        needed = {*self.plan.structure, *(i for c in self.plan.charts for i in c.point.span)}
+        leaves = enumerate(self.leaves)
+        return self.with_leaves([x if i in needed else shape_and_dtype(x) for i, x in leaves])
+
+    def checked(self) -> Parts:
+        """Itself, unless a tangent's place holds what cannot be differentiated."""
+        if self.plan.refused:
+            node = self.plan.refused[0]
+            raise TypeError(f"{errors.place(self.label, node.path)} {self._refusal(node)}")
         return self
 
-
-def build_derivative(node: Node, values: Any, lead: Shape = (), guard: bool = False) -> Any:
-    if isinstance(node, Chart):
-        node = node.tangent
-    if not isinstance(node, Branch):
-        return values[node.span.start]
-    children = []
-    for child in node.children:
-        children.append(build_derivative(child, values, lead, guard))
-    return node.level.build_derivative(children, lead, guard and node.role is Role.TANGENT)
-
-
-def take_apart(tree: Any, label: str, wrt: Any = None, thaw: bool = False) -> Parts:
-    """Takes a tree apart by its declarations. Errors call it by `label`."""
-    skeleton, leaves = walk(tree, label, Role.TANGENT, thaw)
-    if wrt is not None:
-        narrow([skeleton], wrt)
-    return Parts(skeleton, leaves).raise_refusals()
+    def _refusal(self, node: Leaf | Branch) -> str | None:
+        if isinstance(node, Branch):
+            return subclass_refusal(node.form.cls)
+        leaf = self.leaves[node.span.start]
+        if node.kind not in (Kind.INTEGER, Kind.KEY):
+            return refusal(leaf)
+        return (
+            f"is a tangent field, {node.why}, but holds "
+            f"{getattr(leaf, 'dtype', type(leaf).__name__)} ({node.kind}). Convert it to a float "
+            "dtype, or declare the field as structure or leave it constant."
+        )
 
 
-def take_apart_anything(tree: Any, label: str) -> Parts:
-    """Takes a tree apart with every leaf constant, so that no leaf is refused."""
-    return Parts(*walk(tree, label, Role.CONSTANT))
+def take_apart(
+    tree: Any, label: str, role: Role = Role.TANGENT, ignore_marks: bool = False
+) -> Parts:
+    """Takes a tree apart by its declarations.
+
+    With the constant role none applies, nothing is refused, and objects that hide tracers open.
+    """
+    scan = Scan(label, ignore_marks, opens_objects=role is Role.CONSTANT)
+    scan.visit(tree, "", is_tangent=role is Role.TANGENT)
+    plan = plan_of(tuple(scan.outline), role, None)
+    return Parts(label, plan, scan.statics, scan.leaves, plan.tangent)
+
+
+def carry(*trees: Parts) -> Parts:
+    """A pytree of the distinct JAX arrays in these trees, in which they can cross a transform.
+
+    Other leaves come through as the same objects, and so does an array that stands in two places.
+    """
+    with_all_leaves = [parts.choosing(range(len(parts.leaves))) for parts in trees]
+    carrier = take_apart(with_all_leaves, "the carried trees", Role.CONSTANT)
+    first, repeats = dict[int, int](), dict[int, int]()
+    for position, leaf in enumerate(carrier.leaves):
+        is_jax_value = is_tracer(leaf) or isinstance(leaf, jax.Array)
+        if is_jax_value and first.setdefault(id(leaf), position) != position:
+            repeats[position] = first[id(leaf)]
+    return carrier.choosing(list(first.values()), repeats)
+
+
+def carried(carrier: Parts) -> list[Parts]:
+    return [parts.tangents() for parts in carrier.whole()]

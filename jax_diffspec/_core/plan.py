@@ -1,20 +1,20 @@
-"""The form of a tree that was taken apart: its nodes, and the role of each leaf."""
+"""The plan of a tree: its nodes, with their paths, and the role of each leaf.
+
+It is worked out from the tree's outline alone, once, so it holds no value of the user's.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-import enum
+import functools
 from collections.abc import Iterator
 
 from .._classes.specs import Spec, TangentSpace
-from .forms import Level
+from ..registry import declared_base
+from .forms import Form, Role
 from .leaves import Kind
 
-
-class Role(enum.Enum):
-    TANGENT = "tangent"
-    STRUCTURE = "structure"
-    CONSTANT = "constant"
+Outline = tuple[Form | Kind, ...]
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -24,17 +24,21 @@ class Leaf:
     role: Role
     why: str
     kind: Kind
-    refusal: str | None = None  # raised unless `wrt` leaves the leaf out
 
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Branch:
     path: str
     span: range
-    role: Role  # tangent where the node's own declaration, or its leaves' types, decide
-    level: Level
+    role: Role  # tangent where the node's own declaration, or its leaves' kinds, decide
+    form: Form
+    number: int  # its position in the list of static data
     children: list[Node]
-    spec: Spec | None
+    only_leaves: bool
+
+    @property
+    def spec(self) -> Spec | None:
+        return self.form.spec if isinstance(self.form.spec, Spec) else None
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -51,26 +55,82 @@ class Chart:
 Node = Leaf | Branch | Chart
 
 
-@dataclasses.dataclass(eq=False)
-class Skeleton:
-    """It holds no buffer, so it can outlive the trace in which it was made."""
+class Plan:
+    """`left_out` is the positions of the leaves that `wrt=` excludes, if it was given."""
 
-    label: str  # what errors call the tree
-    root: Node
-    slots: list[Leaf]
-    charts: list[Chart]
-    plain: bool  # no registered class and no NoTangent: JAX's rules may apply
+    def __init__(self, outline: Outline, role: Role, left_out: frozenset[int] | None) -> None:
+        self.outline, self.role, self.left_out = outline, role, left_out
+        self.leaves: list[Leaf] = []
+        self.branches: list[Branch] = []
+        self.charts: list[Chart] = []
+        self.root = self._node(iter(outline), "", role, "", in_field=False)
+
+        self.tangent, self.structure = self.positions(), self.positions(Role.STRUCTURE)
+        self.kinds = {leaf.kind for leaf in self.leaves}
+        undeclared = [
+            b for b in self.branches if b.role is Role.TANGENT and _lacks_declaration(b.form)
+        ]
+        # With no declaration, `NoTangent` or `wrt=` in it, a tree may follow JAX's own rules.
+        declared = any(branch.form.spec for branch in self.branches)
+        self.plain = not (declared or undeclared or Kind.NO_TANGENT in self.kinds)
+        self.plain &= left_out is None
+        # What cannot be differentiated as it stands, and must not pass for a constant.
+        self.refused: list[Leaf | Branch] = [
+            *undeclared,
+            *(self.leaves[i] for i in self.tangent if self.leaves[i].kind is not Kind.FLOAT),
+        ]
+
+    def narrowed(self, left_out: frozenset[int]) -> Plan:
+        return plan_of(self.outline, self.role, left_out)
 
     def positions(self, role: Role = Role.TANGENT, under: Node | None = None) -> list[int]:
-        return [i for i in (under or self.root).span if self.slots[i].role is role]
+        return [i for i in (under or self.root).span if self.leaves[i].role is role]
 
-    def nodes(self) -> Iterator[Node]:
-        """Every node, parents first."""
-        pending = [self.root]
-        while pending:
-            node = pending.pop()
-            yield node
-            if isinstance(node, Branch):
-                pending.extend(reversed(node.children))
-            elif isinstance(node, Chart):
-                pending += [node.tangent, node.point]
+    def _node(
+        self, entries: Iterator[Form | Kind], path: str, role: Role, why: str, in_field: bool
+    ) -> Node:
+        """`in_field` says that the node stands directly in a field of a declared class."""
+        form = next(entries)
+        if isinstance(form, Kind):
+            return self._leaf(form, path, role, why, in_field)
+
+        space = form.spec if isinstance(form.spec, TangentSpace) and role is Role.TANGENT else None
+        if space:
+            role, why = Role.CONSTANT, f"moved by {form.cls.__name__}'s retract"
+        declared = form.roles if role is Role.TANGENT else None
+        start = len(self.leaves)
+        branch = Branch(path, range(0), role, form, len(self.branches), [], False)
+        self.branches.append(branch)
+        for index, name in enumerate(form.names):
+            its_role, reason = declared[index] if declared else (role, why)
+            its_path = f"{path}.{name}" if path else name
+            branch.children.append(self._node(entries, its_path, its_role, reason, bool(declared)))
+        branch.span = range(start, len(self.leaves))
+        branch.only_leaves = all(isinstance(child, Leaf) for child in branch.children)
+        if not space:
+            return branch
+
+        why = f"tangent space of {form.cls.__name__}"
+        tangent = self._node(entries, path, Role.TANGENT, why, in_field=False)
+        assert not isinstance(tangent, Chart)
+        self.charts.append(Chart(path, range(start, len(self.leaves)), space, branch, tangent))
+        return self.charts[-1]
+
+    def _leaf(self, kind: Kind, path: str, role: Role, why: str, in_field: bool) -> Leaf:
+        position = len(self.leaves)
+        if role is Role.TANGENT:
+            refused = kind in (Kind.REFUSED, Kind.OTHER_JAX_TYPE)
+            refused |= in_field and kind in (Kind.INTEGER, Kind.KEY)
+            if kind is not Kind.FLOAT and not refused:
+                role, why = Role.CONSTANT, kind.value
+            elif self.left_out and position in self.left_out:
+                role, why = Role.CONSTANT, "left out by wrt"
+        self.leaves.append(Leaf(path, range(position, position + 1), role, why or kind.value, kind))
+        return self.leaves[-1]
+
+
+plan_of = functools.lru_cache(maxsize=64)(Plan)
+
+
+def _lacks_declaration(form: Form) -> bool:
+    return form.spec is None and declared_base(form.cls) is not None

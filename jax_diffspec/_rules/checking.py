@@ -11,11 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._core.coordinates import coordinates
-from .._core.parts import Parts, take_apart
+from .._core.chart_changes import buffers_around
+from .._core.parts import Parts
+from .._core.selection import parameters
 
 Buffers = list[jax.Array]
-Flat = Callable[[Buffers], Buffers]
+OnBuffers = Callable[[Buffers], Buffers]
 
 _DIRECTIONS = 2  # one random direction can hide an error by chance
 
@@ -44,30 +45,30 @@ def check_grads(
         )
     if not isinstance(args, tuple | list):
         raise TypeError(f"args is a {type(args).__name__}. Pass a tuple of the arguments of f.")
-    inputs = [take_apart(arg, f"argument {i}") for i, arg in enumerate(args)]
+    inputs = [parameters(arg, f"argument {i}") for i, arg in enumerate(args)]
 
     def evaluate(buffers: Buffers) -> Parts:
         rest = iter(buffers)
-        moved = [parts.perturbed([next(rest) for _ in parts.positions]) for parts in inputs]
-        return take_apart(f(*moved), "the output")
+        moved = [parts.perturbed([next(rest) for _ in parts.chosen]) for parts in inputs]
+        return parameters(f(*moved), "the output")
 
     point = [jnp.asarray(buffer) for parts in inputs for buffer in parts.buffers]
     base = evaluate(point)
-    if not point or not base.positions:
+    if not point or not base.chosen:
         raise ValueError(
             "there is nothing to check: the arguments or the output hold no tangent buffer. "
             "jax_diffspec.explain shows why."
         )
 
     def flat(buffers: Buffers) -> Buffers:
-        return [jnp.asarray(y) for y in coordinates(base, evaluate(buffers))]
+        return [jnp.asarray(y) for y in buffers_around(base, evaluate(buffers))]
 
     checker = _Checker(point, [name for p in inputs for name in _names(p)], modes, atol, rtol)
     checker.check(flat, _names(base), order, ())
 
 
 def _names(parts: Parts) -> list[str]:
-    return [parts.place(position) for position in parts.positions]
+    return [parts.place(position) for position in parts.chosen]
 
 
 @dataclasses.dataclass
@@ -79,7 +80,7 @@ class _Checker:
     rtol: float | None
     rng: np.random.Generator = dataclasses.field(default_factory=lambda: np.random.default_rng(0))
 
-    def check(self, fn: Flat, outputs: list[str], order: int, inner: tuple[str, ...]) -> None:
+    def check(self, fn: OnBuffers, outputs: list[str], order: int, inner: tuple[str, ...]) -> None:
         values = fn(self.point)
         for index, _ in itertools.product(range(len(self.point)), range(_DIRECTIONS)):
             if self.point[index].size:
@@ -94,7 +95,7 @@ class _Checker:
             self.check(lambda x: jax.vjp(fn, x)[1](weights)[0], names, order - 1, ("rev", *inner))
 
     def _check_buffer(
-        self, fn: Flat, values: Buffers, outputs: list[str], index: int, inner: tuple[str, ...]
+        self, fn: OnBuffers, values: Buffers, outputs: list[str], index: int, inner: tuple[str, ...]
     ) -> None:
         def partial(x: jax.Array) -> Buffers:
             return fn([*self.point[:index], x, *self.point[index + 1 :]])

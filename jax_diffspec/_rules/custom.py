@@ -14,12 +14,12 @@ from jax.custom_derivatives import CustomVJPPrimal
 from .. import tree
 from .._classes import errors
 from .._classes.no_tangent import NoTangent
-from .._core.carrier import Carrier, carry, hollow
+from .._core.forms import Role
 from .._core.leaves import is_array, is_tracer
-from .._core.parts import Parts, take_apart, take_apart_anything
-from .._core.patterns import Pattern, read_derivative
+from .._core.parts import Parts, carried, carry, take_apart
 from .._training.stopping import stop_constants, stop_gradient
-from .passing import Port
+from .matching import read_from_rule
+from .passing import from_jax, moving, passing, to_jax
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -36,11 +36,12 @@ class _CustomFunction(Generic[T]):
         self.fun = fun
         self._name = getattr(fun, "__name__", repr(fun))
         names = list(inspect.signature(fun).parameters) if nondiff_argnames else []
-        for name in set(nondiff_argnames).difference(names):
-            raise ValueError(
-                f"nondiff_argnames has {name!r}, which is no parameter of {self._name}. "
-                f"{errors.suggest(name, names)}"
-            )
+        for name in nondiff_argnames:
+            if name not in names:
+                raise ValueError(
+                    f"nondiff_argnames has {name!r}, which is no parameter of "
+                    f"{self._name}. {errors.suggest(name, names)}"
+                )
         self.nondiff_argnums = tuple(
             sorted({*nondiff_argnums, *map(names.index, nondiff_argnames)})
         )
@@ -51,28 +52,31 @@ class _CustomFunction(Generic[T]):
             return args
         bound = inspect.signature(self.fun).bind(*args, **kwargs)
         bound.apply_defaults()
-        for name in bound.kwargs.keys() & kwargs.keys():
+        if by_keyword := bound.kwargs.keys() & kwargs.keys():
             raise TypeError(
-                f"{self._name} got the keyword-only argument {name!r}, but its rules take "
+                f"{self._name} got the keyword-only argument {min(by_keyword)!r}, but its rules take "
                 "all by position. Make the parameter positional, and list it in nondiff_argnames."
             )
         return bound.args
 
 
 class _Invocation:
-    """One call of a custom function. JAX sees a list of arrays for each argument."""
+    """One call of a custom function. JAX sees a list of arrays for each argument.
+
+    It keeps no tracer: JAX may run a rule long after the trace that called the function.
+    """
 
     def __init__(self, function: _CustomFunction[Any]) -> None:
         self.function = function
-        self.ports: list[Port] = []
-        self.output: Port | None = None
+        self.rests: list[Parts] = []
+        self.output: Parts | None = None
         self.untraced: dict[int, Any] = {}
 
     def enter(self, args: tuple[Any, ...]) -> list[list[Any]]:
         count, numbers = len(args), self.function.nondiff_argnums
-        for number in (n for n in numbers if not -count <= n < count):
+        if outside := [n for n in numbers if not -count <= n < count]:
             raise TypeError(
-                f"nondiff_argnums of {self.function._name} has {number}, but the call has "
+                f"nondiff_argnums of {self.function._name} has {outside[0]}, but the call has "
                 f"{count} arguments. Correct nondiff_argnums, or pass the argument."
             )
         self.nondiff = sorted(n % count for n in numbers)
@@ -82,44 +86,46 @@ class _Invocation:
             label = f"argument {i} of {self.function._name}"
             if i in self.diff:
                 # A rule is written for the class, so it gets zeros for a frozen field.
-                parts = take_apart(stop_constants(arg), label, thaw=True)
+                parts = take_apart(stop_constants(arg), label, ignore_marks=True).checked()
             else:
-                parts = take_apart_anything(stop_gradient(arg), label)
+                parts = take_apart(stop_gradient(arg), label, Role.CONSTANT)
                 if not any(map(is_tracer, parts.leaves)):
                     self.untraced[i] = arg
-            self.ports.append(Port(parts, is_tracer))
-            values.append(self.ports[i].values(parts))
+            passed = passing(parts, is_tracer)
+            self.rests.append(passed.rest)
+            values.append(passed.buffers)
         return values
 
     def inputs(self, values: Sequence[Sequence[Any]]) -> list[Parts]:
-        return [port.parts(group) for port, group in zip(self.ports, values, strict=True)]
+        return [rest.with_buffers(x).tangents() for rest, x in zip(self.rests, values, strict=True)]
 
     def arguments(self, inputs: list[Parts], numbers: Sequence[int] | None = None) -> list[Any]:
         numbers = range(len(inputs)) if numbers is None else numbers
         return [self.untraced[i] if i in self.untraced else inputs[i].whole() for i in numbers]
 
-    def leave(self, out: Any) -> tuple[Port, Parts]:
-        parts = take_apart(out, f"the output of {self.function._name}", thaw=True)
-        port = Port(parts, is_array)
-        self.output = self.output or port
-        if (port.form(), port.moving) != (self.output.form(), self.output.moving):
+    def leave(self, out: Any) -> Parts:
+        """The output of the function or of a rule, with its passed leaves chosen."""
+        name = self.function._name
+        parts = take_apart(out, f"the output of {name}", ignore_marks=True).checked()
+        passed = passing(parts, is_array)
+        first = self.output = self.output or passed.rest
+        if (passed.paths, moving(passed.plan)) != (first.paths, moving(first.plan)):
             raise TypeError(
-                f"{self.function._name} returns arrays at {self.output.form()}, but its rule "
-                f"returns them at {port.form()}. Make the rule call {self.function._name} itself."
+                f"{name} returns arrays at {first.paths}, but its rule returns them at "
+                f"{passed.paths}. Make the rule call {name} itself."
             )
-        return port, parts
+        return passed
 
     def primal(self) -> Callable[[list[list[Any]]], list[Any]]:
         def primal(values: list[list[Any]]) -> list[Any]:
-            port, parts = self.leave(self.function.fun(*self.arguments(self.inputs(values))))
-            return port.values(parts)
+            return self.leave(self.function.fun(*self.arguments(self.inputs(values)))).buffers
 
         primal.__name__ = primal.__qualname__ = self.function._name
         return primal
 
     def result(self, values: list[Any]) -> Any:
         assert self.output is not None
-        return self.output.parts(values).whole()
+        return self.output.with_buffers(values).whole()
 
     def pair(self, returned: Any, rule: str, second: str) -> tuple[Any, Any]:
         if not isinstance(returned, tuple | list) or len(returned) != 2:
@@ -163,15 +169,17 @@ class custom_jvp(_CustomFunction[T]):
         def rule(primals: Any, raw: Any) -> tuple[list[Any], list[Any]]:
             inputs = call.inputs(primals[0])
             tangents = tuple(
-                inputs[i].derivative(call.ports[i].to_buffers(inputs[i], raw[0][i], False), True)
+                from_jax(inputs[i], call.rests[i].chosen, raw[0][i], cotangent=False)
                 for i in call.diff
             )
             nondiff, diff = call.arguments(inputs, call.nondiff), call.arguments(inputs, call.diff)
             out, out_dot = call.pair(jvp(*nondiff, tuple(diff), tangents), "JVP", "tangent")
-            port, parts = call.leave(out)
+            output = call.leave(out)
             what = f"the tangent from the rule of {self._name}"
-            buffers = read_derivative(parts, out_dot, what, Pattern.CHECK)
-            return port.values(parts), port.to_raw(parts, buffers, False)
+            buffers = read_from_rule(output.tangents(), out_dot, what, backward=False)
+            return output.buffers, to_jax(
+                output.tangents(), output.chosen, buffers, cotangent=False
+            )
 
         flat = jax.custom_jvp(call.primal())
         flat.defjvp(rule, symbolic_zeros=self.symbolic_zeros)
@@ -208,34 +216,34 @@ class custom_vjp(_CustomFunction[T]):
             raise AttributeError(f"{self._name} has no rules yet. Give it them with defvjp.")
         call = _Invocation(self)
 
-        def forward(values: Any) -> tuple[list[Any], Carrier]:
+        def forward(values: Any) -> tuple[list[Any], Parts]:
             bare = [[value.value for value in group] for group in values] if symbolic else values
             inputs = call.inputs(bare)
             shown = list(inputs)
             for i in call.diff if symbolic else ():
-                shown[i] = _as_vjp_primals(call.ports[i].parts(values[i]))
+                shown[i] = _as_vjp_primals(call.rests[i].with_buffers(values[i]))
             out, residuals = call.pair(fwd(*call.arguments(shown)), "forward", "residuals")
-            port, parts = call.leave(out)
-            kept = [hollow(p) if i in call.diff else p for i, p in enumerate(inputs)]
+            output = call.leave(out)
+            kept = [p.without_values() if i in call.diff else p for i, p in enumerate(inputs)]
             # One carrier for all, so that the primal's own indices are still recognised as such.
-            saved = carry(take_apart_anything(residuals, "the residuals"), hollow(parts), *kept)
-            return port.values(parts), saved
+            saved = take_apart(residuals, "the residuals", Role.CONSTANT)
+            return output.buffers, carry(saved, output.without_values(), *kept)
 
-        def backward(saved: Carrier, raw: list[Any]) -> tuple[list[list[Any]]]:
-            residuals, output, *inputs = saved.open()
+        def backward(saved: Parts, raw: list[Any]) -> tuple[list[list[Any]]]:
+            residuals, output, *inputs = carried(saved)
             assert call.output is not None
-            cotangent = output.derivative(call.output.to_buffers(output, raw, True), True)
+            cotangent = from_jax(output, call.output.chosen, raw, cotangent=True)
             given = bwd(*call.arguments(inputs, call.nondiff), residuals.whole(), cotangent)
             if not isinstance(given, tuple | list) or len(given) != len(call.diff):
                 raise TypeError(
                     f"the backward rule of {self._name} must return a tuple of {len(call.diff)} "
                     "cotangents, one for each argument not in nondiff_argnums. Use None for zero."
                 )
-            result: list[list[Any]] = [[None] * len(port.passed) for port in call.ports]
+            result: list[list[Any]] = [[None] * len(rest.chosen) for rest in call.rests]
             for i, one in zip(call.diff, given, strict=True):
                 what = f"the cotangent for argument {i} of {self._name}"
-                buffers = read_derivative(inputs[i], one, what, Pattern.MATCH)
-                result[i] = call.ports[i].to_raw(inputs[i], buffers, True)
+                buffers = read_from_rule(inputs[i], one, what, backward=True)
+                result[i] = to_jax(inputs[i], call.rests[i].chosen, buffers, cotangent=True)
             return (result,)
 
         flat = jax.custom_vjp(call.primal())
@@ -247,4 +255,4 @@ class custom_vjp(_CustomFunction[T]):
 def _as_vjp_primals(parts: Parts) -> Parts:
     """With `symbolic_zeros`, a forward rule expects every array wrapped, constants too."""
     leaves = [CustomVJPPrimal(leaf, False) if is_array(leaf) else leaf for leaf in parts.leaves]
-    return Parts(parts.skeleton, leaves)
+    return parts.with_leaves(leaves)

@@ -1,8 +1,7 @@
-"""Making sure that a given derivative lies on its primal's structure."""
+"""Putting the derivative that a custom rule returns on its primal's structure."""
 
 from __future__ import annotations
 
-import enum
 import functools
 from typing import Any
 
@@ -12,64 +11,47 @@ import numpy as np
 
 from .._classes import errors
 from .._classes.no_tangent import NoTangent
-from .given import align, check_dtypes, check_shapes
-from .leaves import is_tracer, same_values, shape_of
-from .parts import Parts, build_derivative
-from .plan import Branch, Role
+from .._core.given import (
+    Doubt,
+    align,
+    check_dtypes,
+    check_shapes,
+    doubtful_structure,
+    other_structure,
+)
+from .._core.leaves import is_tracer, shape_of
+from .._core.parts import Parts
 
 
-class Pattern(enum.Enum):
-    """What to do about structure that is not the primal's own buffer."""
-
-    CHECK_CONCRETE = enum.auto()  # refuse what differs while tracing; add no operation
-    CHECK = enum.auto()  # check traced structure too, when the program runs
-    MATCH = enum.auto()  # as CHECK, but move entries by coordinate where the class gives those
-
-
-def read_derivative(
-    parts: Parts, given: Any, what: str, pattern: Pattern = Pattern.CHECK_CONCRETE
-) -> list[Any]:
-    """The buffers of a tangent or cotangent, checked in structure, shape and dtype."""
-    backward_rule = pattern is Pattern.MATCH  # JAX lets one return `None`, and another dtype
-    found = align(parts, given, what, none_is_zero=backward_rule)
-    for node in parts.skeleton.nodes():
-        if isinstance(node, Branch) and node.spec and node.role is Role.TANGENT:
-            _settle(parts, node, found, what, pattern)
-    return check_dtypes(parts, check_shapes(parts, found, what), what, cast=backward_rule)
+def read_from_rule(parts: Parts, given: Any, what: str, backward: bool) -> list[Any]:
+    """The buffers of a rule's result. JAX lets a backward rule return `None`, and another dtype."""
+    found = align(parts, given, what, none_is_zero=backward)
+    for doubt in doubtful_structure(parts, found):
+        _match_structure(parts, doubt, found, what, backward)
+    return check_dtypes(parts, check_shapes(parts, found, what), what, cast=backward)
 
 
-def _settle(parts: Parts, node: Branch, found: list[Any], what: str, pattern: Pattern) -> None:
+def _match_structure(
+    parts: Parts, doubt: Doubt, found: list[Any], what: str, backward: bool
+) -> None:
     """Leaves the node's entries of `found` on the primal's structure, or refuses them."""
-    own = [child for child in node.children if getattr(child, "role", None) is Role.STRUCTURE]
-    given = [i for child in own for i in child.span if found[i] is not NoTangent]
-    verdicts = {i: same_values(parts.leaves[i], found[i]) for i in given}
-    if all(verdicts.values()):
-        return
-    buffers = [i for i in parts.skeleton.positions(under=node) if found[i] is not NoTangent]
-    differs = False in verdicts.values()
-    suspect = next(i for i in given if verdicts[i] is (False if differs else None))
-    where = errors.place(what, parts.skeleton.slots[suspect].path)
-    message = (
-        f"{where} differs from the structure of the primal {node.level.cls.__name__}, so its "
-        "entries would land in the wrong places. Build it on the primal's own structure buffers, "
-        "and do arithmetic on derivatives with jax_diffspec.tree.map."
-    )
-    coordinates = node.spec.coordinates if node.spec and pattern is Pattern.MATCH else None
-    if differs and not coordinates:
-        raise ValueError(message)
-    if pattern is Pattern.CHECK_CONCRETE:
-        return
+    node, message = doubt.node, other_structure(parts, doubt, what)
+    buffers = [i for i in parts.plan.positions(under=node) if found[i] is not NoTangent]
+    coordinates = node.spec.coordinates if node.spec and backward else None
     if coordinates:
-        mixed = {i: parts.leaves[i] if found[i] is NoTangent else found[i] for i in node.span}
-        ours = coordinates(build_derivative(node, parts.leaves))
-        theirs = coordinates(build_derivative(node, mixed))
+        given = [i for i in node.span if found[i] is not NoTangent]
+        returned = parts.choosing(given).with_buffers(found[i] for i in given)
+        ours, theirs = (coordinates(tree.build_derivative(node)) for tree in (parts, returned))
         ok = _move_entries(found, buffers, ours, theirs, message)
         message = (
-            f"{where} differs from the primal's, and both repeat a coordinate, so the entries "
-            "cannot be matched. Build it on the primal's own indices, or sum the duplicates."
+            f"{errors.place(what, parts.plan.leaves[doubt.positions[0]].path)} differs from the "
+            "primal's, and both repeat a coordinate, so the entries cannot be matched. Build it "
+            "on the primal's own indices, or sum the duplicates."
         )
+    elif doubt.differs:
+        raise ValueError(message)
     else:
-        ok = jnp.stack([jnp.all(parts.leaves[i] == found[i]) for i in given]).all()
+        ok = jnp.stack([jnp.all(parts.leaves[i] == found[i]) for i in doubt.positions]).all()
     _refuse_unless(ok, message, found, buffers)
 
 

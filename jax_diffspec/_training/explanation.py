@@ -10,8 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, overload
 
 from .._core.leaves import dtype_of, is_array, shape_of
-from .._core.parts import take_apart
-from .._core.plan import Branch, Leaf
+from .._core.selection import parameters
 
 _WIDTH = 80
 
@@ -69,20 +68,16 @@ class Explanation(Sequence[Row]):
 
 def explain(tree: Any, wrt: Any = None) -> Explanation:
     """The path, shape, dtype and role of every leaf and static field, with the reason."""
-    parts = take_apart(tree, "the tree", wrt)
+    parts = parameters(tree, "the tree", wrt)
     rows = []
-    for node in parts.skeleton.nodes():
-        if isinstance(node, Leaf):
-            leaf = parts.leaves[node.span.start]
-            shape, dtype = (shape_of(leaf), dtype_of(leaf)) if is_array(leaf) else (None, None)
-            rows.append(
-                (node.span.start, 1, Row(node.path, shape, dtype, node.role.value, node.why))
-            )
-        elif isinstance(node, Branch):
-            for name in node.level.static():
-                path = f"{node.path}.{name}" if node.path else name
-                why = f"declared by {node.level.cls.__name__}"
-                rows.append((node.span.stop, 0, Row(path, None, None, "static", why)))
+    for position, (node, leaf) in enumerate(zip(parts.plan.leaves, parts.leaves, strict=True)):
+        shape, dtype = (shape_of(leaf), dtype_of(leaf)) if is_array(leaf) else (None, None)
+        rows.append((position, 1, Row(node.path, shape, dtype, node.role.value, node.why)))
+    for branch in parts.plan.branches:
+        for name in branch.form.static_names:
+            path = f"{branch.path}.{name}" if branch.path else name
+            why = f"declared by {branch.form.cls.__name__}"
+            rows.append((branch.span.stop, 0, Row(path, None, None, "static", why)))
     return Explanation(tuple(row for *_, row in sorted(rows, key=lambda item: item[:2])))
 
 

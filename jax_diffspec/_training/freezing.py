@@ -9,11 +9,12 @@ import numpy as np
 
 from .._classes import errors, marks
 from .._classes.specs import Spec, tangent_names
-from .._core.forms import FieldLevel, open_fields
+from .._core.forms import FieldsForm, Role
 from .._core.leaves import is_tracer
-from .._core.parts import take_apart
-from .._core.plan import Branch, Node, Role, Skeleton
-from ..registry import flattener_of, spec_of
+from .._core.parts import Parts
+from .._core.plan import Branch, Node, Plan
+from .._core.selection import parameters
+from ..registry import declaration_of, spec_of
 
 T = TypeVar("T")
 
@@ -40,21 +41,22 @@ def unfreeze(obj: T, *names: str) -> T:
 
 def freeze_numpy(tree: T) -> T:
     """Freezes each tangent field that now holds a NumPy array. Call it outside `jit`."""
-    parts = take_apart(tree, "the tree")
-    for position in (i for i in parts.positions if is_tracer(parts.leaves[i])):
+    parts = parameters(tree, "the tree")
+    if traced := [i for i in parts.chosen if is_tracer(parts.leaves[i])]:
         raise TypeError(
-            f"{parts.place(position)} is a tracer, which no longer shows whether it was a NumPy "
+            f"{parts.place(traced[0])} is a tracer, which no longer shows whether it was a NumPy "
             "array. Call freeze_numpy once, outside jit and the other transforms."
         )
-    stand_ins = {i for chart in parts.skeleton.charts for i in chart.tangent.span}
-    numpy = {i for i in parts.positions if isinstance(parts.leaves[i], np.ndarray)} - stand_ins
+    stand_ins = {i for chart in parts.plan.charts for i in chart.tangent.span}
+    numpy = {i for i in parts.chosen if isinstance(parts.leaves[i], np.ndarray)} - stand_ins
     pending = set(numpy)
     # Children come first, so the innermost class that can hold a mark gets it.
-    for node in reversed(list(parts.skeleton.nodes())):
-        if isinstance(node, Branch) and node.spec and isinstance(node.level, FieldLevel):
-            for name, child in zip(node.level.names, node.children, strict=True):
-                if _can_freeze(parts.skeleton, child, numpy, pending):
-                    node.level = node.level.with_frozen((*node.level.frozen, name))
+    names: dict[Branch, set[str]] = {}
+    for node in reversed(parts.plan.branches):
+        if node.spec and isinstance(node.form, FieldsForm):
+            for name, child in zip(node.form.names, node.children, strict=True):
+                if _can_freeze(parts.plan, child, numpy, pending):
+                    names.setdefault(node, set(node.form.layout.frozen)).add(name)
                     pending.difference_update(child.span)
     if pending:
         raise TypeError(
@@ -62,25 +64,37 @@ def freeze_numpy(tree: T) -> T:
             f"a whole field, of a class that register flattens. {_OTHER_WAYS} To train it, "
             "convert it with jnp.asarray."
         )
-    return parts.whole()  # type: ignore[no-any-return]
+    return _marked(parts, parts.plan.root, names)  # type: ignore[no-any-return]
 
 
-def _can_freeze(skeleton: Skeleton, field: Node, numpy: set[int], pending: set[int]) -> bool:
-    buffers = skeleton.positions(Role.TANGENT, under=field)
+def _marked(parts: Parts, node: Node, names: dict[Branch, set[str]]) -> Any:
+    if not isinstance(node, Branch):
+        return parts.whole(node)
+    children = []
+    for child in node.children:
+        children.append(_marked(parts, child, names))
+    built = node.form.build(parts.statics[node.number], children)
+    return _with_frozen(built, names[node]) if node in names else built
+
+
+def _can_freeze(plan: Plan, field: Node, numpy: set[int], pending: set[int]) -> bool:
+    buffers = plan.positions(Role.TANGENT, under=field)
     return not pending.isdisjoint(buffers) and numpy.issuperset(buffers)
 
 
 def _tangent_fields(obj: Any, names: tuple[str, ...]) -> set[str]:
     cls = type(obj)
     spec = spec_of(cls)
-    if not isinstance(spec, Spec) or flattener_of(cls) is None:
+    declaration = declaration_of(cls)
+    if not (isinstance(spec, Spec) and declaration and declaration.flattener):
         cause = "brings its own flatten" if isinstance(spec, Spec) else "declares no tangent fields"
         raise TypeError(
             f"{cls.__name__} {cause}, so it has no place for a frozen mark: that needs a class "
             f"that register flattens. {_OTHER_WAYS}"
         )
     tangent = tangent_names(spec, obj)
-    for name in (name for name in names if name not in tangent):
+    if unknown := [name for name in names if name not in tangent]:
+        name = unknown[0]
         raise ValueError(
             f"{name!r} is not a tangent field of {cls.__name__}, and only those can be frozen or "
             f"unfrozen. {errors.suggest(str(name), tangent)}"
@@ -89,7 +103,8 @@ def _tangent_fields(obj: Any, names: tuple[str, ...]) -> set[str]:
 
 
 def _with_frozen(obj: T, frozen: Iterable[str]) -> T:
-    flattener = flattener_of(type(obj))
-    assert flattener is not None
-    level, children = open_fields(obj, flattener)
-    return level.with_frozen(frozen).build(children)  # type: ignore[no-any-return]
+    declaration = declaration_of(type(obj))
+    assert declaration is not None and declaration.flattener is not None
+    children, (layout, static) = declaration.flattener.flatten(obj, guards=False)
+    marked = marks.new_marks(frozen, marks.marks_of(obj).guarded)
+    return declaration.flattener.build(layout, static, children, marked)  # type: ignore[no-any-return]

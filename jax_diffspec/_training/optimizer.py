@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from .._classes.no_tangent import NoTangent
 from .._core.given import read
 from .._core.leaves import shape_of
-from .._core.parts import Parts, take_apart
+from .._core.parts import Parts
 from .._core.plan import Branch, Chart, Node
-from ..registry import spec_of
+from .._core.selection import parameters
 
 if TYPE_CHECKING:
     import optax
@@ -42,12 +42,12 @@ def wrap_optimizer(
     inner = optax.with_extra_args_support(optimizer)
 
     def init(params: Any) -> Any:
-        view = _View(take_apart(params, "params", wrt))
+        view = _View(parameters(params, "params", wrt))
         return inner.init(view.bare(view.parts.buffers))
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         source, label = (updates, "the gradient") if params is None else (params, "params")
-        view = _View(take_apart(source, label, wrt))
+        view = _View(parameters(source, label, wrt))
         if "grad" in extra:
             extra["grad"] = view.read(extra["grad"], "grad=")
         for name in extra.keys() & {"value_fn", "obj_fn"}:
@@ -67,8 +67,8 @@ class _View:
 
     def __init__(self, parts: Parts) -> None:
         self.parts = parts
-        self.numbers = {position: n for n, position in enumerate(parts.positions)}
-        self.order, self.treedef = jax.tree.flatten(self._numbered(parts.skeleton.root))
+        self.numbers = {position: n for n, position in enumerate(parts.chosen)}
+        self.order, self.treedef = jax.tree.flatten(self._numbered(parts.plan.root))
 
     def _numbered(self, node: Node) -> Any:
         node = node.tangent if isinstance(node, Chart) else node
@@ -78,9 +78,9 @@ class _View:
         for position, child in enumerate(node.children):
             if node.spec is None or any(i in self.numbers for i in child.span):
                 fields[position] = self._numbered(child)
-        if spec_of(node.level.cls) is None:
-            return node.level.build(list(fields.values()))
-        return {node.level.names[i]: field for i, field in fields.items() if node.spec} or None
+        if node.form.spec is None:
+            return node.form.build(self.parts.statics[node.number], list(fields.values()))
+        return {node.form.names[i]: field for i, field in fields.items() if node.spec} or None
 
     def bare(self, buffers: list[Any]) -> Any:
         return jax.tree.unflatten(self.treedef, [jnp.asarray(buffers[n]) for n in self.order])

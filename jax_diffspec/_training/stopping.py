@@ -8,9 +8,10 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
+from .._core.forms import Role
 from .._core.leaves import Kind, is_array, is_tracer
-from .._core.parts import Parts, take_apart, take_apart_anything
-from .._core.plan import Role
+from .._core.parts import Parts, take_apart
+from .._core.selection import parameters
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -18,7 +19,7 @@ T = TypeVar("T")
 
 def stop_gradient(tree: T) -> T:
     """The tree with no derivative flowing through any leaf, whatever its leaves are."""
-    parts = take_apart_anything(tree, "the tree")
+    parts = take_apart(tree, "the tree", Role.CONSTANT)
     return _stop(parts, range(len(parts.leaves)))  # type: ignore[no-any-return]
 
 
@@ -27,12 +28,12 @@ def stop_constants(tree: T) -> T:
 
     Call it inside a function so that a plain `jax.grad` honours the declarations.
     """
-    parts = take_apart(tree, "the tree")
-    skeleton = parts.skeleton
-    fixed = {*skeleton.positions(Role.CONSTANT), *skeleton.positions(Role.STRUCTURE)}
+    parts = parameters(tree, "the tree")
+    plan = parts.plan
+    fixed = {*plan.positions(Role.CONSTANT), *plan.positions(Role.STRUCTURE)}
     # A class with a tangent space moves through its raw buffers.
-    fixed -= {i for chart in skeleton.charts for i in chart.span}
-    return _stop(parts, (i for i in fixed if skeleton.slots[i].kind is Kind.FLOAT))  # type: ignore[no-any-return]
+    fixed -= {i for chart in plan.charts for i in chart.span}
+    return _stop(parts, (i for i in fixed if plan.leaves[i].kind is Kind.FLOAT))  # type: ignore[no-any-return]
 
 
 def nondifferentiable(fn: Callable[P, T]) -> Callable[P, T]:
@@ -56,4 +57,4 @@ def _stop(parts: Parts, positions: Iterable[int]) -> Any:
         # Only a tracer can carry a derivative, so every other leaf stays the same object.
         if is_tracer(leaves[i]) and is_array(leaves[i]):
             leaves[i] = jax.lax.stop_gradient(leaves[i])
-    return Parts(parts.skeleton, leaves).whole()
+    return parts.with_leaves(leaves).whole()

@@ -15,7 +15,8 @@ from .._classes import errors
 from .._classes.no_tangent import NoTangent
 from .._core.given import read
 from .._core.leaves import common_dtype, dtype_of, shape_of
-from .._core.parts import Parts, take_apart
+from .._core.parts import Parts
+from .._core.selection import parameters
 
 T = TypeVar("T")
 
@@ -25,7 +26,7 @@ def apply_updates(params: T, updates: Any) -> T:
 
     Every other buffer, and any whose update is `NoTangent`, comes back as the same object.
     """
-    parts = take_apart(params, "params")
+    parts = parameters(params, "params")
     moved = []
     steps = read(parts, updates, "the update")
     for path, buffer, step in zip(parts.paths, parts.buffers, steps, strict=True):
@@ -43,7 +44,7 @@ def apply_updates(params: T, updates: Any) -> T:
 
 def zero_tangent(params: Any, *, keep_structure: bool = True, wrt: Any = None) -> Any:
     """A zero derivative, with the treedef of a gradient with respect to `params`."""
-    parts = take_apart(params, "params", wrt)
+    parts = parameters(params, "params", wrt)
     return parts.derivative([jnp.zeros_like(buffer) for buffer in parts.buffers], keep_structure)
 
 
@@ -51,11 +52,12 @@ def split(
     params: T, *, wrt: Any = None
 ) -> tuple[dict[str, jax.Array], Callable[[Mapping[str, ArrayLike]], T]]:
     """The tangent buffers in a dict by path, and a function that rebuilds `params` from one."""
-    parts = take_apart(params, "params", wrt)
+    parts = parameters(params, "params", wrt)
     paths = _unique(parts.paths)
 
     def rebuild(buffers: Mapping[str, ArrayLike]) -> T:
-        for path in sorted(buffers.keys() ^ set(paths)):
+        if misfits := buffers.keys() ^ set(paths):
+            path = min(misfits)
             fault = "has the unknown" if path in buffers else "lacks the"
             raise ValueError(f"the dict {fault} path {path!r}. Give the keys that split gave.")
         for path, buffer in zip(paths, parts.buffers, strict=True):
@@ -74,7 +76,7 @@ def ravel(params: T, *, wrt: Any = None) -> tuple[jax.Array, Callable[[ArrayLike
 
     A gradient ravels in the order of its parameters.
     """
-    parts = take_apart(params, "params", wrt)
+    parts = parameters(params, "params", wrt)
     dtype = common_dtype(parts.buffers)
     pieces = [jnp.ravel(jnp.asarray(buffer, dtype)) for buffer in parts.buffers]
     vector = jnp.concatenate(pieces) if pieces else jnp.zeros(0, dtype)

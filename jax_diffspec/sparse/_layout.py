@@ -62,7 +62,7 @@ def _varying_axes(array: Any) -> frozenset[Any]:
     )
 
 
-def spec_of(array: Any) -> tuple[Any, ...]:
+def sharding_of(array: Any) -> tuple[Any, ...]:
     """The explicit sharding of each axis; `None` where there is none."""
     spec: tuple[Any, ...] = tuple(jax.typeof(array).sharding.spec)
     return spec + (None,) * (int(array.ndim) - len(spec))

@@ -21,7 +21,7 @@ from . import _capacity as capacity
 from . import _checks as checks
 from . import _convert as convert
 from . import _entries as entries
-from ._layout import auto_sharded, over_batch, over_blocks, spec_of
+from ._layout import auto_sharded, over_batch, over_blocks, sharding_of
 from ._product import matmul as products
 
 
@@ -267,7 +267,7 @@ class SparseMatrix:
                 f"a dense operand of shape {np.shape(other)} does not broadcast to {self.shape}. "
                 "Give it that shape, or size 1 in an axis; for a matrix product, use @."
             )
-        spec = (None,) * (dense.ndim - self.indices.ndim) + spec_of(self.data)
+        spec = (None,) * (dense.ndim - self.indices.ndim) + sharding_of(self.data)
         one = functools.partial(entries.with_dense, shape=self.shape, op=op)
         data = self._each(one, dense, spec=spec)
         stacked = (*data.shape[: data.ndim - self._block_rank], 2)

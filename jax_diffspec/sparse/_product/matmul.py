@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from .. import _checks as checks
 from .._entries import Shape
-from .._layout import auto_sharded, over_batch, over_blocks, spec_of
+from .._layout import auto_sharded, over_batch, over_blocks, sharding_of
 from . import kernel
 
 
@@ -27,7 +27,7 @@ def matmul(data: Any, indices: Any, x: Any, shape: Shape, from_left: bool) -> ja
             f"{axis}; to scale by a number, use *."
         )
     # The result keeps the explicit sharding of the dense operand's free axes.
-    spec = list(spec_of(x))
+    spec = list(sharding_of(x))
     spec[axis] = None
     spec = [None] * (indices.ndim - max(x.ndim, 2)) + spec
     run = functools.partial(_matmul, shape=shape, from_left=from_left)
