@@ -20,6 +20,7 @@ from jax.interpreters import ad, batching, mlir
 
 from .._layout import vary_together
 from . import loops
+from .tuning import Target
 
 _product_p = Primitive("sparse_product")
 _sampled_p = Primitive("sparse_sampled_product")
@@ -82,7 +83,7 @@ def _lower(one: Any, on_cpu: bool, context: Any, *args: Any, **params: Any) -> A
     # The attribute is optional here: without it, the portable loops are used.
     module = context.module_context
     alone = getattr(getattr(module, "axis_context", None), "num_devices", None) == 1
-    target = loops.Target(on_cpu, tuned=on_cpu and alone and not _is_exported(context))
+    target = Target(on_cpu, tuned=on_cpu and alone and not _is_exported(context))
     lowering = mlir.lower_fun(functools.partial(loops.batched, one, target), multiple_results=False)
     return lowering(context, *args, **params)
 

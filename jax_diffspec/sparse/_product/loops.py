@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,17 +14,8 @@ from jax import lax
 from .._entries import is_stored
 from .._layout import zeros_varying
 from .._sums import accumulator
-
-# On a CPU, XLA writes out all of a scatter's updates before it adds them, so they come in blocks
-# of this many numbers, which stay in cache.
-_BLOCK = 1 << 18
-_WIDE = 8  # past this many columns, moving whole rows is what takes the time
-
-
-class Target(NamedTuple):
-    on_cpu: bool
-    tuned: bool  # for one matrix on one CPU device: the code is not partitioned or exported
-    batch: int = 1
+from . import tuning
+from .tuning import Target
 
 
 def batched(
@@ -35,8 +26,7 @@ def batched(
     sizes = *a.shape, *b.shape, *indices.shape
     if not all(isinstance(size, int) for size in sizes):  # `jax.export` has symbols for some
         target = Target(on_cpu=False, tuned=False)
-    # XLA would evaluate each operation on closed-over indices while it compiles, and slowly.
-    indices = lax.optimization_barrier(indices)
+    indices = tuning.hide_constant(indices)
     fn: Callable[..., Any] = functools.partial(one, target=target, **params)
     shared = tuple(axis for axis, size in enumerate(indices.shape[:-2]) if size == 1)
     for axis in reversed(range(indices.ndim - 2)):
@@ -56,32 +46,28 @@ def product(data: Any, x: Any, indices: Any, target: Target, size: int, transpos
     def add(start: Any, length: int, out: jax.Array) -> jax.Array:
         writes, reads = places(start, length)
         values = lax.dynamic_slice_in_dim(data, start, length)[:, None].astype(out.dtype)
-        terms = _vectorised(values * _rows(x, reads), target)
+        terms = tuning.vectorised(values * _rows(x, reads), target)
         numbers = lax.ScatterDimensionNumbers((1,), (0,), (0,))
         return lax.scatter_add(out, writes[:, None], terms, numbers, mode="drop")
 
     def scatter() -> Any:
         out = zeros_varying(x, (size, columns), accumulator(x.dtype))
-        return _in_blocks(add, count, columns, target, out).astype(x.dtype)
+        return tuning.in_blocks(add, count, columns, target, out).astype(x.dtype)
 
     def tally(start: Any, length: int, counts: jax.Array) -> jax.Array:
         return counts.at[places(start, length)[0] + 1].add(1, mode="drop")
 
     def compressed() -> Any:
-        """Entries in row order need no scatter: jaxlib has a threaded kernel for them."""
         from jax.experimental.sparse import BCSR
 
         empty = jnp.zeros(size + 1, jnp.int32)
-        counts = _in_blocks(tally, count, indices.shape[1], target, empty)
+        counts = tuning.in_blocks(tally, count, indices.shape[1], target, empty)
         reads = places(0, count)[1].astype(jnp.int32)
         return (
             BCSR((data, reads, jnp.cumsum(counts, dtype=jnp.int32)), shape=(size, x.shape[0])) @ x
         )
 
-    large = (
-        target.tuned and count * columns > 2 * _BLOCK and max(count, size, x.shape[0]) < 2**31 - 1
-    )
-    if not (large and columns > _WIDE and x.dtype in (jnp.float32, jnp.float64)):
+    if not tuning.suits_csr_kernel(count, size, x, target):
         return scatter()
     in_order = jnp.all(places(1, count - 1)[0] >= places(0, count - 1)[0])
     return lax.cond(in_order, compressed, scatter)
@@ -89,39 +75,20 @@ def product(data: Any, x: Any, indices: Any, target: Target, size: int, transpos
 
 def sampled(left: Any, right: Any, indices: Any, target: Target, transpose: bool) -> Any:
     count, columns = indices.shape[0] if left.size and right.size else 0, right.shape[1]
-    sizes, fused = (left.shape[0], right.shape[0]), target.tuned and count and columns <= _WIDE
+    sizes, fused = (left.shape[0], right.shape[0]), tuning.suits_fusion(count, columns, target)
     zeros = zeros_varying(left, (indices.shape[0],), accumulator(left.dtype))
-    zero = jnp.zeros((), zeros.dtype)
 
     def fill(start: Any, length: int, out: jax.Array) -> jax.Array:
         writes, reads, _ = _ends(lax.dynamic_slice_in_dim(indices, start, length), sizes, transpose)
-        terms = _vectorised(_rows(left, writes) * _rows(right, reads), target)
-        # XLA hands a plain sum to a library, which needs all of `terms` in memory. It fuses this
-        # one with the gathers, but as scalar code, for short rows only, and on one device.
-        sums = lax.reduce(terms, zero, lambda a, b: a - (-b), (1,)) if fused else terms.sum(1)
+        terms = tuning.vectorised(_rows(left, writes) * _rows(right, reads), target)
+        sums = tuning.fused_sums(terms) if fused else terms.sum(1)
         return lax.dynamic_update_slice_in_dim(out, sums, start, 0)
 
-    if fused and columns > 1:
-        # In a branch, no gather is shared with another product, which would undo the fusion.
-        out = lax.cond(indices.max() >= 0, lambda: fill(0, count, zeros), lambda: zeros)
+    if fused:
+        out = tuning.apart(lambda: fill(0, count, zeros), indices, zeros)
     else:
-        out = _in_blocks(fill, count, columns, target, zeros)
-    return jnp.where(_ends(indices, sizes, transpose)[2], out, zero).astype(left.dtype)
-
-
-def _in_blocks(step: Callable[..., Any], count: int, columns: int, target: Target, out: Any) -> Any:
-    """Folds `step(start, length, out)` over the entries: in blocks on a CPU, and else at once."""
-    width = target.batch * columns
-    if not (count and width):
-        return out
-    # For one vector, the temporaries are no larger than the matrix, and a loop only costs time.
-    if not target.on_cpu or width == 1:
-        return step(0, count, out)
-    block = max(_BLOCK // width, 64)
-    whole, rest = divmod(count, block)
-    if whole:
-        out = lax.fori_loop(0, whole, lambda i, out: step(i * block, block, out), out)
-    return step(count - rest, rest, out) if rest else out
+        out = tuning.in_blocks(fill, count, columns, target, zeros)
+    return jnp.where(_ends(indices, sizes, transpose)[2], out, 0).astype(left.dtype)
 
 
 def _ends(indices: jax.Array, sizes: tuple[int, int], transpose: bool) -> tuple[Any, Any, Any]:
@@ -134,14 +101,3 @@ def _rows(x: jax.Array, rows: jax.Array) -> jax.Array:
     numbers = lax.GatherDimensionNumbers((1,), (0,), (0,))
     picked = lax.gather(x, rows[:, None], numbers, (1, x.shape[1]), mode="clip")
     return picked.astype(accumulator(x.dtype))
-
-
-def _vectorised(terms: jax.Array, target: Target) -> jax.Array:
-    """The identity, with enough work in it that LLVM keeps the loop over a row, and vectorises it.
-
-    It would unroll a shorter body to scalar code, with few cache misses in flight. Narrower rows
-    are unrolled even so, and wider ones never.
-    """
-    if not (target.on_cpu and 16 < terms.shape[1] < 64 and terms.dtype.kind == "f"):
-        return terms
-    return jnp.where(jnp.isnan(terms**16), jnp.nan, terms)
