@@ -1,5 +1,19 @@
 site_name: jax_diffspec
 theme: readthedocs
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            show_overloads: false
+            docstring_section_style: list
+            members_order: source
+            filters: ["!^_"]
 nav:
   - Guide: index.md
   - Holding things fixed: choosing.md

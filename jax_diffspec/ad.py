@@ -57,14 +57,26 @@ def grad(
 ) -> Callable[P, Any]:
     """`jax.grad`, with respect to tangent buffers only.
 
-    The gradient has the classes of the argument. It holds the primal's structure buffers, and
-    `NoTangent` for each constant.
-
     Args:
-        keep_structure: if false, structure slots hold `NoTangent` too.
+        fun: a function with a scalar result.
+        argnums: the argument, or arguments, to differentiate.
+        has_aux: whether `fun` returns `(output, aux)`. The aux may hold anything.
+        holomorphic: as in JAX.
+        allow_int: as in JAX. Integers beside floats need no such option.
+        reduce_axes: as in JAX.
+        keep_structure: if false, the gradient holds `NoTangent` for structure too.
         wrt: narrows the call to some tangent buffers: one path or several, such as
             `"layers.*.weight"`, or a prefix tree of bools.
-        options: passed on to JAX, like the arguments that it documents.
+        options: passed on to JAX.
+
+    Returns:
+        A function with the arguments of `fun` that gives the gradient, or `(gradient, aux)`. The
+        gradient has the argument's classes and structure buffers, and `NoTangent` for constants.
+
+    Examples:
+        >>> g = jds.grad(lambda p: p["w"] ** p["power"])({"w": 3.0, "power": 2})
+        >>> print(g["w"], g["power"])
+        6.0 NoTangent
     """
     mode = Mode(JAX_TYPES if allow_int else FLOATS)
     options |= {"holomorphic": holomorphic, "allow_int": allow_int, "reduce_axes": reduce_axes}
@@ -107,7 +119,27 @@ def value_and_grad(
     wrt: Any = None,
     **options: Any,
 ) -> Callable[P, tuple[Any, Any]]:
-    """`jax.value_and_grad`, with respect to tangent buffers only. See `grad`."""
+    """`jax.value_and_grad`, with respect to tangent buffers only.
+
+    Args:
+        fun: a function with a scalar result.
+        argnums: as for `grad`.
+        has_aux: as for `grad`.
+        holomorphic: as in JAX.
+        allow_int: as in JAX.
+        reduce_axes: as in JAX.
+        keep_structure: as for `grad`.
+        wrt: as for `grad`.
+        options: passed on to JAX.
+
+    Returns:
+        A function that gives `(value, gradient)`, or `((value, aux), gradient)`.
+
+    Examples:
+        >>> value, g = jds.value_and_grad(lambda p: p["w"] ** p["power"])({"w": 3.0, "power": 2})
+        >>> print(value, g["w"])
+        9.0 6.0
+    """
     mode = Mode(JAX_TYPES if allow_int else FLOATS)
     options |= {"holomorphic": holomorphic, "allow_int": allow_int, "reduce_axes": reduce_axes}
     return _transform(jax.value_and_grad, mode, fun, argnums, has_aux, keep_structure, wrt, options)
@@ -123,10 +155,25 @@ def jacfwd(
     wrt: Any = None,
     **options: Any,
 ) -> Callable[P, Any]:
-    """`jax.jacfwd`, with respect to tangent buffers only. See `grad`.
+    """`jax.jacfwd`: the Jacobian in forward mode, with respect to tangent buffers only.
 
-    The output's tree is outside and the input's inside. Each input block has the output's axes
-    leading, as if stacked by `vmap`.
+    Args:
+        fun: a function from trees to a tree.
+        argnums: as for `grad`.
+        has_aux: as for `grad`.
+        holomorphic: as in JAX.
+        keep_structure: as for `grad`.
+        wrt: as for `grad`.
+        options: passed on to JAX.
+
+    Returns:
+        A function that gives the Jacobian, with the output's tree outside and the input's inside.
+        Each input block has the output's axes leading, as if stacked by `vmap`.
+
+    Examples:
+        >>> J = jds.jacfwd(lambda p: {"y": p["w"] * jnp.arange(p["n"])})({"w": 2.0, "n": 3})
+        >>> print(J["y"]["w"], J["y"]["n"])
+        [0. 1. 2.] NoTangent
     """
     mode = Mode(FLOATS, NUMBERS, filler_dtype=_filler(holomorphic))
     options |= {"holomorphic": holomorphic}
@@ -144,7 +191,25 @@ def jacrev(
     wrt: Any = None,
     **options: Any,
 ) -> Callable[P, Any]:
-    """`jax.jacrev`, with respect to tangent buffers only. The result is as for `jacfwd`."""
+    """`jax.jacrev`: the Jacobian in reverse mode. `jacobian` is another name for it.
+
+    Args:
+        fun: a function from trees to a tree.
+        argnums: as for `grad`.
+        has_aux: as for `grad`.
+        holomorphic: as in JAX.
+        allow_int: as in JAX.
+        keep_structure: as for `grad`.
+        wrt: as for `grad`.
+        options: passed on to JAX.
+
+    Returns:
+        A function that gives the Jacobian, in the form that `jacfwd` gives.
+
+    Examples:
+        >>> print(jds.jacrev(lambda p: p["w"] * jnp.arange(p["n"]))({"w": 2.0, "n": 3})["w"])
+        [0. 1. 2.]
+    """
     mode = Mode(JAX_TYPES if allow_int else FLOATS, FLOATS, filler_dtype=_filler(holomorphic))
     options |= {"holomorphic": holomorphic, "allow_int": allow_int}
     return _transform(jax.jacrev, mode, fun, argnums, has_aux, keep_structure, wrt, options)
@@ -163,9 +228,24 @@ def hessian(
     wrt: Any = None,
     **options: Any,
 ) -> Callable[P, Any]:
-    """`jax.hessian`, with respect to tangent buffers only. See `grad`.
+    """`jax.hessian`, with respect to tangent buffers only.
 
-    The input's tree is nested in itself: for a sparse matrix, `H.data.data` is `(nse, nse)`.
+    Args:
+        fun: a function from trees to a tree.
+        argnums: as for `grad`.
+        has_aux: as for `grad`.
+        holomorphic: as in JAX.
+        keep_structure: as for `grad`.
+        wrt: as for `grad`.
+        options: passed on to JAX.
+
+    Returns:
+        A function that gives the Hessian, in which the input's tree is nested in itself. For a
+        sparse matrix, `H.data.data` is `(nse, nse)`.
+
+    Examples:
+        >>> print(jds.hessian(lambda p: p["w"] ** p["power"])({"w": 2.0, "power": 3})["w"]["w"])
+        12.0
     """
     mode = Mode(FLOATS, FLOATS, order=2, filler_dtype=_filler(holomorphic))
     options |= {"holomorphic": holomorphic}
@@ -203,8 +283,23 @@ def jvp(
 ) -> tuple[Any, ...]:
     """`jax.jvp`, along tangent buffers only.
 
-    Tangents go in as derivatives come out. A slot with no tangent may hold `NoTangent`, `None`,
-    `float0` or the primal's buffer.
+    Args:
+        fun: a function from trees to a tree.
+        primals: its arguments.
+        tangents: one for each, in the form of a gradient. `NoTangent` in a tangent's place means
+            zero. Structure may be `NoTangent`, `None`, `float0` or the primal's buffer, and
+            constants are not read.
+        has_aux: whether `fun` returns `(output, aux)`.
+        keep_structure: as for `grad`.
+        options: passed on to JAX.
+
+    Returns:
+        The output and its tangent, and the aux if there is one.
+
+    Examples:
+        >>> p = {"w": 3.0, "power": 2}
+        >>> print(*jds.jvp(lambda p: p["w"] ** p["power"], (p,), ({"w": 1.0, "power": None},)))
+        9.0 6.0
     """
     if not callable(fun) or not all(isinstance(x, tuple | list) for x in (primals, tangents)):
         return jax.jvp(fun, primals, tangents)  # raises JAX's own error
@@ -234,7 +329,24 @@ def vjp(
     keep_structure: bool = True,
     **options: Any,
 ) -> tuple[Any, ...]:
-    """`jax.vjp`, with respect to tangent buffers only. The pullback is a pytree, as JAX's is."""
+    """`jax.vjp`, with respect to tangent buffers only.
+
+    Args:
+        fun: a function from trees to a tree.
+        primals: its arguments.
+        has_aux: whether `fun` returns `(output, aux)`.
+        keep_structure: as for `grad`.
+        options: passed on to JAX.
+
+    Returns:
+        The output, the pullback, and the aux if there is one. The pullback is a pytree. It takes a
+        cotangent in any form that `jvp` takes a tangent, and gives one for each primal.
+
+    Examples:
+        >>> y, pullback = jds.vjp(lambda p: p["f"](p["w"]), {"f": jnp.square, "w": 3.0})
+        >>> print(y, pullback(1.0)[0]["w"])
+        9.0 6.0
+    """
     return linear.linearized(jax.vjp, fun, primals, has_aux, keep_structure, options)
 
 
@@ -261,7 +373,23 @@ def linearize(
     keep_structure: bool = True,
     **options: Any,
 ) -> tuple[Any, ...]:
-    """`jax.linearize`, along tangent buffers only. Tangents are as for `jvp`."""
+    """`jax.linearize`, along tangent buffers only.
+
+    Args:
+        fun: a function from trees to a tree.
+        primals: its arguments.
+        has_aux: whether `fun` returns `(output, aux)`.
+        keep_structure: as for `grad`.
+        options: passed on to JAX.
+
+    Returns:
+        The output, a linear function of tangents as `jvp` takes them, and the aux if there is one.
+
+    Examples:
+        >>> y, slope = jds.linearize(lambda p: p["f"](p["w"]), {"f": jnp.square, "w": 3.0})
+        >>> print(slope({"f": None, "w": 0.5}))
+        3.0
+    """
     return linear.linearized(jax.linearize, fun, primals, has_aux, keep_structure, options)
 
 

@@ -56,7 +56,7 @@ def spec_of(cls: type) -> Spec | TangentSpace | None:
     Returns:
         Its `Spec` or `TangentSpace`, or `None` if it has no declaration.
 
-    Example:
+    Examples:
         >>> from jax.experimental.sparse import BCOO
         >>> jds.spec_of(BCOO).tangent
         ('data',)
@@ -110,6 +110,19 @@ def register(
             of its entries, `(*batch, entries, axes)`, negative for padding. A `custom_vjp` rule
             may then return a cotangent on another pattern.
         replace: whether to overwrite a different declaration of the same class.
+
+    Returns:
+        The class, or with no `cls` a decorator.
+
+    Examples:
+        >>> @jds.register(tangent="weight")
+        ... @dataclasses.dataclass
+        ... class Scale:
+        ...     weight: float
+        ...     gain: float
+        >>> g = jds.grad(lambda s: s.weight * s.gain)(Scale(1.0, 2.0))
+        >>> print(g.weight, g.gain)
+        2.0 NoTangent
     """
 
     def declare(cls: type) -> type:
@@ -172,6 +185,19 @@ def register_tangent_space(
             is an output, or passes through a custom rule.
         static: the fields that live in the treedef.
         replace: whether to overwrite a different declaration of the same class.
+
+    Returns:
+        The class, or with no `cls` a decorator.
+
+    Examples:
+        >>> @jds.register_tangent_space(
+        ...     zero=lambda x: jnp.zeros(()), retract=lambda x, t: Positive(x.value * jnp.exp(t))
+        ... )
+        ... @dataclasses.dataclass
+        ... class Positive:
+        ...     value: float
+        >>> print(jds.grad(lambda x: x.value)(Positive(3.0)))  # the slope in the logarithm
+        3.0
     """
 
     def declare(cls: type) -> type:

@@ -20,9 +20,20 @@ T = TypeVar("T")
 
 
 def map(f: Callable[..., Any], tree: T, *rest: Any) -> T:
-    """`f` over the tangent buffers of some trees. All else comes from `tree`.
+    """Applies a function to the tangent buffers of some trees.
 
-    So does a buffer for which one of `rest` holds `NoTangent`.
+    Args:
+        f: a function of one buffer from each tree.
+        tree: the tree that gives the result its form.
+        rest: further trees of that form, such as gradients.
+
+    Returns:
+        `tree` with the results as its tangent buffers. All else is unchanged, as is a buffer for
+        which one of `rest` holds `NoTangent`.
+
+    Examples:
+        >>> jds.tree.map(lambda w: 2 * w, {"steps": 3, "w": 1.5})
+        {'steps': 3, 'w': 3.0}
     """
     parts = parameters(tree, "the tree")
     columns = [align(parts, other, f"tree {n}") for n, other in enumerate(rest, start=2)]
@@ -32,14 +43,37 @@ def map(f: Callable[..., Any], tree: T, *rest: Any) -> T:
 
 
 def vdot(a: Any, b: Any) -> jax.Array:
-    """The inner product of two trees' tangent buffers. As in `jnp.vdot`, `a` is conjugated."""
+    """The inner product of two trees' tangent buffers.
+
+    Args:
+        a: a tree, which is conjugated, as in `jnp.vdot`.
+        b: a tree of the same form.
+
+    Returns:
+        A scalar, in at least single precision.
+
+    Examples:
+        >>> print(jds.tree.vdot({"steps": 3, "w": 2.0}, {"steps": 3, "w": 4.0}))
+        8.0
+    """
     parts = parameters(a, "the first tree")
     pairs = zip(parts.buffers, read(parts, b, "the second tree"), strict=True)
     return _sum_of_products([(x, y) for x, y in pairs if y is not NoTangent])
 
 
 def norm(tree: Any) -> jax.Array:
-    """The Euclidean norm of a tree's tangent buffers."""
+    """The Euclidean norm of a tree's tangent buffers.
+
+    Args:
+        tree: parameters or a gradient.
+
+    Returns:
+        A real scalar, in at least single precision.
+
+    Examples:
+        >>> print(jds.tree.norm({"steps": 7, "w": jnp.array([3.0, 4.0])}))
+        5.0
+    """
     buffers = parameters(tree, "the tree").buffers
     return jnp.sqrt(_sum_of_products([(x, x) for x in buffers]).real)
 

@@ -1,8 +1,11 @@
 """Every code block of the manual. Python blocks of a page run in order, in one namespace."""
 
 import contextlib
+import doctest
 import importlib.util
+import inspect
 import io
+import pkgutil
 import re
 import sys
 import types
@@ -15,6 +18,8 @@ import jax_diffspec as jds
 import jax_diffspec.sparse
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
+MODULES = jds, jds.tree, jax_diffspec.sparse
+PUBLIC = [f"{m.__name__}.{name}" for m in MODULES for name in m.__all__ if name != "tree"]
 OPTIONAL = {"sparsax"}  # a block that imports one is passed over where it is not installed
 
 
@@ -40,7 +45,22 @@ class DocsTest(parameterized.TestCase):
                 for line in code.splitlines():
                     self.assertIn(line.split("#")[0].strip(), (ROOT / ".ci/run").read_text())
 
-    def test_the_reference_has_every_public_name(self):
+    @parameterized.parameters(*PUBLIC)
+    def test_a_public_name_is_in_the_reference_with_an_example(self, name):
         reference = (ROOT / "docs/api.md").read_text()
-        for name in (*jds.__all__, *jds.tree.__all__, *jax_diffspec.sparse.__all__):
-            self.assertRegex(reference, rf"`(\w+\.)?{name}\b")
+        self.assertIn(f"::: {name}\n", reference)
+        thing = pkgutil.resolve_name(name)
+        text = (
+            inspect.getsource(inspect.getmodule(thing)) if thing is jds.NoTangent else thing.__doc__
+        )
+        if inspect.isfunction(thing):
+            for parameter in inspect.signature(thing).parameters:
+                self.assertRegex(text, rf"\n +{parameter}: ")
+            self.assertRegex(text, "Returns:|Raises:")
+        namespace = {"__name__": __name__}
+        exec(re.search(r"```python\n(.*?)```", reference, re.S)[1], namespace)
+        example = doctest.DocTestParser().get_doctest(
+            text.replace('"""', ""), namespace, name, None, 0
+        )
+        failed, attempted = doctest.DocTestRunner().run(example)
+        self.assertEqual((failed, attempted > 0), (0, True))

@@ -66,6 +66,12 @@ class NoTangentType(_Absorbing):
 
 
 NoTangent: Final[NoTangentType] = object.__new__(NoTangentType)
+"""What a derivative holds for a constant: a pytree with no leaves, which absorbs arithmetic.
+
+Examples:
+    >>> 2.0 - 0.1 * jds.NoTangent
+    2.0
+"""
 
 jax.tree_util.register_pytree_node(NoTangentType, lambda _: ((), None), lambda *_: NoTangent)
 

@@ -11,7 +11,12 @@ Names = str | Iterable[str]
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
-    """A class's declaration, as given to `register`."""
+    """A class's declaration, as `spec_of` gives it. Its attributes are the options of `register`.
+
+    Examples:
+        >>> jds.spec_of(SparseMatrix).structure
+        ('indices',)
+    """
 
     tangent: tuple[str, ...] | Callable[[Any], Names]
     structure: tuple[str, ...] = ()
@@ -21,7 +26,14 @@ class Spec:
 
 @dataclasses.dataclass(frozen=True)
 class TangentSpace:
-    """A class's declaration, as given to `register_tangent_space`."""
+    """A declaration by `register_tangent_space`, as `spec_of` gives it, with those options.
+
+    Examples:
+        >>> class Angle: ...
+        >>> _ = jds.register_tangent_space(Angle, zero=lambda x: 0.0, retract=lambda x, t: x)
+        >>> jds.spec_of(Angle).zero(Angle())
+        0.0
+    """
 
     zero: Callable[[Any], Any]
     retract: Callable[[Any, Any], Any]

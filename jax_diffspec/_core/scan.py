@@ -22,13 +22,13 @@ def is_leaf(value: Any) -> bool:
     return value is NoTangent or jax.tree_util.all_leaves((value,))
 
 
-def open_node(node: Any, ignore_marks: bool = False) -> Opened:
+def open_node(node: Any) -> Opened:
     declaration = declaration_of(type(node))
     if declaration is None:
         return open_pytree(node)
     if declaration.flattener is None:
         return open_own(node, declaration)
-    return open_fields(node, declaration, ignore_marks)
+    return open_fields(node, declaration, ignore_marks=False)
 
 
 class Scan:
@@ -49,8 +49,11 @@ class Scan:
 
     def visit(self, value: Any, name: str, is_tangent: bool) -> None:
         """`is_tangent` is false under a field that is declared structure or constant."""
-        if not is_leaf(value):
-            form, static, children = open_node(value, self.ignore_marks)
+        declaration = declaration_of(type(value))
+        if declaration and declaration.flattener:
+            form, static, children = open_fields(value, declaration, self.ignore_marks)
+        elif not is_leaf(value):
+            form, static, children = open_node(value)
         elif self.opens_objects and _hides_tracers(value):
             form, static, children = open_object(value)
         else:

@@ -29,13 +29,22 @@ def check_grads(
     atol: float | None = None,
     rtol: float | None = None,
 ) -> None:
-    """Checks the derivatives of `f` at `args`, up to `order`, against finite differences.
+    """Checks derivatives against finite differences, one tangent buffer at a time.
 
-    The tolerances default to what the dtype allows, and come on top of the estimated error of
-    the differences. A `custom_vjp` has no forward mode: pass `modes=("rev",)`.
+    Args:
+        f: a function of any trees.
+        args: the arguments at which to check.
+        order: the highest order of derivative.
+        modes: `"fwd"`, `"rev"` or both. A `custom_vjp` has no forward mode.
+        atol: the absolute tolerance, on top of the estimated error of the differences. It defaults
+            to what the dtype allows.
+        rtol: the relative tolerance, likewise.
 
     Raises:
         AssertionError: naming the mode, the order and the buffer whose derivative is wrong.
+
+    Examples:
+        >>> jds.check_grads(lambda p: p["w"] ** p["power"], ({"w": 2.0, "power": 3},), order=2)
     """
     modes = (modes,) if isinstance(modes, str) else tuple(modes)
     if not modes or not set(modes) <= {"fwd", "rev"} or order < 1:

@@ -54,8 +54,8 @@ class _CustomFunction(Generic[T]):
         bound.apply_defaults()
         if by_keyword := bound.kwargs.keys() & kwargs.keys():
             raise TypeError(
-                f"{self._name} got the keyword-only argument {min(by_keyword)!r}, but its rules take "
-                "all by position. Make the parameter positional, and list it in nondiff_argnames."
+                f"{self._name} got the keyword-only argument {min(by_keyword)!r}, but its rules "
+                "take all by position. Make it positional, and list it in nondiff_argnames."
             )
         return bound.args
 
@@ -137,7 +137,19 @@ class _Invocation:
 
 
 class custom_jvp(_CustomFunction[T]):
-    """`jax.custom_jvp`, with a rule that gets and returns derivatives in the user's classes."""
+    """`jax.custom_jvp`, with a rule that gets and returns derivatives in the user's classes.
+
+    Args:
+        fun: a function of any trees.
+        nondiff_argnums: the arguments that have no derivative, which the rules get first.
+        nondiff_argnames: the same, by name.
+
+    Examples:
+        >>> total = jds.custom_jvp(lambda A: A.sum())
+        >>> _ = total.defjvp(lambda primals, tangents: (total(*primals), tangents[0].sum()))
+        >>> print(jds.grad(total)(SparseMatrix.fromdense(jnp.eye(2))).data)
+        [1. 1.]
+    """
 
     jvp: Callable[..., Any] | None = None
     symbolic_zeros = False
@@ -188,7 +200,19 @@ class custom_jvp(_CustomFunction[T]):
 
 
 class custom_vjp(_CustomFunction[T]):
-    """`jax.custom_vjp`, with rules that get and return derivatives in the user's classes."""
+    """`jax.custom_vjp`, with rules that get and return derivatives in the user's classes.
+
+    Args:
+        fun: a function of any trees.
+        nondiff_argnums: the arguments that have no derivative, which the rules get first.
+        nondiff_argnames: the same, by name.
+
+    Examples:
+        >>> total = jds.custom_vjp(lambda A: A.sum())
+        >>> total.defvjp(lambda A: (total(A), A), lambda A, g: (A.with_data(jnp.full(A.nse, g)),))
+        >>> print(jds.grad(total)(SparseMatrix.fromdense(jnp.eye(2))).data)
+        [1. 1.]
+    """
 
     fwd: Callable[..., Any] | None = None
     bwd: Callable[..., Any] | None = None

@@ -31,7 +31,12 @@ class Row(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Explanation(Sequence[Row]):
-    """A sequence of rows that prints as a table."""
+    """A sequence of rows with `path`, `shape`, `dtype`, `role` and `why`, which prints as a table.
+
+    Examples:
+        >>> [(row.path, row.role) for row in jds.explain({"steps": 3, "w": 1.0})]
+        [('steps', 'constant'), ('w', 'tangent')]
+    """
 
     rows: tuple[Row, ...]
 
@@ -67,7 +72,23 @@ class Explanation(Sequence[Row]):
 
 
 def explain(tree: Any, wrt: Any = None) -> Explanation:
-    """The path, shape, dtype and role of every leaf and static field, with the reason."""
+    """Shows what is differentiated in a tree, and why.
+
+    Args:
+        tree: the parameters.
+        wrt: as for `grad`.
+
+    Returns:
+        An `Explanation`, with a row for every leaf and static field.
+
+    Examples:
+        >>> jds.explain({"steps": 3, "w": jnp.ones(2)})
+        path   shape  dtype    role      why
+        -----  -----  -------  --------  ----------------
+        steps  ()     int32    constant  integer or bool
+        w      (2,)   float32  tangent   float or complex
+        trainable: 2   fixed: 1
+    """
     parts = parameters(tree, "the tree", wrt)
     rows = []
     for position, (node, leaf) in enumerate(zip(parts.plan.leaves, parts.leaves, strict=True)):

@@ -25,22 +25,57 @@ _OTHER_WAYS = (
 
 
 def freeze(obj: T, *names: str) -> T:
-    """A copy in which these tangent fields are constant; all of them, if none is named.
+    """Makes tangent fields of one instance constant. The mark is part of the treedef.
 
-    The mark is part of the treedef, and the fields read as before.
+    Args:
+        obj: an instance of a class that `register` flattens.
+        names: the fields; all of them, if none is named.
+
+    Returns:
+        A copy, whose fields read as before.
+
+    Examples:
+        >>> A = jds.freeze(SparseMatrix.fromdense(jnp.eye(2)), "data")
+        >>> jds.grad(SparseMatrix.sum)(A).data
+        NoTangent
     """
     chosen = _tangent_fields(obj, names)
     return _with_frozen(obj, chosen.union(marks.marks_of(obj).frozen))
 
 
 def unfreeze(obj: T, *names: str) -> T:
-    """A copy in which these frozen fields are tangent again; all of them, if none is named."""
+    """Undoes `freeze`.
+
+    Args:
+        obj: an instance of a class that `register` flattens.
+        names: the fields; all of them, if none is named.
+
+    Returns:
+        A copy in which those fields are tangent again.
+
+    Examples:
+        >>> A = jds.freeze(SparseMatrix.fromdense(jnp.eye(2)))
+        >>> jds.explain(jds.unfreeze(A)).trainable_size
+        2
+    """
     chosen = _tangent_fields(obj, names)
     return _with_frozen(obj, set(marks.marks_of(obj).frozen) - chosen)
 
 
 def freeze_numpy(tree: T) -> T:
-    """Freezes each tangent field that now holds a NumPy array. Call it outside `jit`."""
+    """Freezes each tangent field that now holds a NumPy array. Call it outside `jit`.
+
+    Args:
+        tree: the parameters.
+
+    Returns:
+        A copy with those fields frozen.
+
+    Examples:
+        >>> A = jax.device_get(SparseMatrix.fromdense(jnp.eye(2)))
+        >>> jds.explain(jds.freeze_numpy(A)).trainable_size
+        0
+    """
     parts = parameters(tree, "the tree")
     if traced := [i for i in parts.chosen if is_tracer(parts.leaves[i])]:
         raise TypeError(

@@ -32,6 +32,17 @@ def wrap_optimizer(
     Args:
         optimizer: any optax transformation.
         wrt: narrows it to some tangent buffers, as for `grad`.
+
+    Returns:
+        An optax transformation of the user's own parameters and gradients.
+
+    Examples:
+        >>> import optax
+        >>> A = SparseMatrix.fromdense(jnp.eye(2))
+        >>> optimizer = jds.wrap_optimizer(optax.sgd(0.25))
+        >>> updates, state = optimizer.update(jds.grad(SparseMatrix.sum)(A), optimizer.init(A), A)
+        >>> print(jds.apply_updates(A, updates).data)
+        [0.75 0.75]
     """
     try:
         import optax

@@ -18,15 +18,37 @@ T = TypeVar("T")
 
 
 def stop_gradient(tree: T) -> T:
-    """The tree with no derivative flowing through any leaf, whatever its leaves are."""
+    """`jax.lax.stop_gradient` for any tree, whatever its leaves are.
+
+    Args:
+        tree: a value inside a differentiated function.
+
+    Returns:
+        The same value, through which no derivative flows.
+
+    Examples:
+        >>> print(jds.grad(lambda x: x * jds.stop_gradient(("label", x))[1])(3.0))
+        3.0
+    """
     parts = take_apart(tree, "the tree", Role.CONSTANT)
     return _stop(parts, range(len(parts.leaves)))  # type: ignore[no-any-return]
 
 
 def stop_constants(tree: T) -> T:
-    """The tree with no derivative flowing through its constant, frozen and structure leaves.
+    """Stops derivatives at constant, frozen and structure leaves.
 
     Call it inside a function so that a plain `jax.grad` honours the declarations.
+
+    Args:
+        tree: a value inside a differentiated function.
+
+    Returns:
+        The same value, through which derivatives flow at tangent buffers only.
+
+    Examples:
+        >>> A = jds.freeze(SparseMatrix.fromdense(jnp.eye(2)))
+        >>> print(jax.grad(lambda A: jds.stop_constants(A).sum(), allow_int=True)(A).data)
+        [0. 0.]
     """
     parts = parameters(tree, "the tree")
     plan = parts.plan
@@ -41,6 +63,16 @@ def nondifferentiable(fn: Callable[P, T]) -> Callable[P, T]:
 
     It may then hold operations that have no rule, such as a host callback. Pass such operations
     their inputs as arguments: a value that `fn` closes over still carries its derivative.
+
+    Args:
+        fn: a function of any trees.
+
+    Returns:
+        A function with the same values, and derivatives of zero.
+
+    Examples:
+        >>> print(jds.grad(lambda x: x * jds.nondifferentiable(jnp.square)(x))(3.0))
+        9.0
     """
 
     @functools.wraps(fn)

@@ -22,9 +22,20 @@ T = TypeVar("T")
 
 
 def apply_updates(params: T, updates: Any) -> T:
-    """`params` with each tangent buffer moved by its update, in its own dtype.
+    """Moves each tangent buffer by its update, or retracts where its class has a tangent space.
 
-    Every other buffer, and any whose update is `NoTangent`, comes back as the same object.
+    Args:
+        params: the parameters.
+        updates: a tree in the form of their gradient.
+
+    Returns:
+        The moved parameters, in their own dtypes. Every other buffer, and any whose update is
+        `NoTangent`, is the same object as before.
+
+    Examples:
+        >>> params = jds.apply_updates({"steps": 3, "w": 1.0}, {"steps": jds.NoTangent, "w": 0.5})
+        >>> print(params["steps"], params["w"])
+        3 1.5
     """
     parts = parameters(params, "params")
     moved = []
@@ -43,7 +54,20 @@ def apply_updates(params: T, updates: Any) -> T:
 
 
 def zero_tangent(params: Any, *, keep_structure: bool = True, wrt: Any = None) -> Any:
-    """A zero derivative, with the treedef of a gradient with respect to `params`."""
+    """A zero derivative, to start a sum of gradients from.
+
+    Args:
+        params: the parameters.
+        keep_structure: as for `grad`.
+        wrt: as for `grad`.
+
+    Returns:
+        Zeros, with the treedef of a gradient with respect to `params`.
+
+    Examples:
+        >>> jds.zero_tangent({"steps": 3, "w": jnp.ones(2)})
+        {'steps': NoTangent, 'w': Array([0., 0.], dtype=float32)}
+    """
     parts = parameters(params, "params", wrt)
     return parts.derivative([jnp.zeros_like(buffer) for buffer in parts.buffers], keep_structure)
 
@@ -51,7 +75,23 @@ def zero_tangent(params: Any, *, keep_structure: bool = True, wrt: Any = None) -
 def split(
     params: T, *, wrt: Any = None
 ) -> tuple[dict[str, jax.Array], Callable[[Mapping[str, ArrayLike]], T]]:
-    """The tangent buffers in a dict by path, and a function that rebuilds `params` from one."""
+    """The tangent buffers in a dict by path.
+
+    Args:
+        params: the parameters.
+        wrt: as for `grad`.
+
+    Returns:
+        The dict, in which a repeated path gets `#2`, and a differentiable function that rebuilds
+        the parameters from such a dict.
+
+    Examples:
+        >>> buffers, rebuild = jds.split({"layers": [1.0], "steps": 3})
+        >>> list(buffers)
+        ['layers.0']
+        >>> rebuild({"layers.0": 2.0})
+        {'layers': [2.0], 'steps': 3}
+    """
     parts = parameters(params, "params", wrt)
     paths = _unique(parts.paths)
 
@@ -72,9 +112,19 @@ def split(
 
 
 def ravel(params: T, *, wrt: Any = None) -> tuple[jax.Array, Callable[[ArrayLike], T]]:
-    """The tangent buffers as one vector, and a function that rebuilds `params` from one.
+    """The tangent buffers as one vector. A gradient ravels in the order of its parameters.
 
-    A gradient ravels in the order of its parameters.
+    Args:
+        params: the parameters.
+        wrt: as for `grad`.
+
+    Returns:
+        The vector, and a differentiable function that rebuilds the parameters from one.
+
+    Examples:
+        >>> vector, rebuild = jds.ravel({"b": 3.0, "steps": 7, "w": jnp.ones(2)})
+        >>> print(vector, rebuild(2 * vector)["b"])
+        [3. 1. 1.] 6.0
     """
     parts = parameters(params, "params", wrt)
     dtype = common_dtype(parts.buffers)

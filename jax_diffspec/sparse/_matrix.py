@@ -34,7 +34,9 @@ def _coordinates(matrix: SparseMatrix) -> jax.Array:
 class SparseMatrix:
     """A matrix, or a batch of them, in coordinate form. Duplicate entries add up.
 
-    No operation or derivative builds the dense matrix, other than `todense`.
+    No operation or derivative builds the dense matrix, other than `todense`. The operators are
+    `A @ x` and `x @ A` with a dense array; `A * d`, `d * A` and `A / d`, entrywise with a scalar or
+    a dense array that broadcasts; and `-A`, `A + B` and `A - B`.
 
     Attributes:
         data: the values, `(*batch, nse)`. In the Jacobian of a sparse output, the input's axes
@@ -42,6 +44,11 @@ class SparseMatrix:
         indices: the row and column of each value, `(*batch, nse, 2)`. The index equal to `shape`
             marks padding, which no operation reads.
         shape: `(rows, columns)`, without the batch axes.
+
+    Examples:
+        >>> A = SparseMatrix([1.0, 2.0], [[0, 1], [1, 0]], shape=(2, 2))
+        >>> print(A @ jnp.array([3.0, 4.0]))
+        [4. 6.]
     """
 
     data: jax.Array
@@ -110,10 +117,12 @@ class SparseMatrix:
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
+        """The axes in front of each matrix."""
         return self.indices.shape[:-2]
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The dtype of the values."""
         return self.data.dtype
 
     @property
@@ -133,6 +142,7 @@ class SparseMatrix:
         return self._with(data=values)
 
     def astype(self, dtype: DTypeLike) -> SparseMatrix:
+        """The same pattern, with the values converted."""
         return self._with(data=self.data.astype(dtype))
 
     def sum(self, axis: int | Sequence[int] | None = None) -> Any:

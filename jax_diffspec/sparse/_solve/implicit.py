@@ -61,6 +61,12 @@ def solve(
     Raises:
         numpy.linalg.LinAlgError: if the matrix is singular or the method does not converge. Where
             the result is traced, and in a derivative, it is NaN instead.
+
+    Examples:
+        >>> from jax_diffspec.sparse import solve
+        >>> A = SparseMatrix.fromdense(jnp.array([[2.0, 0], [0, 4]]))
+        >>> print(jds.grad(lambda A: solve(A, jnp.ones(2)).sum())(A).data)
+        [-0.25   -0.0625]
     """
     _check_options(method, tol=tol, maxiter=maxiter, x0=x0, preconditioner=preconditioner)
     operands = _checked_operands(A, b, x0)

@@ -1,0 +1,61 @@
+import ast
+import importlib.util
+
+from absl.testing import parameterized
+from support import ROOT
+
+import jax_diffspec as jds
+import jax_diffspec.sparse
+
+# Each may import those before it.
+LAYERS = [
+    "_classes",
+    "_integrations",
+    "registry",
+    "_core",
+    "_training",
+    "tree",
+    "ad",
+    "_rules",
+    "_legacy",
+    "__init__",
+]
+
+
+def modules():
+    """The path of each module inside the package, and the full names that it imports."""
+    for path in (ROOT / "jax_diffspec").rglob("*.py"):
+        parts, imported = path.relative_to(ROOT).with_suffix("").parts, set()
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                imported |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                name = "." * node.level + (node.module or "")
+                source = importlib.util.resolve_name(name, ".".join(parts[:-1]))
+                imported |= {f"{source}.{alias.name}" for alias in node.names}
+        yield parts[1:], imported
+
+
+class LayoutTest(parameterized.TestCase):
+    def test_imports_point_one_way(self):
+        for path, imported in modules():
+            ours = {name.split(".")[1] for name in imported if name.startswith("jax_diffspec.")}
+            if path[0] == "sparse":
+                allowed = {"sparse", "_legacy", *jds.__all__}
+            else:
+                allowed = LAYERS[: LAYERS.index(path[0]) + 1]
+            self.assertContainsSubset(ours, allowed, path)
+
+    def test_jaxs_internals_stand_in_one_file(self):
+        inner = ("jax._src", "jax.extend", "jax.interpreters")
+        found = {
+            (path[-1], name.split(".")[1])
+            for path, imported in modules()
+            for name in imported
+            if name.startswith(inner)
+        }
+        self.assertEqual(found, {("kernel", "extend"), ("kernel", "interpreters")})
+
+    def test_dir_shows_public_names_only(self):
+        for module in (jds, jds.tree, jax_diffspec.sparse):
+            self.assertCountEqual(dir(module), module.__all__)
