@@ -16,6 +16,7 @@ plugins:
             filters: ["!^_"]
 nav:
   - Guide: index.md
+  - Declaring: declaring.md
   - Holding things fixed: choosing.md
   - Custom rules: rules.md
   - Tangent spaces: tangent-spaces.md

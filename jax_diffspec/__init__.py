@@ -1,6 +1,7 @@
 """Declare which buffers of a pytree carry tangents, and differentiate only those."""
 
 from . import _legacy, tree
+from ._classes.errors import DiffspecWarning
 from ._classes.no_tangent import NoTangent
 from ._classes.specs import Spec, TangentSpace
 from ._rules.checking import check_grads
@@ -11,9 +12,10 @@ from ._training.optimizer import wrap_optimizer
 from ._training.stopping import nondifferentiable, stop_constants, stop_gradient
 from ._training.updates import apply_updates, ravel, split, zero_tangent
 from .ad import grad, hessian, jacfwd, jacobian, jacrev, jvp, linearize, value_and_grad, vjp
-from .registry import register, register_tangent_space, spec_of
+from .registry import field, register, register_tangent_space, spec_of
 
 __all__ = [
+    "DiffspecWarning",
     "Explanation",
     "NoTangent",
     "Spec",
@@ -23,6 +25,7 @@ __all__ = [
     "custom_jvp",
     "custom_vjp",
     "explain",
+    "field",
     "freeze",
     "freeze_numpy",
     "grad",

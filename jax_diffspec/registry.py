@@ -1,50 +1,48 @@
-"""Declarations: `register`, `register_tangent_space` and `spec_of`."""
+"""Declarations: `register`, `register_tangent_space`, `field` and `spec_of`."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
-import itertools
-import threading
 from collections.abc import Callable
-from typing import Any, TypeVar, overload
+from typing import Any, Literal, TypeVar, overload
 
-import jax
-
-from ._classes import errors
-from ._classes.attributes import declared_fields, is_namedtuple, slot_names
-from ._classes.flatten import Flattener
-from ._classes.specs import Names, Spec, TangentSpace, as_names, refuse_two_roles, same_declaration
-from ._integrations import jax_sparse
+from ._classes.attributes import is_pytree_class
+from ._classes.roles import MARKER, Role
+from ._classes.specs import Names, Spec, TangentSpace, as_names
+from ._core import declarations
 
 T = TypeVar("T")
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Declaration:
-    """What is known of one class. A new registration makes a new one, so caches can key on it."""
+def field(role: Literal["tangent", "structure", "constant", "static"], **options: Any) -> Any:
+    """`dataclasses.field` with a role, for a dataclass, an `equinox.Module` or a `flax.struct`.
 
-    spec: Spec | TangentSpace
-    flattener: Flattener | None = None  # `None` if the class brought its own flatten
+    A class that is a pytree by itself needs no decorator to go with it.
 
+    Args:
+        role: `"tangent"`, `"structure"`, `"constant"` or `"static"`.
+        options: passed on to `dataclasses.field`.
 
-_registered: dict[type, Declaration] = {}
-_lock = threading.RLock()
+    Returns:
+        The field.
 
-
-def declaration_of(cls: type) -> Declaration | None:
-    return _registered.get(cls) or _builtin_declaration(cls)
-
-
-@functools.lru_cache(maxsize=1024)
-def _builtin_declaration(cls: type) -> Declaration | None:
-    spec = jax_sparse.builtin_spec(cls)
-    return Declaration(spec) if spec else None
-
-
-def declared_base(cls: type) -> type | None:
-    """The nearest base class that has a declaration."""
-    return next((base for base in cls.__mro__[1:-1] if declaration_of(base)), None)
+    Examples:
+        >>> @jds.register
+        ... @dataclasses.dataclass
+        ... class Scale:
+        ...     weight: float
+        ...     gain: float = jds.field("constant", default=2.0)
+        >>> print(jds.grad(lambda s: s.weight * s.gain)(Scale(1.0)).gain)
+        NoTangent
+    """
+    if role not in list(Role):
+        raise ValueError(
+            f"field got the role {role!r}. Give 'tangent', 'structure', 'constant' or 'static'."
+        )
+    metadata = {**(options.pop("metadata", None) or {}), MARKER: role}
+    if role == "static":
+        metadata |= {"static": True, "pytree_node": False}  # for JAX and Equinox, and for Flax
+    return dataclasses.field(metadata=metadata, **options)
 
 
 def spec_of(cls: type) -> Spec | TangentSpace | None:
@@ -63,16 +61,19 @@ def spec_of(cls: type) -> Spec | TangentSpace | None:
     """
     if not isinstance(cls, type):
         raise TypeError(f"spec_of takes a class, not a {type(cls).__name__}. Pass type(obj).")
-    declaration = declaration_of(cls)
-    return declaration.spec if declaration else None
+    declaration = declarations.declaration_of(cls)
+    if declaration is None or (declaration.inferred and not is_pytree_class(cls)):
+        return None
+    return declaration.spec
 
 
 @overload
 def register(
     cls: type[T],
     *,
-    tangent: Names | Callable[[Any], Names],
+    tangent: Names | Callable[[Any], Names] | None = None,
     structure: Names = (),
+    constant: Names = (),
     static: Names = (),
     coordinates: Callable[[Any], Any] | None = None,
     replace: bool = False,
@@ -81,8 +82,9 @@ def register(
 def register(
     cls: None = None,
     *,
-    tangent: Names | Callable[[Any], Names],
+    tangent: Names | Callable[[Any], Names] | None = None,
     structure: Names = (),
+    constant: Names = (),
     static: Names = (),
     coordinates: Callable[[Any], Any] | None = None,
     replace: bool = False,
@@ -90,21 +92,26 @@ def register(
 def register(
     cls: type | None = None,
     *,
-    tangent: Names | Callable[[Any], Names],
+    tangent: Names | Callable[[Any], Names] | None = None,
     structure: Names = (),
+    constant: Names = (),
     static: Names = (),
     coordinates: Callable[[Any], Any] | None = None,
     replace: bool = False,
 ) -> Any:
     """Declares which fields of a class carry tangents. A decorator, or a plain call.
 
-    A class that is not yet a pytree becomes one. A field that no option names is constant.
+    A class that is not yet a pytree becomes one. In the *open* form, with no `tangent=`, a field's
+    role comes from the first of: a keyword; `field`; a static marker of JAX, Equinox or Flax; the
+    nearest registered base; the rule outside a class, by which floats are tangent. In the *closed*
+    form, only the keywords count, and every other field is constant.
 
     Args:
         cls: the class.
         tangent: the fields that are differentiated, or a function from an instance to their
             names that reads only static data.
         structure: the fields that a derivative shares with its primal, such as sparse indices.
+        constant: the fields that have no derivative.
         static: the fields that live in the treedef.
         coordinates: for a sparse class, a function from an instance to the integer coordinates
             of its entries, `(*batch, entries, axes)`, negative for padding. A `custom_vjp` rule
@@ -115,7 +122,7 @@ def register(
         The class, or with no `cls` a decorator.
 
     Examples:
-        >>> @jds.register(tangent="weight")
+        >>> @jds.register(constant="gain")
         ... @dataclasses.dataclass
         ... class Scale:
         ...     weight: float
@@ -128,15 +135,16 @@ def register(
     def declare(cls: type) -> type:
         _require_class(cls)
         spec = Spec(
-            tangent if callable(tangent) else as_names(cls, "tangent", tangent),
+            tangent if tangent is None or callable(tangent) else as_names(cls, "tangent", tangent),
             as_names(cls, "structure", structure),
             as_names(cls, "static", static),
             coordinates,
+            as_names(cls, "constant", constant),
         )
         if coordinates is not None:
             _require_functions(cls, coordinates=coordinates)
-        known = () if callable(spec.tangent) else spec.tangent
-        return _declare(cls, spec, replace, tangent=known, structure=spec.structure)
+        declarations.declare(cls, spec, replace)
+        return cls
 
     return declare if cls is None else declare(cls)
 
@@ -207,7 +215,8 @@ def register_tangent_space(
         if local is not None:
             _require_functions(cls, local=local)
         space = TangentSpace(zero, retract, move, local, as_names(cls, "static", static))
-        return _declare(cls, space, replace)
+        declarations.declare(cls, space, replace)
+        return cls
 
     return declare if cls is None else declare(cls)
 
@@ -224,53 +233,3 @@ def _require_functions(cls: type, **options: Any) -> None:
     for option, value in options.items():
         if not callable(value):
             raise TypeError(f"{option}= of {cls.__name__} is {value!r}. Pass a function.")
-
-
-def _declare(cls: type, spec: Spec | TangentSpace, replace: bool, **roles: tuple[str, ...]) -> type:
-    _check_fields(cls, **roles, static=spec.static)
-    structure = roles.get("structure", ())
-    with _lock:
-        earlier = spec_of(cls)
-        changed = earlier is not None and not same_declaration(earlier, spec)
-        if changed and not replace:
-            if earlier is jax_sparse.builtin_spec(cls) and _adds_nothing(spec, earlier):
-                return cls
-            raise ValueError(
-                f"{cls.__name__} is already registered, as {earlier}. Pass replace=True to "
-                "overwrite that declaration."
-            )
-        flattener = _registered[cls].flattener if cls in _registered else None
-        if flattener:
-            flattener.declare(structure, spec.static)
-        elif earlier is None and not is_namedtuple(cls):
-            flattener = Flattener(cls, structure, spec.static)
-            flattener = flattener if flattener.register() else None
-        _registered[cls] = Declaration(spec, flattener)
-    if changed:
-        jax.clear_caches()  # roles are not in the treedef, so `jit` would keep using the old ones
-    return cls
-
-
-def _adds_nothing(spec: Spec | TangentSpace, builtin: Any) -> bool:
-    return isinstance(spec, Spec) and same_declaration(
-        Spec(spec.tangent, spec.structure), Spec(builtin.tangent, builtin.structure)
-    )
-
-
-def _check_fields(cls: type, **roles: tuple[str, ...]) -> None:
-    """Checks what the class alone can tell; the rest is checked on each instance."""
-    refuse_two_roles(cls, **roles)
-    if is_namedtuple(cls):
-        if roles["static"]:
-            raise errors.static_is_a_child(cls, roles["static"][0])
-    elif issubclass(cls, dict | list | tuple | set | str | int | float):
-        raise TypeError(
-            f"{cls.__name__} is a built-in container or scalar, whose contents are not fields. "
-            "Register a class that holds it in a field."
-        )
-    known = declared_fields(cls)
-    if known is None and not cls.__dictoffset__:
-        known = slot_names(cls)
-    for name in itertools.chain(*roles.values()):
-        if known is not None and name not in known:
-            raise errors.unknown_field(cls, name, known)

@@ -18,6 +18,14 @@ class Vector:
     size: int
 
 
+@jds.register
+@dataclasses.dataclass(kw_only=True)
+class Layer:
+    indices: jax.Array = jds.field("structure")
+    weights: jax.Array
+    size: int = jds.field("static", default=3)
+
+
 def loss(v: Vector, *, scale: float) -> jax.Array:
     return scale * v.data.sum()
 
@@ -35,7 +43,12 @@ def check(x: jax.Array, A: SparseMatrix) -> None:
     assert_type(jds.apply_updates(jds.freeze(v), jds.grad(loss)(v, scale=2.0)), Vector)
     assert_type(jds.ravel(v)[1](x), Vector)
     assert_type(solve(A.T, A @ x), jax.Array)
+    assert_type(Layer(weights=x, indices=x).size, int)
+    assert_type(jds.register(Layer, constant="weights"), type[Layer])
+    assert_type(jds.freeze({"w": x}, "**.w", lambda path, leaf: True), dict[str, jax.Array])
     # Each of these must be reported: an ignore that is not needed is an error.
     Vector(x)  # type: ignore[call-arg]
+    Layer(indices=x)  # type: ignore[call-arg]
+    jds.field("fixed")  # type: ignore[arg-type]
     jds.grad(loss)(v)  # type: ignore[call-arg]
     jds.hessian(loss)(x, scale=2.0)  # type: ignore[arg-type]

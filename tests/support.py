@@ -7,6 +7,7 @@ import pathlib
 import subprocess
 import sys
 import unittest
+import warnings
 from typing import Any, NamedTuple
 
 import attrs
@@ -126,6 +127,16 @@ class Pair:
     name: Any = "pair"
 
 
+@jds.register_tangent_space(
+    zero=lambda x: jnp.zeros_like(x.value),
+    retract=lambda x, t: Positive(x.value * jnp.exp(t)),
+    local=lambda x, y: jnp.log(y.value / x.value),
+)
+@dataclasses.dataclass(frozen=True)
+class Positive:
+    value: Any
+
+
 def sample(cls):
     return cls(w=jnp.array([1.0, -2.0]), index=jnp.array([1, 0]), c=jnp.array([3.0, 5.0]))
 
@@ -184,6 +195,16 @@ def lenient():
     """For solvers of other libraries, which fail JAX's strict checks on plain arrays too."""
     with jax.check_tracer_leaks(False), jax.numpy_rank_promotion("allow"):
         yield
+
+
+@contextlib.contextmanager
+def orbax():
+    with lenient(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Orbax's own
+        import orbax.checkpoint as ocp
+
+        with ocp.StandardCheckpointer() as checkpointer:
+            yield checkpointer
 
 
 def around_shard_map():

@@ -11,8 +11,8 @@ import jax_diffspec.sparse
 LAYERS = [
     "_classes",
     "_integrations",
-    "registry",
     "_core",
+    "registry",
     "_training",
     "tree",
     "ad",

@@ -1,6 +1,7 @@
 import concurrent.futures
 import contextlib
 import copy
+import copyreg
 import dataclasses
 import functools
 import inspect
@@ -146,7 +147,7 @@ class KindsTest(parameterized.TestCase):
 
 
 class DeclarationTest(parameterized.TestCase):
-    def test_spec_of_matches_exactly(self):
+    def test_a_closed_declaration_is_not_inherited(self):
         self.assertEqual(jds.spec_of(Frozen), jds.Spec(("w",), ("index",)))
         self.assertIsNone(jds.spec_of(type("Sub", (Frozen,), {})))
         self.assertIsNone(jds.spec_of(dict))
@@ -172,6 +173,75 @@ class DeclarationTest(parameterized.TestCase):
         self.assertEqual(gradient(cls(2.0, 3.0)), cls(jds.NoTangent, 2.0))
         jds.register(cls, tangent="b", static="a", replace=True)
         self.assertEqual(gradient(cls(2.0, 3.0)), cls(2.0, 2.0))
+
+    def test_the_latest_function_holds_however_alike(self):
+        cls = jds.register(new_class(), tangent=lambda x, *, k="a": k)
+        gradient = jax.jit(jds.grad(lambda x: x.a * x.b))
+        self.assertEqual(gradient(cls(2.0, 3.0)), cls(3.0, jds.NoTangent))
+        jds.register(cls, tangent=lambda x, *, k="b": k)
+        self.assertEqual(gradient(cls(2.0, 3.0)), cls(jds.NoTangent, 2.0))
+
+    @parameterized.parameters(True, False)
+    def test_ones_own_reducer_stays(self, first):
+        cls = new_class()
+        steps = [
+            lambda: copyreg.pickle(cls, lambda x: (cls, (x.a, -x.b))),
+            lambda: jds.register(cls, tangent=("a", "b")),
+        ]
+        for step in steps if first else steps[::-1]:
+            step()
+        clone = copy.copy(jds.freeze(cls(1.0, 2.0), "a"))
+        self.assertEqual(jds.split(clone)[0], {"b": -2.0})
+        self.assertEqual(copy.copy(cls(1.0, 2.0)).b, -2.0)
+
+    def test_dataclass_above_register_keeps_marks(self):
+        @dataclasses.dataclass
+        @jds.register(tangent=("b", "a"))
+        class Late:
+            b: float
+            a: float
+
+        replaced = dataclasses.replace(jds.freeze(Late(1.0, 2.0), "b"), a=3.0)
+        self.assertEqual(jds.split(replaced)[0], {"a": 3.0})
+        self.assertEqual(paths(replaced), [".a", ".b"])
+
+    def test_a_cached_property_that_was_assigned(self):
+        @jds.register(tangent="w")
+        class Scaled:
+            def __init__(self, w, scale=None):
+                self.w = w
+                if scale:
+                    self.scale = scale
+
+            @functools.cached_property
+            def scale(self):
+                return self.w
+
+        f = jds.value_and_grad(lambda x: x.w * x.scale)
+        assigned, computed = Scaled(2.0, 5.0), Scaled(2.0)
+        self.assertEqual(computed.scale, 2.0)
+        for x, expected in [(assigned, (10, 5)), (computed, (4, 4)), (assigned, (10, 5))]:
+            for clone in (x, copy.deepcopy(x), jax.jit(lambda x: x)(x)):
+                self.assertEqual((f(clone)[0], f(clone)[1].w), expected)
+        del assigned.scale
+        self.assertEqual(f(assigned)[0], 4)
+
+    def test_slots_under_a_base_with_none(self):
+        base = jds.register(type("Base", (), {"__slots__": ()}), tangent=())
+        cls = jds.register(type("Sub", (base,), {"__slots__": ("a", "b")}), tangent=("a", "b"))
+        x = cls()
+        x.a, x.b = 2.0, 3.0
+        g = jax.jit(jds.grad(lambda x: x.a * x.b))(jds.freeze(x, "b"))
+        self.assertEqual((g.a, g.b), (3.0, jds.NoTangent))
+
+    @parameterized.parameters(jds.explain, jax.jit(jds.grad(lambda x: x.b["w"])))
+    def test_a_constant_that_aliases_a_tangent_subtree(self, use):
+        cls, layer = jds.register(new_class(), tangent="a"), {"w": 3.0}
+        with self.assertWarnsRegex(jds.DiffspecWarning, "'b'.*same dict.*'a.0'.*property"):
+            use(cls([layer], layer))
+        use(cls([layer], dict(layer)))
+        literal = (1.0, 2.0)
+        jds.explain([cls(literal, literal), jds.freeze(Pair(layer, layer), "b")])
 
     def test_from_several_threads(self):
         cls, barrier = new_class(), threading.Barrier(4)

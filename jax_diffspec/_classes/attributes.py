@@ -1,11 +1,15 @@
 """Reading and writing the attributes of an instance without running its class's code."""
 
+import collections
+import contextlib
 import dataclasses
 import functools
 import inspect
 from collections.abc import Iterable
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any, TypeVar
+
+import jax
 
 T = TypeVar("T")
 
@@ -29,9 +33,16 @@ def declared_fields(cls: type) -> tuple[str, ...] | None:
     return tuple(field.name for field in fields if not _is_computed(cls, field.name))
 
 
+def known_fields(cls: type) -> tuple[str, ...] | None:
+    """The declared fields, or the slots of a class that has nothing else; otherwise `None`."""
+    fields = declared_fields(cls)
+    return slot_names(cls) if fields is None and not cls.__dictoffset__ else fields
+
+
 def _is_computed(cls: type, name: str) -> bool:
     member = inspect.getattr_static(cls, name, None)
-    return inspect.isdatadescriptor(member) and name not in slot_names(cls)
+    is_storage = name in slot_names(cls) or isinstance(member, functools.cached_property)
+    return inspect.isdatadescriptor(member) and not is_storage
 
 
 @functools.lru_cache(maxsize=1024)
@@ -42,14 +53,10 @@ def slot_names(cls: type) -> tuple[str, ...]:
 
 
 def stored(obj: Any) -> dict[str, Any]:
-    """Every attribute that the instance holds, less dunders and what `cached_property` left."""
+    """Every attribute that the instance holds, less dunders."""
     cls: type = type(obj)
     found = {name: getattr(obj, name) for name in slot_names(cls) if hasattr(obj, name)}
-    for name, value in getattr(obj, "__dict__", {}).items():
-        cached = isinstance(getattr(cls, name, None), functools.cached_property)
-        if not cached and not name.startswith("__"):
-            found[name] = value
-    return found
+    return found | {x: y for x, y in getattr(obj, "__dict__", {}).items() if not x.startswith("__")}
 
 
 def assemble(cls: type[T], attributes: Iterable[tuple[str, Any]]) -> T:
@@ -58,3 +65,34 @@ def assemble(cls: type[T], attributes: Iterable[tuple[str, Any]]) -> T:
     for name, value in attributes:
         object.__setattr__(obj, name, value)
     return obj
+
+
+def recast(obj: Any, cls: type) -> Any:
+    """A shallow copy as an instance of `cls`, a subclass or a base with the same storage."""
+    if isinstance(obj, tuple):
+        new: Any = tuple.__new__(cls, obj)
+    elif isinstance(obj, dict):
+        builtin: Any = collections.OrderedDict if isinstance(obj, collections.OrderedDict) else dict
+        new = builtin.__new__(cls)
+        builtin.update(new, obj)
+    elif isinstance(obj, list):
+        new = list.__new__(cls)
+        list.extend(new, obj)
+    else:
+        new = object.__new__(cls)
+    for name in slot_names(cls):
+        with contextlib.suppress(AttributeError):  # an empty slot
+            object.__setattr__(new, name, object.__getattribute__(obj, name))
+    if cls.__dictoffset__:
+        vars(new).update(vars(obj))
+    return new
+
+
+def is_pytree_class(cls: type) -> bool:
+    if is_namedtuple(cls):
+        return True
+    try:
+        blank: Any = object.__new__(cls)
+    except TypeError:  # abstract or built in, so that no field of ours is stored in it
+        return False
+    return not jax.tree_util.all_leaves([blank])

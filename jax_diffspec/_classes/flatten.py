@@ -7,11 +7,14 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from . import errors, marks
-from .attributes import assemble, declared_fields, slot_names, stored
+from .attributes import assemble, declared_fields, slot_names
+from .cached import stored_without_caches, watch_assignments
 from .no_tangent import Guard
+from .roles import FieldRoles, Role
 
 
 class Layout(NamedTuple):
@@ -29,7 +32,6 @@ _Getter = Callable[[Any], tuple[Any, ...]]
 # How to flatten an instance with the same attributes as an earlier one: the keys of its
 # `__dict__`, its layout, and getters of its children and its static values.
 _Shortcut = tuple[frozenset[str], Layout, _Getter, _Getter]
-_NO_SHORTCUT: _Shortcut = frozenset(), Layout((), (), ("matches nothing",)), tuple, tuple
 
 
 class Flattener:
@@ -38,41 +40,42 @@ class Flattener:
     Leaf order is a stored format: declared fields in their order, then other attributes by name.
     """
 
-    def __init__(self, cls: type, structure: Sequence[str], static: Sequence[str]) -> None:
+    def __init__(self, cls: type, roles: FieldRoles) -> None:
+        """Registers the class with JAX."""
         self.cls = cls
         self.fields = declared_fields(cls) or ()
         self.slots, self.has_dict = slot_names(cls), bool(cls.__dictoffset__)
-        self.declare(structure, static)
+        self.declare(roles)
+        jax.tree_util.register_pytree_with_keys(
+            cls, self.flatten_with_keys, self.unflatten, self.flatten
+        )
+        marks.make_room(cls)
+        if "__dataclass_fields__" in vars(cls):  # otherwise `@dataclass` may be still to come
+            marks.keep_in_copies(cls)
+        self.has_descriptors = watch_assignments(cls) or bool(self.slots)
 
-    def declare(self, structure: Sequence[str], static: Sequence[str]) -> None:
-        self.structure, self.static = frozenset(structure), frozenset(static)
-        self.shortcut = _NO_SHORTCUT
-
-    def register(self) -> bool:
-        """Registers the class with JAX; false if it has a flatten already."""
-        try:
-            jax.tree_util.register_pytree_with_keys(
-                self.cls, self.flatten_with_keys, self.unflatten, self.flatten
-            )
-        except ValueError:
-            return False
-        marks.install(self.cls)
-        return True
+    def declare(self, roles: FieldRoles) -> None:
+        self.roles, self.seen_by_jax = roles, False
+        self.structure = frozenset(roles.names(Role.STRUCTURE))
+        self.static = frozenset(roles.names(Role.STATIC))
+        self.shortcuts: dict[tuple[str, ...] | None, _Shortcut] = {}  # by the frozen names
 
     def flatten(self, obj: Any, guards: bool = True) -> tuple[Sequence[Any], Aux]:
         # `jit` flattens its arguments on every call, hence the shortcut.
         marked = obj.__jds_marks__
-        keys, layout, get_children, get_static = self.shortcut
-        frozen = marked.frozen if marked else ()
-        alike = layout.frozen == frozen and (not self.has_dict or obj.__dict__.keys() == keys)
-        if alike:
-            try:
-                children, static = get_children(obj), get_static(obj)
-                hash(static)
-            except (AttributeError, TypeError):  # an empty slot, or perhaps an array in `static`
-                alike = False
+        frozen = marked.frozen if marked else None
+        try:
+            keys, layout, get_children, get_static = self.shortcuts[frozen]
+            alike = not self.has_dict or obj.__dict__.keys() == keys
+            children, static = get_children(obj), get_static(obj)
+            hash(static)
+        except (KeyError, AttributeError, TypeError):  # the last: perhaps an array in `static`
+            alike = False
         if not alike:
             children, (layout, static) = self._inspect(obj, frozen)
+            if guards and not self.seen_by_jax:
+                self.seen_by_jax = True
+                self._warn_of_aliases(obj, dict(zip(layout.children, children, strict=True)))
         if marked and guards and marked.guarded:
             children = tuple(
                 _guard(child, marked.guarded[name]) if name in marked.guarded else child
@@ -85,8 +88,9 @@ class Flattener:
         keys = map(jax.tree_util.GetAttrKey, aux[0].children)
         return list(zip(keys, children, strict=True)), aux
 
-    def _inspect(self, obj: Any, frozen: tuple[str, ...]) -> tuple[tuple[Any, ...], Aux]:
-        held = stored(obj)
+    def _inspect(self, obj: Any, frozen: tuple[str, ...] | None) -> tuple[tuple[Any, ...], Aux]:
+        marks.keep_in_copies(self.cls)
+        held = stored_without_caches(obj)
         names = [name for name in self.fields if hasattr(obj, name)]
         names += sorted(held.keys() - names)
         if unknown := (self.structure | self.static).difference(names):
@@ -96,12 +100,28 @@ class Flattener:
         for name in static:
             if holds_array(getattr(obj, name)):
                 raise errors.array_in_static(self.cls, f"the static field {name!r}")
-        layout = Layout(children, static, frozen)
+        layout = Layout(children, static, frozen or ())
         get_children, get_static = _getter(children), _getter(static)
         if held.keys() >= set(self.slots):
             keys = frozenset(vars(obj) if self.has_dict else ())
-            self.shortcut = keys, layout, get_children, get_static
+            self.shortcuts[frozen] = keys, layout, get_children, get_static
         return get_children(obj), (layout, get_static(obj))
+
+    def _warn_of_aliases(self, obj: Any, fields: dict[str, Any]) -> None:
+        """`jit` parts an alias before any transform sees it. Every flatten would be too often."""
+        reasons = {name: self.roles.of(name, self.roles.chosen(obj)) for name in fields}
+        roles = {name: reason.role if reason else Role.TANGENT for name, reason in reasons.items()}
+        constants = {id(x): name for name, x in fields.items() if roles[name] is Role.CONSTANT}
+        tangents = {name: x for name, x in fields.items() if roles[name] is Role.TANGENT}
+        if jax.tree_util.all_leaves([fields[name] for name in constants.values()]):
+            return
+        for path, node in jax.tree_util.tree_leaves_with_path(
+            tangents, is_leaf=lambda x: id(x) in constants
+        ):
+            if id(node) in constants and is_alias(node):
+                where = jax.tree_util.keystr(path, simple=True, separator=".")
+                name = f"the field {constants[id(node)]!r} of {self.cls.__name__}"
+                errors.warn_of_alias(name, where, type(node))
 
     def unflatten(self, aux: Aux, children: Iterable[Any]) -> Any:
         guarded = {}
@@ -119,7 +139,7 @@ class Flattener:
     ) -> Any:
         attributes = zip(layout.children + layout.static, (*children, *static))  # noqa: B905 (slow)
         obj: Any
-        if self.slots:
+        if self.has_descriptors:
             obj = assemble(self.cls, attributes)
         else:
             obj = object.__new__(self.cls)
@@ -127,6 +147,17 @@ class Flattener:
         if marked:
             object.__setattr__(obj, marks.MARKS, marked)
         return obj
+
+
+def is_alias(node: Any) -> bool:
+    """Whether a value that stands in two places was put there as one object with floats in it."""
+    if jax.tree_util.all_leaves([node]):
+        return False
+    scalars = () if type(node) is tuple else (float, complex)  # Python shares equal literals
+    return any(
+        isinstance(leaf, scalars) or jnp.issubdtype(getattr(leaf, "dtype", bool), jnp.inexact)
+        for leaf in jax.tree.leaves(node)
+    )
 
 
 def holds_array(static: Any) -> bool:

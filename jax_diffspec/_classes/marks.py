@@ -11,14 +11,18 @@ import copy
 import copyreg
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from .attributes import SlotProperty, slot_names
+from .attributes import SlotProperty, recast, slot_names
 
 T = TypeVar("T")
 
 MARKS = "__jds_marks__"
+# A class with its own flatten keeps its frozen names in a subclass, under this attribute.
+FROZEN_NAMES = "__jds_frozen__"
+# It starts a name that `freeze` marked on behalf of an enclosing instance, which can undo it.
+FROM_ABOVE = "."
 
 # The guarded fields. For one that JAX rebuilt: its plain value, and the form in which it came.
 Guarded = Mapping[str, tuple[Any, Any] | None]
@@ -36,6 +40,11 @@ def marks_of(obj: Any) -> Marks:
     return getattr(obj, MARKS) or NO_MARKS
 
 
+def original_type(cls: type) -> type:
+    """The class itself, or the one whose frozen subclass it is."""
+    return cls.__mro__[1] if FROZEN_NAMES in vars(cls) else cls
+
+
 def new_marks(frozen: Iterable[str], guarded: Iterable[str]) -> Marks | None:
     return Marks(tuple(sorted(frozen)), dict.fromkeys(guarded)) if frozen or guarded else None
 
@@ -43,34 +52,41 @@ def new_marks(frozen: Iterable[str], guarded: Iterable[str]) -> Marks | None:
 def mark(obj: T, frozen: Iterable[str], guarded: Iterable[str]) -> T:
     """Sets the marks of a new instance. Pickles name this function: it must not move."""
     if marks := new_marks(frozen, guarded):
+        keep_in_copies(type(obj))
         object.__setattr__(obj, MARKS, marks)
     return obj
 
 
-def install(cls: type) -> None:
-    """Gives the instances of a class a place for marks, and makes copies keep them."""
-    if not hasattr(cls, MARKS):
-        if not cls.__dictoffset__ and slot_names(cls):
-            _share_slot(cls, slot_names(cls)[0])
-        else:
-            setattr(cls, MARKS, None)
-    copyreg.pickle(cls, _reduce)
-    if dataclasses.is_dataclass(cls):
+def make_room(cls: type) -> None:
+    """Gives the instances of a class a place for marks."""
+    if isinstance(getattr(cls, MARKS, None), property):
+        return  # a base shares a slot already
+    if not cls.__dictoffset__ and slot_names(cls):
+        _share_slot(cls, slot_names(cls)[0])
+    else:
+        setattr(cls, MARKS, None)
+
+
+def keep_in_copies(cls: type) -> None:
+    """Makes `copy`, `pickle` and `dataclasses.replace` keep marks.
+
+    It is called again before marks are set, since `@dataclass` or the user's own reducer may have
+    come after `register`.
+    """
+    reducer = copyreg.dispatch_table.get(cls)
+    if getattr(reducer, "func", None) is not _reduce:
+        copyreg.pickle(cls, functools.partial(_reduce, own_reducer=reducer))
+    if dataclasses.is_dataclass(cls) and not _passes_through_replace(cls):
         _pass_through_replace(cls)
 
 
-def _reduce(obj: Any) -> Any:
+def _reduce(obj: Any, own_reducer: Callable[[Any], Any] | None = None) -> Any:
     """Stores a marked instance as an unmarked one, in its class's own way, and its marks."""
     marks = marks_of(obj)
     if marks is NO_MARKS:
-        return obj.__reduce_ex__(4)
-    cls: type = type(obj)
-    bare: Any = object.__new__(cls)
-    for name in slot_names(cls):
-        if hasattr(obj, name):
-            object.__setattr__(bare, name, getattr(obj, name))
-    if hasattr(obj, "__dict__"):
-        vars(bare).update(item for item in vars(obj).items() if item[0] != MARKS)
+        return own_reducer(obj) if own_reducer else obj.__reduce_ex__(4)
+    bare = recast(obj, type(obj))
+    getattr(bare, "__dict__", {}).pop(MARKS, None)
     return mark, (copy.copy(bare), marks.frozen, tuple(marks.guarded))
 
 
@@ -120,6 +136,10 @@ class _FieldsWithMarks:
         if obj is None or marks_of(obj) is NO_MARKS:
             return self.fields
         return self.fields | _MarksField.__dataclass_fields__
+
+
+def _passes_through_replace(cls: type) -> bool:
+    return isinstance(vars(cls).get("__dataclass_fields__"), _FieldsWithMarks)
 
 
 def _pass_through_replace(cls: Any) -> None:

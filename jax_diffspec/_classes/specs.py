@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable
+from types import CodeType
 from typing import Any
 
 Names = str | Iterable[str]
@@ -13,15 +14,18 @@ Names = str | Iterable[str]
 class Spec:
     """A class's declaration, as `spec_of` gives it. Its attributes are the options of `register`.
 
+    In the open form, `tangent` is `None`, and the others include what fields and bases declare.
+
     Examples:
         >>> jds.spec_of(SparseMatrix).structure
         ('indices',)
     """
 
-    tangent: tuple[str, ...] | Callable[[Any], Names]
+    tangent: tuple[str, ...] | Callable[[Any], Names] | None
     structure: tuple[str, ...] = ()
     static: tuple[str, ...] = ()
     coordinates: Callable[[Any], Any] | None = None
+    constant: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,38 +67,19 @@ def refuse_two_roles(cls: type, **roles: tuple[str, ...]) -> None:
                 )
 
 
-def tangent_names(spec: Spec | TangentSpace, obj: Any) -> tuple[str, ...]:
-    """The tangent fields of this instance, frozen ones included."""
-    if not isinstance(spec, Spec):
-        return ()
-    if not callable(spec.tangent):
-        return spec.tangent
-    names = as_names(type(obj), "tangent", spec.tangent(obj))
-    refuse_two_roles(type(obj), tangent=names, structure=spec.structure, static=spec.static)
-    return names
+def reads_alike(a: Spec | TangentSpace, b: Spec | TangentSpace) -> bool:
+    """Whether `b` looks like `a` run again, as in a notebook, so that it needs no `replace=True`.
+
+    No result depends on this guess: a declaration that is accepted always takes the place of `a`.
+    """
+    names = [field.name for field in dataclasses.fields(a)]
+    return type(a) is type(b) and all(_look(getattr(a, x)) == _look(getattr(b, x)) for x in names)
 
 
-def same_declaration(a: Spec | TangentSpace, b: Spec | TangentSpace) -> bool:
-    return type(a) is type(b) and all(map(_same_option, vars(a).values(), vars(b).values()))
-
-
-def _same_option(a: Any, b: Any) -> bool:
-    if isinstance(a, tuple) and isinstance(b, tuple):
-        return set(a) == set(b)
-    if hasattr(a, "__code__") and hasattr(b, "__code__"):
-        # Re-running a notebook cell makes a new function from the same text.
-        (code_a, held_a), (code_b, held_b) = _recipe(a), _recipe(b)
-        return code_a == code_b and [*map(id, held_a)] == [*map(id, held_b)]
-    return bool(a == b)
-
-
-def _recipe(function: Any) -> tuple[Any, list[Any]]:
-    held = [cell.cell_contents for cell in function.__closure__ or ()]
-    held += [*(function.__defaults__ or ()), getattr(function, "__self__", None)]
-    return _code_text(function.__code__), held
-
-
-def _code_text(code: Any) -> Any:
-    if not hasattr(code, "co_code"):
-        return code
-    return code.co_code, code.co_names, tuple(map(_code_text, code.co_consts))
+def _look(option: Any) -> Any:
+    if isinstance(option, tuple):
+        return set(option)
+    code = getattr(option, "__code__", option)
+    if isinstance(code, CodeType):
+        return code.co_code, code.co_names, [_look(value) for value in code.co_consts]
+    return option

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from .._classes.roles import Role
 from .chart_changes import output_buffers
-from .forms import Role, Shape
+from .forms import Shape
 from .leaves import Kind, shape_and_dtype, shape_of
 from .parts import Parts, carried, carry, take_apart
 from .selection import narrow

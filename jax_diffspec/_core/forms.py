@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,19 +9,16 @@ from typing import Any
 import jax
 
 from .._classes import errors, marks
-from .._classes.attributes import assemble, stored
+from .._classes.attributes import assemble, recast, stored
 from .._classes.flatten import Layout
-from .._classes.specs import Spec, tangent_names
-from ..registry import Declaration
+from .._classes.roles import Reason, Role
+from .._classes.specs import TangentSpace
+from .declarations import Declaration
 
 Shape = tuple[int, ...]
 Names = tuple[str, ...]
 
-
-class Role(enum.StrEnum):
-    TANGENT = "tangent"
-    STRUCTURE = "structure"
-    CONSTANT = "constant"
+_FROZEN = Reason(Role.CONSTANT, "frozen")
 
 
 class Form:
@@ -33,21 +29,28 @@ class Form:
     """
 
     def __init__(self, cls: type, names: Names, declaration: Declaration | None = None) -> None:
-        self.cls, self.names = cls, names
+        self.cls, self.names, self.declaration = cls, names, declaration
         self.spec = declaration.spec if declaration else None
-        # Each child's role and the reason for it, where the class declares those.
-        self.roles: list[tuple[Role, str]] | None = None
+        self.space = self.spec if isinstance(self.spec, TangentSpace) else None
+        self.frozen: Names = ()
+        # The role of each child, where the class or a mark gives it one.
+        self.reasons: list[Reason | None] = [None] * len(names)
         self.is_tangent = [True] * len(names)
 
-    def declare(self, tangent: Names, frozen: Names = ()) -> None:
-        if not isinstance(self.spec, Spec):
-            return
-        declared = f"declared by {self.cls.__name__}"
-        roles = dict.fromkeys(self.spec.structure, (Role.STRUCTURE, declared))
-        roles |= dict.fromkeys(tangent, (Role.TANGENT, declared))
-        roles |= {name: (Role.CONSTANT, "frozen") for name in tangent if name in frozen}
-        self.roles = [roles.get(name, (Role.CONSTANT, f"not {declared}")) for name in self.names]
-        self.is_tangent = [role is Role.TANGENT for role, _ in self.roles]
+    def declare(self, chosen: Names) -> None:
+        if self.declaration and not self.space:
+            self._set_reasons([self.declaration.roles.of(name, chosen) for name in self.names])
+
+    def freeze(self, frozen: Names, ignore_marks: bool) -> None:
+        self.frozen = frozen
+        if frozen and not ignore_marks:
+            self.space = None
+            children = zip(self.names, self.reasons, self.is_tangent, strict=True)
+            self._set_reasons([_FROZEN if free and x in frozen else y for x, y, free in children])
+
+    def _set_reasons(self, reasons: list[Reason | None]) -> None:
+        self.reasons = reasons
+        self.is_tangent = [reason is None or reason.role is Role.TANGENT for reason in reasons]
 
     def build(self, static: Any, children: Sequence[Any]) -> Any:
         return static.unflatten(children)
@@ -58,8 +61,15 @@ class Form:
         """`lead` is the axes that a Jacobian block has in front; `guard` asks for guards."""
         return self.build(static, children)
 
+    def match(self, static: Any, other: Any) -> Sequence[Any] | None:
+        """The children of another node, frozen or not; `None` if it is not like this one."""
+        if type(other) is not self.cls:
+            if marks.original_type(type(other)) is not self.cls:
+                return None
+            other = recast(other, self.cls)
+        return self.children_of(static, other)
+
     def children_of(self, static: Any, other: Any) -> Sequence[Any] | None:
-        """The children of another node of this type, or `None` if it does not match."""
         _, children, treedef = one_level(other)
         return children if treedef == static else None
 
@@ -72,7 +82,7 @@ class Form:
 
     @property
     def static_names(self) -> Names:
-        return self.spec.static if self.spec else ()
+        return tuple(x for x in self.spec.static if x not in self.names) if self.spec else ()
 
 
 Opened = tuple[Form, Any, Sequence[Any]]  # a node's form, static data and children
@@ -113,16 +123,22 @@ class FieldsForm(Form):
         declaration: Declaration,
         layout: Layout,
         guarded: Names,
-        tangent: Names,
+        chosen: Names,
         ignore_marks: bool,
     ) -> None:
         assert declaration.flattener is not None
         self.flattener, self.layout = declaration.flattener, layout
         super().__init__(self.flattener.cls, layout.children, declaration)
-        unknown = [name for name in tangent if name not in self.names]
+        named = (
+            *chosen,
+            *declaration.roles.names(Role.TANGENT),
+            *getattr(self.spec, "constant", ()),
+        )
+        unknown = [name for name in named if name not in self.names]
         if unknown:
             raise errors.unknown_field(self.cls, unknown[0], self.names)
-        self.declare(tangent, () if ignore_marks else layout.frozen)
+        self.declare(chosen)
+        self.freeze(tuple(x.removeprefix(marks.FROM_ABOVE) for x in layout.frozen), ignore_marks)
         self.marks = marks.new_marks(layout.frozen, guarded)
         self.derivative_marks = [
             marks.new_marks(layout.frozen, names) for names in ((), self.flattener.structure)
@@ -153,11 +169,42 @@ def open_fields(node: Any, declaration: Declaration, ignore_marks: bool) -> Open
     assert declaration.flattener is not None
     children, (layout, static) = declaration.flattener.flatten(node, guards=False)
     guarded = tuple(marked.guarded) if (marked := node.__jds_marks__) else ()
-    tangent = tangent_names(declaration.spec, node)
-    return _fields_form(declaration, layout, guarded, tangent, ignore_marks), static, children
+    chosen = declaration.roles.chosen(node) if declaration.roles.choosers else ()
+    return _fields_form(declaration, layout, guarded, chosen, ignore_marks), static, children
 
 
 _fields_form = cached(FieldsForm)
+
+
+class FrozenForm(Form):
+    """An instance of a frozen subclass. It is opened and rebuilt as its original type is."""
+
+    def __init__(self, original: Form, subclass: type, ignore_marks: bool) -> None:
+        super().__init__(original.cls, original.names, original.declaration)
+        self.original, self.subclass = original, subclass
+        self._set_reasons(original.reasons)
+        self.freeze(getattr(subclass, marks.FROZEN_NAMES), ignore_marks)
+
+    def build(self, static: Any, children: Sequence[Any]) -> Any:
+        return recast(self.original.build(static, children), self.subclass)
+
+    def build_derivative(
+        self, static: Any, children: Sequence[Any], lead: Shape, guard: bool
+    ) -> Any:
+        return recast(self.original.build_derivative(static, children, lead, guard), self.subclass)
+
+    def children_of(self, static: Any, other: Any) -> Sequence[Any] | None:
+        return self.original.children_of(static, other)
+
+    def describe(self, static: Any) -> str:
+        return self.original.describe(static)
+
+
+frozen_form = cached(FrozenForm)
+
+
+def unmarked(form: Form) -> Form:
+    return form.original if isinstance(form, FrozenForm) else form
 
 
 class ObjectForm(Form):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from .._classes import errors
 from .._classes.no_tangent import NoTangent
-from .forms import Role
+from .._classes.roles import Role
 from .leaves import dtype_of, is_array, is_complex, is_placeholder, same_values, shape_of
 from .parts import Parts
 from .plan import Branch, Chart, Leaf, Node
@@ -40,10 +40,7 @@ def align(
         if value is None and (none_is_zero or not plan.positions(under=node)):
             continue
         if isinstance(node, Branch):
-            static = parts.statics[node.number]
-            children = (
-                node.form.children_of(static, value) if type(value) is node.form.cls else None
-            )
+            children = node.form.match(parts.statics[node.number], value)
             if children is not None:
                 pending.extend(zip(node.children, children, strict=True))
             elif strict:

@@ -16,7 +16,7 @@ import numpy as np
 
 from .._classes.attributes import stored
 from .._classes.no_tangent import NoTangent
-from ..registry import declared_base
+from .declarations import declared_base
 
 _REF: Any = getattr(jax, "Ref", None) or vars(jax.experimental)["MutableArray"]
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
@@ -149,7 +149,7 @@ def subclass_refusal(cls: type) -> str | None:
         return None
     return (
         f"is a {cls.__name__}, an unregistered subclass of the registered class {base.__name__}. "
-        f"Declarations are not inherited: call jax_diffspec.register on {cls.__name__} too."
+        f"Call jax_diffspec.register on {cls.__name__} too: with no options, it inherits the roles."
     )
 
 
@@ -180,6 +180,6 @@ def refusal(leaf: Any) -> str | None:
         what = "dataclass" if dataclasses.is_dataclass(leaf) else "class"
         return (
             f"holds an instance of the {what} {name}, which is not a pytree, so its fields would "
-            f"get no derivative. Declare them with jax_diffspec.register({name}, tangent=...)."
+            f"get no derivative. Declare it with jax_diffspec.register({name})."
         )
     return None

@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._classes.roles import Role
 from .call import JAX_TYPES, OUTPUT, Call, Mode, Shown, take_arguments_apart
-from .forms import Role
 from .given import read_derivative
 from .leaves import dtype_of, is_array, same_values, shape_of
 from .parts import Parts, carried, carry, take_apart

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 from .._classes import errors
 from .._classes.attributes import assemble, stored
+from .._classes.cached import stored_without_caches
 from .._classes.flatten import holds_array
-from .._classes.specs import Spec, tangent_names
+from .._classes.roles import Role
 from .._integrations import jax_sparse
-from ..registry import Declaration
+from .declarations import Declaration
 from .forms import Form, Names, Opened, Shape, one_level
 
 _MAX_FORMS = 4096
@@ -25,18 +26,23 @@ class _Static(NamedTuple):
 class OwnForm(Form):
     """Rebuilds with the class's unflatten, then undoes what its constructor did to a child."""
 
-    def __init__(self, node: Any, declaration: Declaration, tangent: Names) -> None:
-        cls, spec = type(node), declaration.spec
-        buffers = tangent + (spec.structure if isinstance(spec, Spec) else ())
-        names, storage = _find_fields(node, buffers)
+    def __init__(self, node: Any, declaration: Declaration, chosen: Names) -> None:
+        cls, roles = type(node), declaration.roles
+        buffers = chosen + roles.names(Role.TANGENT) + roles.names(Role.STRUCTURE)
+        constants = roles.names(Role.CONSTANT)
+        names, storage = _find_fields(node, buffers + constants)
         super().__init__(cls, names, declaration)
-        self.declare(tangent)
+        self.declare(chosen)
         self.storage = storage  # the attribute that holds each child, where one does
         self.absent = [name for name in buffers if name not in names]
-        for name in (*buffers, *spec.static):
+        # An unnamed child is tangent in the open form, so one that is meant to be constant must
+        # not go unrecognised.
+        self.absent += [x for x in constants if x not in names and holds_array(getattr(node, x, 0))]
+        for name in (*chosen, *roles.named):
             if name not in names and not hasattr(node, name):
                 raise errors.unknown_field(cls, name, stored(node) or names)
-            if name in spec.static and name in names:
+        for name in roles.names(Role.STATIC):
+            if name in names and not roles.named[name].inherited:
                 raise errors.static_is_a_child(cls, name)
 
     def static_of(self, node: Any, treedef: Any) -> _Static:
@@ -47,7 +53,9 @@ class OwnForm(Form):
                     "flatten does not give that field as a child. Make it one, or drop it from "
                     "the declaration."
                 )
-        others = (item for item in stored(node).items() if item[0] not in self.storage)
+        others = (
+            item for item in stored_without_caches(node).items() if item[0] not in self.storage
+        )
         return _Static(treedef, {name: value for name, value in others if not holds_array(value)})
 
     def build(self, static: Any, children: Sequence[Any]) -> Any:
@@ -106,17 +114,17 @@ _forms: collections.OrderedDict[Any, OwnForm] = collections.OrderedDict()
 
 def open_own(node: Any, declaration: Declaration) -> Opened:
     names, children, treedef = one_level(node)
-    tangent = tangent_names(declaration.spec, node)
+    chosen = declaration.roles.chosen(node)
     # As text, the treedef keeps no static value alive, and its hash tells those values apart.
     unnamed = names[:1] == ("0",)
     empty = tuple([child is None for child in children])  # such a child cannot be told by its value
-    key = declaration, names, tangent, (str(treedef), empty) if unnamed else None
+    key = declaration, names, chosen, (str(treedef), empty) if unnamed else None
     form = _forms.get(key)
     if (form is None or not unnamed) and holds_array(treedef.node_data()[1]):
         raise errors.array_in_static(type(node), "the static part of the flatten")
     if form is None:
         make = JaxSparseForm if jax_sparse.builtin_spec(type(node)) else OwnForm
-        form = _forms[key] = make(node, declaration, tangent)
+        form = _forms[key] = make(node, declaration, chosen)
         if len(_forms) > _MAX_FORMS:
             _forms.popitem(last=False)
     return form, form.static_of(node, treedef), children
@@ -135,7 +143,7 @@ class _Tag:
 def _find_fields(node: Any, fields: Names) -> tuple[Names, list[str | None]]:
     """The name of each child, so that `fields` are among them, and the attribute that holds it."""
     given_names, children, treedef = one_level(node)
-    names, attributes = list(given_names), stored(node)
+    names, attributes = list(given_names), stored_without_caches(node)
     if set(fields).issubset(names):
         return given_names, [name if name in attributes else None for name in names]
 

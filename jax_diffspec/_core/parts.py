@@ -12,9 +12,11 @@ import jax
 import jax.numpy as jnp
 
 from .._classes import errors
+from .._classes.flatten import is_alias
 from .._classes.no_tangent import NoTangent
+from .._classes.roles import Role
 from . import charts
-from .forms import Role, Shape
+from .forms import Shape
 from .leaves import Kind, is_array, is_tracer, refusal, shape_and_dtype, shape_of, subclass_refusal
 from .plan import Branch, Chart, Leaf, Node, Plan, plan_of
 from .scan import Scan
@@ -187,7 +189,21 @@ def take_apart(
     scan = Scan(label, ignore_marks, opens_objects=role is Role.CONSTANT)
     scan.visit(tree, "", is_tangent=role is Role.TANGENT)
     plan = plan_of(tuple(scan.outline), role, None)
+    if plan.constant_fields:
+        _warn_of_aliases(label, plan, scan.nodes)
     return Parts(label, plan, scan.statics, scan.leaves, plan.tangent)
+
+
+def _warn_of_aliases(label: str, plan: Plan, nodes: list[Any]) -> None:
+    tangent: dict[int, list[Branch]] = {}
+    for branch in plan.branches:
+        if branch.role is Role.TANGENT and branch.span:
+            tangent.setdefault(id(nodes[branch.number]), []).append(branch)
+    for owner, constant in plan.constant_fields:
+        node = nodes[constant.number]
+        for twin in tangent.get(id(node), ()):
+            if twin.span.start in owner.span and plan.positions(under=twin) and is_alias(node):
+                errors.warn_of_alias(errors.place(label, constant.path), twin.path, type(node))
 
 
 def carry(*trees: Parts) -> Parts:

@@ -9,9 +9,10 @@ import dataclasses
 import functools
 from collections.abc import Iterator
 
+from .._classes.roles import Role
 from .._classes.specs import Spec, TangentSpace
-from ..registry import declared_base
-from .forms import Form, Role
+from .declarations import declared_base
+from .forms import Form
 from .leaves import Kind
 
 Outline = tuple[Form | Kind, ...]
@@ -63,15 +64,17 @@ class Plan:
         self.leaves: list[Leaf] = []
         self.branches: list[Branch] = []
         self.charts: list[Chart] = []
+        self.constant_fields: list[tuple[Branch, Branch]] = []  # an owner, and a subtree in one
         self.root = self._node(iter(outline), "", role, "", in_field=False)
 
         self.tangent, self.structure = self.positions(), self.positions(Role.STRUCTURE)
+        self.stand_ins = {i for chart in self.charts for i in chart.tangent.span}
         self.kinds = {leaf.kind for leaf in self.leaves}
         undeclared = [
             b for b in self.branches if b.role is Role.TANGENT and _lacks_declaration(b.form)
         ]
         # With no declaration, `NoTangent` or `wrt=` in it, a tree may follow JAX's own rules.
-        declared = any(branch.form.spec for branch in self.branches)
+        declared = any(branch.form.spec or branch.form.frozen for branch in self.branches)
         self.plain = not (declared or undeclared or Kind.NO_TANGENT in self.kinds)
         self.plain &= left_out is None
         # What cannot be differentiated as it stands, and must not pass for a constant.
@@ -89,22 +92,27 @@ class Plan:
     def _node(
         self, entries: Iterator[Form | Kind], path: str, role: Role, why: str, in_field: bool
     ) -> Node:
-        """`in_field` says that the node stands directly in a field of a declared class."""
+        """`in_field` says that the node stands directly in a field that was given a role."""
         form = next(entries)
         if isinstance(form, Kind):
             return self._leaf(form, path, role, why, in_field)
 
-        space = form.spec if isinstance(form.spec, TangentSpace) and role is Role.TANGENT else None
+        space = form.space if role is Role.TANGENT else None
         if space:
             role, why = Role.CONSTANT, f"moved by {form.cls.__name__}'s retract"
-        declared = form.roles if role is Role.TANGENT else None
         start = len(self.leaves)
         branch = Branch(path, range(0), role, form, len(self.branches), [], False)
         self.branches.append(branch)
-        for index, name in enumerate(form.names):
-            its_role, reason = declared[index] if declared else (role, why)
+        for name, reason in zip(form.names, form.reasons, strict=True):
             its_path = f"{path}.{name}" if path else name
-            branch.children.append(self._node(entries, its_path, its_role, reason, bool(declared)))
+            if reason is None or role is not Role.TANGENT:
+                child = self._node(entries, its_path, role, why, in_field=False)
+            else:
+                its_role = Role.CONSTANT if reason.role is Role.STATIC else reason.role
+                child = self._node(entries, its_path, its_role, reason.why, in_field=True)
+                if its_role is Role.CONSTANT and isinstance(child, Branch) and child.span:
+                    self.constant_fields += [] if name in form.frozen else [(branch, child)]
+            branch.children.append(child)
         branch.span = range(start, len(self.leaves))
         branch.only_leaves = all(isinstance(child, Leaf) for child in branch.children)
         if not space:

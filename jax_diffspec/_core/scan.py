@@ -7,10 +7,12 @@ from typing import Any
 import jax
 
 from .._classes import errors
+from .._classes.attributes import recast
+from .._classes.marks import original_type
 from .._classes.no_tangent import NoTangent
 from .._classes.specs import TangentSpace
-from ..registry import declaration_of
-from .forms import Form, Opened, open_fields, open_object, open_pytree
+from .declarations import declaration_of
+from .forms import Form, Opened, frozen_form, open_fields, open_object, open_pytree
 from .leaves import Kind, hides, is_array_type, is_tracer, kind_of, kind_of_dtype, refusal
 from .own_flatten import open_own
 
@@ -22,20 +24,25 @@ def is_leaf(value: Any) -> bool:
     return value is NoTangent or jax.tree_util.all_leaves((value,))
 
 
-def open_node(node: Any) -> Opened:
+def open_node(node: Any, ignore_marks: bool = False) -> Opened:
+    original = original_type(type(node))
+    if original is not type(node):
+        form, static, children = open_node(recast(node, original))
+        return frozen_form(form, type(node), ignore_marks), static, children
     declaration = declaration_of(type(node))
     if declaration is None:
         return open_pytree(node)
     if declaration.flattener is None:
         return open_own(node, declaration)
-    return open_fields(node, declaration, ignore_marks=False)
+    return open_fields(node, declaration, ignore_marks)
 
 
 class Scan:
-    """A tree as three lists.
+    """A tree as lists.
 
     Attributes:
         outline: the form of each node and the kind of each leaf, parents first.
+        nodes: the nodes themselves.
         statics: the static data of each node.
         leaves: the leaves. The zero tangent of a class with a tangent space follows its own.
     """
@@ -45,6 +52,7 @@ class Scan:
         self.outline: list[Form | Kind] = []
         self.statics: list[Any] = []
         self.leaves: list[Any] = []
+        self.nodes: list[Any] = []
         self._ancestors: dict[int, str] = {}
 
     def visit(self, value: Any, name: str, is_tangent: bool) -> None:
@@ -53,7 +61,7 @@ class Scan:
         if declaration and declaration.flattener:
             form, static, children = open_fields(value, declaration, self.ignore_marks)
         elif not is_leaf(value):
-            form, static, children = open_node(value)
+            form, static, children = open_node(value, self.ignore_marks)
         elif self.opens_objects and _hides_tracers(value):
             form, static, children = open_object(value)
         else:
@@ -64,13 +72,14 @@ class Scan:
             return
 
         self.outline.append(form)
+        self.nodes.append(value)
         self.statics.append(static)
         if not children and form.spec is None:
             return
         if id(value) in self._ancestors or len(self._ancestors) >= MAX_DEPTH:
             raise self._too_deep(value, name)
         self._ancestors[id(value)] = name
-        space = form.spec if is_tangent and type(form.spec) is TangentSpace else None
+        space = form.space if is_tangent else None
         inside = is_tangent and space is None
         for step, child, declared in zip(form.names, children, form.is_tangent):  # noqa: B905
             cls: type = type(child)
@@ -88,7 +97,7 @@ class Scan:
         if type(zero) is not type(point):
             self.visit(zero, name, is_tangent=True)
         added = self.outline[start:]
-        nested = any(isinstance(getattr(entry, "spec", None), TangentSpace) for entry in added)
+        nested = any(getattr(entry, "space", None) for entry in added)
         if nested or Kind.FLOAT not in added:
             raise TypeError(
                 f"{errors.place(self.label, self._path(name))}: zero= of {type(point).__name__} "

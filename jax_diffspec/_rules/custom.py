@@ -14,7 +14,7 @@ from jax.custom_derivatives import CustomVJPPrimal
 from .. import tree
 from .._classes import errors
 from .._classes.no_tangent import NoTangent
-from .._core.forms import Role
+from .._classes.roles import Role
 from .._core.leaves import is_array, is_tracer
 from .._core.parts import Parts, carried, carry, take_apart
 from .._training.stopping import stop_constants, stop_gradient

@@ -97,7 +97,8 @@ def explain(tree: Any, wrt: Any = None) -> Explanation:
     for branch in parts.plan.branches:
         for name in branch.form.static_names:
             path = f"{branch.path}.{name}" if branch.path else name
-            why = f"declared by {branch.form.cls.__name__}"
+            assert branch.form.declaration is not None
+            why = branch.form.declaration.roles.named[name].why
             rows.append((branch.span.stop, 0, Row(path, None, None, "static", why)))
     return Explanation(tuple(row for *_, row in sorted(rows, key=lambda item: item[:2])))
 

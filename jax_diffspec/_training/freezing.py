@@ -1,145 +1,171 @@
-"""Making tangent fields of one instance constant."""
+"""Making tangent buffers of one tree constant."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from .._classes import errors, marks
-from .._classes.specs import Spec, tangent_names
-from .._core.forms import FieldsForm, Role
+from .._classes import errors
+from .._classes.marks import FROM_ABOVE
 from .._core.leaves import is_tracer
-from .._core.parts import Parts
-from .._core.plan import Branch, Node, Plan
-from .._core.selection import parameters
-from ..registry import declaration_of, spec_of
+from .._core.parts import Parts, take_apart
+from .._core.plan import Branch, Chart
+from .._core.selection import select
+from .marking import (
+    Marks,
+    build_marked,
+    cannot_hold,
+    covered_by,
+    keeps_its_type,
+    place_marks,
+    present_marks,
+)
 
 T = TypeVar("T")
 
-_OTHER_WAYS = (
-    "Leave the buffer out with wrt=, or register its class with tangent= as a function of static "
-    "data."
-)
 
-
-def freeze(obj: T, *names: str) -> T:
-    """Makes tangent fields of one instance constant. The mark is part of the treedef.
+def freeze(obj: T, *names: Any) -> T:
+    """Makes tangent buffers of a tree constant. The mark is part of the treedef.
 
     Args:
-        obj: an instance of a class that `register` flattens.
-        names: the fields; all of them, if none is named.
+        obj: any tree but a bare array.
+        names: selectors, as for `wrt=`. With none, every buffer is frozen.
 
     Returns:
-        A copy, whose fields read as before.
+        A copy that is used as the original was, with the same key paths and leaf order.
 
     Examples:
-        >>> A = jds.freeze(SparseMatrix.fromdense(jnp.eye(2)), "data")
-        >>> jds.grad(SparseMatrix.sum)(A).data
-        NoTangent
+        >>> params = jds.freeze({"encoder": {"w": 2.0}, "head": {"w": 3.0}}, "encoder")
+        >>> jds.grad(lambda p: p["encoder"]["w"] * p["head"]["w"])(params)["encoder"]
+        {'w': NoTangent}
     """
-    chosen = _tangent_fields(obj, names)
-    return _with_frozen(obj, chosen.union(marks.marks_of(obj).frozen))
+    parts = _without_marks(obj)
+    kept, frozen = _marks_and_buffers(parts)
+    fields = _own_fields(parts, names)
+    if fields is None:
+        frozen |= _selected(parts, names, "freeze")
+    elif isinstance(parts.plan.root, Branch):
+        kept.setdefault(parts.plan.root, set()).update(fields)
+    return _rebuild(obj, parts, kept, frozen)
 
 
-def unfreeze(obj: T, *names: str) -> T:
+def unfreeze(obj: T, *names: Any) -> T:
     """Undoes `freeze`.
 
     Args:
-        obj: an instance of a class that `register` flattens.
-        names: the fields; all of them, if none is named.
+        obj: any tree.
+        names: selectors, as for `wrt=`. With none, every buffer is unfrozen. On a class that
+            `register` flattens, field names, or none, spare an instance inside it that was frozen
+            by itself; `"**"` spares nothing.
 
     Returns:
-        A copy in which those fields are tangent again.
+        A copy in which those buffers are tangent again. A node with no mark left has its own type.
 
     Examples:
-        >>> A = jds.freeze(SparseMatrix.fromdense(jnp.eye(2)))
-        >>> jds.explain(jds.unfreeze(A)).trainable_size
-        2
+        >>> params = jds.unfreeze(jds.freeze({"base": 2.0, "lora_a": 3.0}), "lora_*")
+        >>> list(jds.split(params)[0])
+        ['lora_a']
     """
-    chosen = _tangent_fields(obj, names)
-    return _with_frozen(obj, set(marks.marks_of(obj).frozen) - chosen)
+    parts = _without_marks(obj)
+    kept, frozen = _marks_and_buffers(parts)
+    fields, root = _own_fields(parts, names), parts.plan.root
+    if fields is not None and isinstance(root, Branch):
+        kept[root] = kept.get(root, set()) - fields
+        under = (
+            x for name, x in zip(root.form.names, root.children, strict=True) if name in fields
+        )
+        return _rebuild(obj, parts, kept, frozen.difference(*(x.span for x in under)))
+    chosen = _selected(parts, names, "unfreeze")
+    for branch, its_names in kept.items():
+        children = dict(zip(branch.form.names, branch.children, strict=True))
+        its_names -= {x for x, field in children.items() if not chosen.isdisjoint(field.span)}
+    if not names or isinstance(root, Chart):
+        kept = {}
+    return _rebuild(obj, parts, kept, frozen - chosen)
 
 
 def freeze_numpy(tree: T) -> T:
-    """Freezes each tangent field that now holds a NumPy array. Call it outside `jit`.
+    """Freezes each tangent buffer that is now a NumPy array or scalar. Call it outside `jit`.
 
     Args:
-        tree: the parameters.
+        tree: any tree. An object with a tangent space is frozen if all its arrays are NumPy's.
 
     Returns:
-        A copy with those fields frozen.
+        A copy with those buffers frozen.
 
     Examples:
-        >>> A = jax.device_get(SparseMatrix.fromdense(jnp.eye(2)))
-        >>> jds.explain(jds.freeze_numpy(A)).trainable_size
-        0
+        >>> import numpy as np
+        >>> list(jds.split(jds.freeze_numpy({"field": np.ones(3), "rate": jnp.ones(())}))[0])
+        ['rate']
     """
-    parts = parameters(tree, "the tree")
-    if traced := [i for i in parts.chosen if is_tracer(parts.leaves[i])]:
-        raise TypeError(
-            f"{parts.place(traced[0])} is a tracer, which no longer shows whether it was a NumPy "
-            "array. Call freeze_numpy once, outside jit and the other transforms."
-        )
-    stand_ins = {i for chart in parts.plan.charts for i in chart.tangent.span}
-    numpy = {i for i in parts.chosen if isinstance(parts.leaves[i], np.ndarray)} - stand_ins
-    pending = set(numpy)
-    # Children come first, so the innermost class that can hold a mark gets it.
-    names: dict[Branch, set[str]] = {}
-    for node in reversed(parts.plan.branches):
-        if node.spec and isinstance(node.form, FieldsForm):
-            for name, child in zip(node.form.names, node.children, strict=True):
-                if _can_freeze(parts.plan, child, numpy, pending):
-                    names.setdefault(node, set(node.form.layout.frozen)).add(name)
-                    pending.difference_update(child.span)
-    if pending:
-        raise TypeError(
-            f"{parts.place(min(pending))} is a NumPy array, but it cannot be frozen: a mark covers "
-            f"a whole field, of a class that register flattens. {_OTHER_WAYS} To train it, "
-            "convert it with jnp.asarray."
-        )
-    return _marked(parts, parts.plan.root, names)  # type: ignore[no-any-return]
+    parts = _without_marks(tree)
+    kept, frozen = _marks_and_buffers(parts)
+    free = set(parts.chosen) - frozen
+    # The leaves that show what a buffer is: itself, or the point that it stands in for.
+    shown_by: dict[int, Sequence[int]] = {i: [i] for i in free}
+    for chart in parts.plan.charts:
+        shown_by |= {i: chart.point.span for i in chart.span if i in free}
+    for position, shown in shown_by.items():
+        arrays = [parts.leaves[i] for i in shown if hasattr(parts.leaves[i], "dtype")]
+        if any(map(is_tracer, arrays)):
+            raise TypeError(
+                f"{parts.place(position)} is a tracer, which no longer shows whether it was a "
+                "NumPy array. Call freeze_numpy once, outside jit and the other transforms."
+            )
+        if arrays and all(isinstance(array, np.ndarray | np.generic) for array in arrays):
+            frozen.add(position)
+    return _rebuild(tree, parts, kept, frozen, prefix="")
 
 
-def _marked(parts: Parts, node: Node, names: dict[Branch, set[str]]) -> Any:
-    if not isinstance(node, Branch):
-        return parts.whole(node)
-    children = []
-    for child in node.children:
-        children.append(_marked(parts, child, names))
-    built = node.form.build(parts.statics[node.number], children)
-    return _with_frozen(built, names[node]) if node in names else built
+def _without_marks(tree: Any) -> Parts:
+    return take_apart(tree, "the tree", ignore_marks=True)
 
 
-def _can_freeze(plan: Plan, field: Node, numpy: set[int], pending: set[int]) -> bool:
-    buffers = plan.positions(Role.TANGENT, under=field)
-    return not pending.isdisjoint(buffers) and numpy.issuperset(buffers)
+def _marks_and_buffers(parts: Parts) -> tuple[Marks, set[int]]:
+    """The marks that stay where they are, and the frozen buffers. Other marks are placed anew."""
+    present = present_marks(parts)
+    kept = {
+        branch: {name for name in names if not name.startswith(FROM_ABOVE)}
+        for branch, names in present.items()
+        if keeps_its_type(branch.form)
+    }
+    return kept, covered_by(parts, present)
 
 
-def _tangent_fields(obj: Any, names: tuple[str, ...]) -> set[str]:
-    cls = type(obj)
-    spec = spec_of(cls)
-    declaration = declaration_of(cls)
-    if not (isinstance(spec, Spec) and declaration and declaration.flattener):
-        cause = "brings its own flatten" if isinstance(spec, Spec) else "declares no tangent fields"
-        raise TypeError(
-            f"{cls.__name__} {cause}, so it has no place for a frozen mark: that needs a class "
-            f"that register flattens. {_OTHER_WAYS}"
-        )
-    tangent = tangent_names(spec, obj)
-    if unknown := [name for name in names if name not in tangent]:
-        name = unknown[0]
+def _own_fields(parts: Parts, selectors: tuple[Any, ...]) -> set[str] | None:
+    """Plain names, or none, on a class that `register` flattens mean whole fields of it."""
+    root = parts.plan.root
+    plain = all(isinstance(x, str) and x.isidentifier() for x in selectors)
+    if not (plain and isinstance(root, Branch) and keeps_its_type(root.form)):
+        return None
+    tangent = [x for x, free in zip(root.form.names, root.form.is_tangent, strict=True) if free]
+    unknown = [name for name in selectors if name not in tangent]
+    if unknown:
         raise ValueError(
-            f"{name!r} is not a tangent field of {cls.__name__}, and only those can be frozen or "
-            f"unfrozen. {errors.suggest(str(name), tangent)}"
+            f"{unknown[0]!r} is not a tangent field of {root.form.cls.__name__}, and only those "
+            f"can be frozen or unfrozen. {errors.suggest(unknown[0], tangent)}"
         )
-    return set(names or tangent)
+    return set(selectors or tangent)
 
 
-def _with_frozen(obj: T, frozen: Iterable[str]) -> T:
-    declaration = declaration_of(type(obj))
-    assert declaration is not None and declaration.flattener is not None
-    children, (layout, static) = declaration.flattener.flatten(obj, guards=False)
-    marked = marks.new_marks(frozen, marks.marks_of(obj).guarded)
-    return declaration.flattener.build(layout, static, children, marked)  # type: ignore[no-any-return]
+def _selected(parts: Parts, selectors: tuple[Any, ...], what: str) -> set[int]:
+    (chosen,) = select([parts], selectors or [True], what)
+    return {i for i in parts.chosen if parts.plan.leaves[i] in chosen}
+
+
+def _rebuild(tree: T, parts: Parts, kept: Marks, frozen: set[int], prefix: str | None = None) -> T:
+    root = parts.plan.root
+    if prefix is None:
+        prefix = FROM_ABOVE if isinstance(root, Branch) and keeps_its_type(root.form) else ""
+    covered = covered_by(parts, kept)
+    placed = place_marks(parts, frozen | covered, frozen - covered, prefix)
+    both = {node: kept.get(node, set()) | placed.get(node, set()) for node in kept | placed}
+    tree = build_marked(parts, root, tree, both)
+    if placed:
+        # A class's unflatten may copy a marked child into a plain container.
+        lost = (frozen - covered) - _marks_and_buffers(_without_marks(tree))[1]
+        if lost:
+            raise cannot_hold(parts, min(lost), "the class around it drops the mark")
+    return tree

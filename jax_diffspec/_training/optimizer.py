@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from .._classes.no_tangent import NoTangent
+from .._core.forms import unmarked
 from .._core.given import read
 from .._core.leaves import shape_of
 from .._core.parts import Parts
@@ -64,6 +65,8 @@ def wrap_optimizer(
         for name in extra.keys() & {"value_fn", "obj_fn"}:
             extra[name] = view.on_bare(extra[name])
         gradient = view.read(updates, "the gradient")
+        if gradient is None:  # nothing trains, and optax would take that for missing parameters
+            return view.parts.derivative([], keep_structure=False), state
         if params is None:
             _check_state(state, jax.eval_shape(inner.init, gradient))
         bare_params = None if params is None else view.bare(view.parts.buffers)
@@ -90,7 +93,7 @@ class _View:
             if node.spec is None or any(i in self.numbers for i in child.span):
                 fields[position] = self._numbered(child)
         if node.form.spec is None:
-            return node.form.build(self.parts.statics[node.number], list(fields.values()))
+            return unmarked(node.form).build(self.parts.statics[node.number], list(fields.values()))
         return {node.form.names[i]: field for i, field in fields.items() if node.spec} or None
 
     def bare(self, buffers: list[Any]) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
-from .._core.forms import Role
+from .._classes.roles import Role
 from .._core.leaves import Kind, is_array, is_tracer
 from .._core.parts import Parts, take_apart
 from .._core.selection import parameters

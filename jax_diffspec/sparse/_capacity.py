@@ -10,6 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+import jax_diffspec as jds
+
 from ._product import kernel
 
 
@@ -53,6 +55,7 @@ def _fail_unless(message: str, fits: jax.Array, exported: bool) -> None:
         warnings.warn(
             "an exported program cannot check that nse is enough for integers or bools, and gives "
             "zeros where it is not. Use a float dtype, which gives NaN.",
+            jds.DiffspecWarning,
             stacklevel=1,
         )
     else:

@@ -36,7 +36,8 @@ class SparseMatrix:
 
     No operation or derivative builds the dense matrix, other than `todense`. The operators are
     `A @ x` and `x @ A` with a dense array; `A * d`, `d * A` and `A / d`, entrywise with a scalar or
-    a dense array that broadcasts; and `-A`, `A + B` and `A - B`.
+    a dense array that broadcasts; and `-A`, `A + B` and `A - B`. The result of arithmetic is never
+    frozen. `T`, `astype`, `with_data` and `sum_duplicates` keep the mark.
 
     Attributes:
         data: the values, `(*batch, nse)`. In the Jacobian of a sparse output, the input's axes
@@ -207,12 +208,12 @@ class SparseMatrix:
         return self._entrywise(jnp.divide, other) if _is_operand(other, "/") else NotImplemented
 
     def __neg__(self) -> SparseMatrix:
-        return self._with(data=-self.data)
+        return jds.unfreeze(self._with(data=-self.data))
 
     def __add__(self, other: SparseMatrix | Literal[0]) -> SparseMatrix:
         """The entries of both, side by side, so `nse` adds up; `sum_duplicates` merges them."""
         if isinstance(other, int) and other == 0:  # where Python's `sum` starts
-            return self
+            return jds.unfreeze(self)
         if checks.is_dense(other):
             raise TypeError(
                 "adding a dense value to a SparseMatrix would make it dense. Use A.todense(), or "
@@ -297,7 +298,10 @@ class SparseMatrix:
             return moved.reshape(*kept, nse, *buffer.shape[lead + 1 :])
 
         data = self.data.sum([a - 1 for a in axes if a > lead])
-        return self._with(data=auto_sharded(fold, data), indices=auto_sharded(fold, self.indices))
+        summed_matrix = self._with(
+            data=auto_sharded(fold, data), indices=auto_sharded(fold, self.indices)
+        )
+        return jds.unfreeze(summed_matrix)
 
 
 def unchecked(data: Any, indices: Any, shape: tuple[int, int]) -> SparseMatrix:

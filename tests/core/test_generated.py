@@ -1,9 +1,11 @@
 """Generated trees. Each comes with its own record of which leaves are tangent: the oracle."""
 
 import collections
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +13,7 @@ import optax
 from absl.testing import parameterized
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support import KINDS, OURS, Pair, bits, close, trees_close
+from support import KINDS, Pair, bits, close, trees_close
 
 import jax_diffspec as jds
 from jax_diffspec.sparse import SparseMatrix
@@ -52,20 +54,53 @@ def node(make, get, *children):
     )
 
 
-def containers(children):
-    forms = st.sampled_from(
-        [
-            (lambda a, b: [a, b], tuple),
-            (lambda a, b: (a, b), tuple),
-            (Point, tuple),
-            (lambda a, b: {"z": a, "a": b}, lambda tree: (tree["z"], tree["a"])),
-        ]
+@jds.register
+@dataclasses.dataclass(frozen=True)
+class Open:
+    w: Any
+    index: Any = jds.field("structure")
+    c: Any = jds.field("constant")
+
+
+class Marked(eqx.Module):
+    w: Any
+    index: Any = jds.field("structure")
+    c: Any = jds.field("constant")
+
+
+class Heir(Marked):
+    pass
+
+
+FORMS = [
+    (lambda a, b: [a, b], tuple, "0"),
+    (lambda a, b: (a, b), tuple, "0"),
+    (Point, tuple, "x"),
+    (lambda a, b: {"z": a, "a": b}, lambda tree: (tree["z"], tree["a"]), "z"),
+]
+# Ways to choose all that is under the field `name`.
+SELECTORS = [
+    lambda name: name,
+    lambda name: f"{name}*.**",
+    lambda name: ["**", "!*", name],
+    lambda name: lambda path, leaf: path.split(".")[0] == name,
+]
+
+
+def container(form, selector, a, b):
+    make, get, name = form
+    if selector is None or not a.buffers:
+        return node(make, get, a, b)
+    return node(lambda *two: jds.freeze(make(*two), selector(name)), get, fixed(a), b)
+
+
+def containers(children, selectors=(None,)):
+    return st.builds(
+        container, st.sampled_from(FORMS), st.sampled_from(selectors), children, children
     )
-    return st.builds(lambda form, a, b: node(*form, a, b), forms, children, children)
 
 
 def instance(cls, frozen, w, index, c):
-    frozen = frozen and cls in OURS
     w = node(lambda x: [x], tuple, w)  # a bare integer in a tangent field is refused
 
     def make(w, index, c):
@@ -90,8 +125,15 @@ others = st.sampled_from(
 trees = st.recursive(
     floats | others | vectors.map(matrix),
     lambda children: (
-        containers(children)
-        | st.builds(instance, st.sampled_from(KINDS), st.booleans(), children, children, children)
+        containers(children, [None, *SELECTORS])
+        | st.builds(
+            instance,
+            st.sampled_from([*KINDS, Open, Marked, Heir]),
+            st.booleans(),
+            children,
+            children,
+            children,
+        )
     ),
     max_leaves=8,
 )
@@ -140,6 +182,17 @@ class GeneratedTest(parameterized.TestCase):
         results, adjoint = jax.jit(ours)(recipe.build(iter(recipe.buffers)))
         all_close(results, jax.jit(bare)(recipe.buffers))
         close(*adjoint, 1e-4)
+
+    @settings(quick, max_examples=300)
+    @given(mixed)
+    def test_the_tangent_buffers_are_the_recipes(self, recipe):
+        marked = [jnp.full(np.shape(x), n + 10.0) for n, x in enumerate(recipe.buffers)]
+        tree = recipe.build(iter(marked))
+        expected = [float(x) for buffer in marked for x in buffer.ravel()]
+        self.assertCountEqual(jds.ravel(tree)[0].tolist(), expected)
+        self.assertEmpty(jds.split(jds.freeze(tree))[0])
+        refrozen = jds.unfreeze(jds.freeze(jds.unfreeze(tree, True), "**"), *jds.split(tree)[0])
+        self.assertCountEqual(jds.ravel(refrozen)[0].tolist(), expected)
 
     @quick
     @given(mixed)

@@ -31,7 +31,7 @@ class CacheTest(parameterized.TestCase):
     def test_an_own_flatten_is_probed_once(self):
         flattened = []
 
-        @jds.register(tangent="w")
+        @jds.register(tangent="w", constant="index")
         @jax.tree_util.register_pytree_node_class
         class Counting(Unnamed):
             def tree_flatten(self):

@@ -26,6 +26,14 @@ class WrtTest(parameterized.TestCase):
         (["head", "layers.1"], [5, 3, 4]),
         ("*", [5, 1, 2, 3, 4]),
         ((), []),
+        ("**.b", [2, 4]),
+        ("**.head.**.w", [5]),
+        ("l*s.*.a", [1, 3]),
+        (["**", "!layers", "layers.1.b"], [5, 4]),
+        ("!**.a", [5, 2, 4]),
+        ({"!layers.0", "layers"}, [3, 4]),
+        (lambda path, leaf: path.startswith("layers") and leaf > 2, [3, 4]),
+        (["head", lambda path, leaf: path == "layers.0.b"], [5, 2]),
         (True, [5, 1, 2, 3, 4]),
         ({"layers": [False, Pair(True, False)], "head": True}, [5, 3]),
         ({"layers": False, "head": Frozen(True, True, True)}, [5]),
@@ -39,6 +47,11 @@ class WrtTest(parameterized.TestCase):
     def test_plain_trees_and_hessians(self):
         H = jds.hessian(lambda p: p["a"] ** 3 * p["b"], wrt="a")({"a": 2.0, "b": 3.0})
         self.assertEqual(H, {"a": {"a": 36.0, "b": jds.NoTangent}, "b": jds.NoTangent})
+
+    def test_a_key_that_looks_like_a_pattern_means_itself(self):
+        tree = {"!a": 1.0, "a": 2.0, "a*": 3.0, "**": 4.0}
+        for key, value in tree.items():
+            close(jds.ravel(tree, wrt=key)[0], [value])
 
     def test_unnamed_children_go_by_their_fields(self):
         close(jds.grad(sparse_loss, wrt="data")(sparse.BCOO.fromdense(DENSE)).data, [10, 30, 24])
@@ -63,6 +76,8 @@ class WrtTest(parameterized.TestCase):
         ("layers.0.aa", "matches nothing.*'layers.0.a'"),
         (["head", "layers.2"], "'layers.2' matches nothing"),
         ("lay", "matches nothing"),
+        ("**.lora_*", "matches nothing"),
+        (["head", "!lay"], "'lay' matches nothing"),
         ("head.c", "'head.c' is constant.*only narrow"),
         ({"layers": True}, "another form"),
         ({"layers": 1, "head": True}, "'layers' holds 1"),

@@ -16,6 +16,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import jax_diffspec as jds
+
 from .. import _convert as convert
 from .._layout import vary_together
 from .._product import kernel
@@ -116,15 +118,21 @@ def _refuse_export(_: jax.Array, exported: bool) -> None:
 def _on_host(results: list[np.ndarray], *args: np.ndarray, transpose: bool, check: bool) -> None:
     doubts = host.on_worker(lambda: _solve_each(*results, *args, transpose=transpose, check=check))
     if doubts:
-        import scipy.linalg
-
         warnings.warn(
             f"solve: the matrix is singular to {args[0].dtype} precision (condition number about "
             f"{max(doubts):.1e}), so the result may mean nothing. Use float64, regularise it, or "
             "pass check=False.",
-            scipy.linalg.LinAlgWarning,
+            _singular_warning(),
             stacklevel=1,
         )
+
+
+@functools.cache
+def _singular_warning() -> type[Warning]:
+    """A filter for SciPy's warning catches it too. SciPy is imported only when it is needed."""
+    import scipy.linalg
+
+    return type("SingularWarning", (jds.DiffspecWarning, scipy.linalg.LinAlgWarning), {})
 
 
 @np.errstate(all="ignore")

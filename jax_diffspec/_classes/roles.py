@@ -1,0 +1,124 @@
+"""Working out the role of each field, from keywords, markers and base classes."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from .attributes import known_fields
+from .specs import Names, Spec, as_names, refuse_two_roles
+
+MARKER = "jax_diffspec_role"  # its key in the metadata of a dataclass field
+
+
+class Role(enum.StrEnum):
+    TANGENT = "tangent"
+    STRUCTURE = "structure"
+    CONSTANT = "constant"
+    STATIC = "static"
+
+
+class Reason(NamedTuple):
+    role: Role
+    why: str
+    inherited: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class FieldRoles:
+    """The roles of the attributes of one class."""
+
+    named: Mapping[str, Reason]
+    closed_by: type | None = None  # the closed form, its own or a base's, which holds all others
+    reopened: frozenset[str] = frozenset()  # but for these, which an open subclass added
+    choosers: tuple[Callable[[Any], Names], ...] = ()  # each `tangent=` that is a function
+
+    def names(self, role: Role) -> tuple[str, ...]:
+        return tuple(name for name, reason in self.named.items() if reason.role is role)
+
+    def chosen(self, obj: Any) -> tuple[str, ...]:
+        """The fields that a function makes tangent in this instance."""
+        if not self.choosers:
+            return ()
+        cls = type(obj)
+        names = tuple(x for choose in self.choosers for x in as_names(cls, "tangent", choose(obj)))
+        own = {x: y.role for x, y in self.named.items() if x in names and not y.inherited}
+        for name, role in own.items() if self.closed_by is cls else ():
+            refuse_two_roles(cls, **{"tangent": (name,), role.value: (name,)})
+        return names
+
+    def of(self, name: str, chosen: tuple[str, ...]) -> Reason | None:
+        """`None` leaves the field to the rule outside a class."""
+        if name in self.named:
+            return self.named[name]
+        if self.closed_by is None or name in self.reopened:
+            return None
+        why = f"declared by {self.closed_by.__name__}"
+        return Reason(Role.TANGENT, why) if name in chosen else Reason(Role.CONSTANT, f"not {why}")
+
+
+def resolve(cls: type, specs: Mapping[type, Spec]) -> FieldRoles:
+    """`specs` has the options of `cls` and of each declared base, as they were given."""
+    is_closed = specs[cls].tangent is not None
+    named: dict[str, Reason] = {}
+    closed: list[Spec] = []
+    closed_by, held = None, set[str]()
+    for owner in [cls] if is_closed else cls.__mro__:
+        found = {} if is_closed else dict(_markers(owner))
+        found |= _keywords(owner, specs[owner]) if owner in specs else {}
+        for name, reason in found.items():
+            if owner is not cls:
+                reason = Reason(reason.role, f"inherited from {owner.__name__}", inherited=True)
+            if name not in named and name not in held:
+                named[name] = reason
+        if owner in specs and specs[owner].tangent is not None:
+            closed.append(specs[owner])
+            closed_by = closed_by or owner
+            held.update(known_fields(owner) or ())
+    choosers = tuple(spec.tangent for spec in closed if callable(spec.tangent))
+    return FieldRoles(named, closed_by, frozenset(known_fields(cls) or ()) - held, choosers)
+
+
+def hidden_by_closing(cls: type, specs: Mapping[type, Spec]) -> dict[str, Reason]:
+    """The fields that the closed form of `cls` makes constant, against a marker or a base."""
+    own = resolve(cls, specs)
+    roles = dict(resolve(cls, {**specs, cls: Spec(None)}).named)
+    for base in (base for base in cls.__mro__[1:] if base in specs):
+        if specs[base].tangent is None:
+            as_base = resolve(base, specs)
+            for name in known_fields(base) or ():
+                if as_base.of(name, ()) is None:
+                    roles.setdefault(name, Reason(Role.TANGENT, f"inherited from {base.__name__}"))
+        break
+    harmless = {Role.CONSTANT, Role.TANGENT} if own.choosers else {Role.CONSTANT}
+    return {x: y for x, y in roles.items() if x not in own.named and y.role not in harmless}
+
+
+def has_markers(cls: type) -> bool:
+    return dataclasses.is_dataclass(cls) and any(
+        MARKER in field.metadata for field in dataclasses.fields(cls)
+    )
+
+
+def _keywords(owner: type, spec: Spec) -> dict[str, Reason]:
+    options = {role: getattr(spec, role.value) for role in Role}
+    return {
+        name: Reason(role, f"declared by {owner.__name__}")
+        for role, names in options.items()
+        for name in (names if isinstance(names, tuple) else ())
+    }
+
+
+def _markers(owner: type) -> Iterator[tuple[str, Reason]]:
+    """The markers on the fields that this very class defines."""
+    bases = [base for base in owner.__mro__[1:] if dataclasses.is_dataclass(base)]
+    inherited = {id(field) for base in bases for field in dataclasses.fields(base)}
+    for field in dataclasses.fields(owner) if dataclasses.is_dataclass(owner) else ():
+        if id(field) in inherited:
+            continue
+        if MARKER in field.metadata:
+            yield field.name, Reason(Role(field.metadata[MARKER]), f"field of {owner.__name__}")
+        elif field.metadata.get("static") or not field.metadata.get("pytree_node", True):
+            yield field.name, Reason(Role.STATIC, f"static marker in {owner.__name__}")
