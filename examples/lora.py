@@ -25,7 +25,7 @@ class Transformer(eqx.Module):
         keys = jax.random.split(key, 4)
         self.embedding = eqx.nn.Embedding(TOKENS, WIDTH, key=keys[0])
         self.positions = eqx.nn.Embedding(LENGTH, WIDTH, key=keys[1])
-        self.attention = eqx.nn.MultiheadAttention(2, WIDTH, inference=True, key=keys[2])
+        self.attention = eqx.nn.MultiheadAttention(2, WIDTH, key=keys[2])
         self.norm = eqx.nn.LayerNorm(WIDTH)
         self.head = eqx.nn.MLP(WIDTH, TOKENS, 2 * WIDTH, depth=1, key=keys[3])
 
@@ -99,8 +99,14 @@ def main():
     model, _ = train("copying", model, OPTIMIZER.init(model), copy, 30)
 
     base = jds.unfreeze(jds.freeze(with_adapters(model, jax.random.key(1))), "**.lora_*")
-    model, _ = train("reversing, by adapters", base, OPTIMIZER.init(base), reverse, 500)
-    assert all(".lora_" in path for path in changed(base, model))
+    tuned, state = train("reversing, by adapters", base, OPTIMIZER.init(base), reverse, 500)
+    assert all(".lora_" in path for path in changed(base, tuned))
+
+    # The norm joins in, and the adapters keep their moments.
+    wider = jds.unfreeze(tuned, "norm")
+    state = jds.transfer_state(OPTIMIZER, state, tuned, wider)
+    model, _ = train("reversing, with the norm too", wider, state, reverse, 50)
+    assert [x for x in changed(base, model) if ".lora_" not in x] == [".norm.weight", ".norm.bias"]
 
 
 if __name__ == "__main__":

@@ -9,7 +9,9 @@ from ._rules.custom import custom_jvp, custom_vjp
 from ._training.explanation import Explanation, explain
 from ._training.freezing import freeze, freeze_numpy, unfreeze
 from ._training.optimizer import wrap_optimizer
+from ._training.partitioning import combine, mask, partition
 from ._training.stopping import nondifferentiable, stop_constants, stop_gradient
+from ._training.transfer import transfer_state
 from ._training.updates import apply_updates, ravel, split, zero_tangent
 from .ad import grad, hessian, jacfwd, jacobian, jacrev, jvp, linearize, value_and_grad, vjp
 from .registry import field, register, register_tangent_space, spec_of
@@ -22,6 +24,7 @@ __all__ = [
     "TangentSpace",
     "apply_updates",
     "check_grads",
+    "combine",
     "custom_jvp",
     "custom_vjp",
     "explain",
@@ -35,7 +38,9 @@ __all__ = [
     "jacrev",
     "jvp",
     "linearize",
+    "mask",
     "nondifferentiable",
+    "partition",
     "ravel",
     "register",
     "register_tangent_space",
@@ -43,6 +48,7 @@ __all__ = [
     "split",
     "stop_constants",
     "stop_gradient",
+    "transfer_state",
     "tree",
     "unfreeze",
     "value_and_grad",

@@ -3,8 +3,10 @@
 import dataclasses
 from typing import Any
 
+import equinox as eqx
 import jax.numpy as jnp
 import optax
+from flax import nnx
 
 import jax_diffspec as jds
 from jax_diffspec.sparse import SparseMatrix
@@ -51,3 +53,15 @@ def step(params, state):
 
 def double(x):
     return 2 * x
+
+
+def layers():
+    """Other libraries' layers, with floats that the first release took for parameters."""
+    norm = {"scale": nnx.Param(jnp.ones(2)), "mean": nnx.BatchStat(jnp.ones(2))}
+    return {"dropout": eqx.nn.Dropout(0.5), "norm": norm}
+
+
+def layers_step(params, state):
+    gradient = jds.grad(lambda p: jnp.sum(p["norm"]["scale"][...] ** 2))(params)
+    updates, state = OPTIMIZER.update(gradient, state, params)
+    return jds.apply_updates(params, updates), state

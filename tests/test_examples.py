@@ -36,7 +36,14 @@ class ExamplesTest(parameterized.TestCase):
         return path
 
     @parameterized.parameters(
-        "bloch", "lora", "mixed_trace", "rotations", "quantized", "sparse/train_network"
+        "bloch",
+        "lora",
+        "nnx_model",
+        "sparse/rigl",
+        "mixed_trace",
+        "rotations",
+        "quantized",
+        "sparse/train_network",
     )
     def test_runs(self, name):
         self.assertNotEmpty(self.run_example(name))

@@ -1,12 +1,13 @@
 """What users store must open in every later release. Never change a literal here to pass."""
 
 import dataclasses
+import functools
 import pickle
 import sys
 import tempfile
 import unittest
-import warnings
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,7 +24,7 @@ from support import (
     Plain,
     Slotted,
     identical,
-    lenient,
+    orbax,
     sample,
     sparse_loss,
     trees_close,
@@ -81,16 +82,12 @@ class StorageTest(parameterized.TestCase):
 
     def test_orbax(self):
         tree = trained()
-        with tempfile.TemporaryDirectory() as folder, lenient(), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Orbax's own
-            import orbax.checkpoint as ocp
-
-            with ocp.StandardCheckpointer() as checkpointer:
-                checkpointer.save(f"{folder}/saved", tree)
-                checkpointer.wait_until_finished()
-                target = jax.tree.map(jnp.zeros_like, tree)
-                identical(checkpointer.restore(f"{folder}/saved", target), tree)
-                raw = checkpointer.restore(f"{folder}/saved")
+        with tempfile.TemporaryDirectory() as folder, orbax() as checkpointer:
+            checkpointer.save(f"{folder}/saved", tree)
+            checkpointer.wait_until_finished()
+            target = jax.tree.map(jnp.zeros_like, tree)
+            identical(checkpointer.restore(f"{folder}/saved", target), tree)
+            raw = checkpointer.restore(f"{folder}/saved")
         np.testing.assert_array_equal(raw["params"]["A"]["data"], [2, 1, 3])
 
 
@@ -119,13 +116,27 @@ class ReleasedFilesTest(parameterized.TestCase):
 
     def test_training_goes_on_from_orbax(self):
         target = dict(zip(("params", "state"), after(0), strict=True))
-        with lenient(), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Orbax's own
-            import orbax.checkpoint as ocp
-
-            with ocp.StandardCheckpointer() as checkpointer:
-                saved = checkpointer.restore(RELEASED / "orbax", target)
+        with orbax() as checkpointer:
+            saved = checkpointer.restore(RELEASED / "orbax", target)
         trees_close(stored_model.step(saved["params"], saved["state"]), after(2))
+
+    def test_state_for_what_is_no_longer_a_parameter(self):
+        optimizer, start, saved = stored_model.OPTIMIZER, stored_model.layers(), {}
+        params, expected = stored_model.layers_step(start, optimizer.init(start))
+        flat = load("layers_state.pickle")
+        self.assertContainsSubset(["0/mu/dropout/p", "0/mu/norm/mean/value"], flat)
+        for path, leaf in flat.items():  # nested dicts, as Orbax gives with no target
+            *steps, last = path.split("/")
+            functools.reduce(lambda node, step: node.setdefault(step, {}), steps, saved)[last] = (
+                leaf
+            )
+        trees_close(jds.transfer_state(optimizer, saved, params, params), expected)
+
+        target = optax.adamw(0.1, weight_decay=0.5).init(
+            eqx.filter(params, lambda x: jnp.result_type(x) == "f4")
+        )
+        whole = jax.tree.unflatten(jax.tree.structure(target), flat.values())  # as a pickle gives
+        trees_close(*(stored_model.layers_step(params, state)[1] for state in (whole, expected)))
 
     def test_a_gradient_and_treedefs(self):
         params, stored = after(1)[0], load("gradient.pickle")

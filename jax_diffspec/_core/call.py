@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from .._classes.roles import Role
+from . import changes
 from .chart_changes import output_buffers
 from .forms import Shape
 from .leaves import Kind, shape_and_dtype, shape_of
@@ -63,6 +64,7 @@ class Call:
         # so too an output that it accepts.
         passes = may_pass and all(_accepts(mode.inputs, parts) for parts in inputs.values())
         self._outputs_that_pass = mode.outputs if passes else None
+        self._watched: dict[str, Any] = {}  # the arguments that the function may change in place
         self.shown: list[Any] = [None] * len(args)
         for i, parts in inputs.items():
             self.shown[i] = (
@@ -72,29 +74,44 @@ class Call:
     def wrap(
         self, fun: Callable[..., Any], kwargs: Mapping[str, Any], has_aux: bool
     ) -> Callable[..., tuple[Any, Parts]]:
-        """`fun` for JAX. Its aux carries the user's aux, then the output if JAX sees a `Shown`."""
+        """`fun` for JAX. Its aux is a carrier, which `unload` reads."""
+
+        given: dict[Any, Any] = {**dict(enumerate(self.args)), **kwargs}
+        watched = [key for key, value in given.items() if self._may_change(key, value)]
+        self._watched = {f"argument {key}": given[key] for key in watched}
 
         def wrapped(*shown: Any) -> tuple[Any, Parts]:
-            args = list(self.args)
-            for i, parts in self.inputs.items():
-                args[i] = _received(parts, shown[i])
-            out, aux = _split_aux(fun(*args, **kwargs), has_aux)
+            received = {i: _received(parts, shown[i]) for i, parts in self.inputs.items()}
+            copies = {x: changes.copy_in_this_trace(given[x]) for x in watched if x not in received}
+            args = given | received | copies
+            watch = changes.Watch({f"argument {key}": args[key] for key in watched})
+            result = fun(*(args[i] for i in range(len(shown))), **{x: args[x] for x in kwargs})
+            out, aux = _split_aux(result, has_aux)
             out, *output = self._show_output(out)
-            return out, carry(take_apart(aux, "the aux output", Role.CONSTANT), *output)
+            extras = (
+                take_apart(x, "the aux output", Role.CONSTANT) for x in (aux, watch.changes(result))
+            )
+            return out, carry(*extras, *output)
 
         for name in ("__name__", "__qualname__"):  # for JAX's messages and profiles
             setattr(wrapped, name, str(getattr(fun, name, "fun")))
         return wrapped
 
+    def unload(self, carrier: Parts) -> tuple[Any, Parts | None]:
+        """The user's aux, and the output if JAX saw a `Shown`. Changes in place are now kept."""
+        aux, changed, *output = carried(carrier)
+        changes.keep(changed.whole(), self._watched)
+        return aux.whole(), output[0] if output else None
+
     def put_back(self, result: Any, has_aux: bool, keep_structure: bool) -> Any:
         """A result of JAX, with a derivative for each `Shown`, and the aux if there is one."""
         items = jax.tree.leaves(result, is_leaf=lambda item: type(item) is not tuple)
-        aux, *output = carried(next(item for item in items if type(item) is Parts))
-        owners = self.inputs | {OUTPUT: output[0]} if output else self.inputs
+        aux, output = self.unload(next(item for item in items if type(item) is Parts))
+        owners = self.inputs | {OUTPUT: output} if output else self.inputs
 
         def restore(item: Any, lead: Shape = ()) -> Any:
             if type(item) is Parts:
-                return aux.whole()
+                return aux
             if type(item) is tuple:
                 kept = [restore(x, lead) for x in item if has_aux or type(x) is not Parts]
                 return kept[0] if len(kept) == 1 < len(item) else tuple(kept)
@@ -108,6 +125,11 @@ class Call:
             return parts.derivative(blocks, keep_structure, lead)
 
         return restore(result)
+
+    def _may_change(self, key: int | str, value: Any) -> bool:
+        if isinstance(key, int) and key in self.inputs:
+            return bool(self.inputs[key].plan.references)
+        return changes.can_be_copied(value)
 
     def _show_output(self, out: Any) -> tuple[Any, ...]:
         if self.mode.outputs is None:

@@ -29,6 +29,8 @@ class Declaration:
     roles: FieldRoles
     flattener: Flattener | None  # `None` if the class brought its own flatten
     inferred: bool  # from a base or from markers, with no call of `register`
+    # Only another library's layer has declared anything, so it stays the pytree that it was.
+    is_stock_layer: bool
 
 
 _given: dict[type, Spec | TangentSpace] = {}  # the options of each registration
@@ -46,7 +48,9 @@ def _look_up(cls: type) -> Declaration | None:
         if stated is None and not _is_inferred(cls):
             return None
         spec, roles = _resolved(cls, stated or Spec(None))
-        return Declaration(spec, roles, _flatteners.get(cls), inferred=stated is None)
+        by_user = has_markers(cls) or any(base in _given for base in cls.__mro__)
+        is_stock_layer = not by_user and isinstance(spec, Spec) and spec.tangent is None
+        return Declaration(spec, roles, _flatteners.get(cls), stated is None, is_stock_layer)
 
 
 _cache = functools.lru_cache(maxsize=4096)(_look_up)
@@ -95,7 +99,10 @@ def _is_inferred(cls: type) -> bool:
 
 
 def _lineage(cls: type, look_up: Callable[[type], Any]) -> dict[type, Any]:
-    return {base: spec for base in cls.__mro__[1:] if (spec := look_up(base))}
+    """The declarations of the bases. A class that comes declared takes nothing from its own."""
+    replaced = {x for base in cls.__mro__ if stock_spec(base) for x in base.__mro__[1:]}
+    bases = (base for base in cls.__mro__[1:] if base in _given or base not in replaced)
+    return {base: spec for base in bases if (spec := look_up(base))}
 
 
 def _family(cls: type) -> set[type]:

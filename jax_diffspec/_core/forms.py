@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -13,6 +13,7 @@ from .._classes.attributes import assemble, recast, stored
 from .._classes.flatten import Layout
 from .._classes.roles import Reason, Role
 from .._classes.specs import TangentSpace
+from .._integrations import nnx
 from .declarations import Declaration
 
 Shape = tuple[int, ...]
@@ -33,6 +34,7 @@ class Form:
         self.spec = declaration.spec if declaration else None
         self.space = self.spec if isinstance(self.spec, TangentSpace) else None
         self.frozen: Names = ()
+        self.is_reference = nnx.is_reference(cls)
         # The role of each child, where the class or a mark gives it one.
         self.reasons: list[Reason | None] = [None] * len(names)
         self.is_tangent = [True] * len(names)
@@ -82,7 +84,16 @@ class Form:
 
     @property
     def static_names(self) -> Names:
-        return tuple(x for x in self.spec.static if x not in self.names) if self.spec else ()
+        if self.declaration is None or self.declaration.is_stock_layer:
+            return ()
+        return tuple(x for x in self.declaration.spec.static if x not in self.names)
+
+
+class Reference(NamedTuple):
+    """It stands before the form of a node that is one object, wherever it appears."""
+
+    number: int  # the same at each appearance
+    is_repeat: bool
 
 
 Opened = tuple[Form, Any, Sequence[Any]]  # a node's form, static data and children
@@ -107,12 +118,16 @@ def _step(key: Any) -> str:
     return str(key)
 
 
-def open_pytree(node: Any) -> Opened:
+def open_pytree(node: Any, declaration: Declaration | None) -> Opened:
     names, children, treedef = one_level(node)
-    return _pytree_form(type(node), names), treedef, children
+    return _pytree_form(type(node), names, declaration), treedef, children
 
 
-_pytree_form = cached(Form)
+@cached
+def _pytree_form(cls: type, names: Names, declaration: Declaration | None) -> Form:
+    form = Form(cls, names, declaration)
+    form.declare(())
+    return form
 
 
 class FieldsForm(Form):

@@ -34,11 +34,11 @@ def push(
     out, dot, carrier = jax.jvp(
         call.wrap(fun, {}, has_aux), shown, tangents, has_aux=True, **options
     )
-    aux, *output = carried(carrier)
+    aux, output = call.unload(carrier)
     if output:
-        dot = output[0].derivative(dot.buffers, keep_structure)
-        out = output[0].with_buffers(out.buffers).whole()
-    return (out, dot, aux.whole()) if has_aux else (out, dot)
+        dot = output.derivative(dot.buffers, keep_structure)
+        out = output.with_buffers(out.buffers).whole()
+    return (out, dot, aux) if has_aux else (out, dot)
 
 
 def linearized(
@@ -53,15 +53,15 @@ def linearized(
     call = Call(primals, take_arguments_apart(primals, range(len(primals))), _MODE)
     wrapped = call.wrap(fun, {}, has_aux) if callable(fun) else fun
     out, linear, carrier = transform(wrapped, *call.shown, has_aux=True, **options)
-    aux, *output = carried(carrier)
+    aux, output = call.unload(carrier)
     if output:
-        out = output[0].with_buffers(out.buffers).whole()
+        out = output.with_buffers(out.buffers).whole()
         apply = functools.partial(_pull_back, keep_structure)
         if transform is jax.linearize:
             apply = functools.partial(_push_forward, keep_structure, jax.tree.structure(call.shown))
-        trees = (parts.without_values() for parts in (*output, *call.inputs.values()))
+        trees = (parts.without_values() for parts in (output, *call.inputs.values()))
         linear = jax.tree_util.Partial(apply, linear, carry(*trees))
-    return (out, linear, aux.whole()) if has_aux else (out, linear)
+    return (out, linear, aux) if has_aux else (out, linear)
 
 
 def _pull_back(keep_structure: bool, pullback: Any, trees: Parts, *cotangents: Any) -> Any:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._classes import errors
 from .._classes.attributes import assemble, stored
@@ -18,9 +19,11 @@ from .forms import Form, Names, Opened, Shape, one_level
 _MAX_FORMS = 4096
 
 
-class _Static(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class _Static:
     treedef: Any
-    attributes: dict[str, Any]  # those that hold no child, to build with if the unflatten fails
+    # Those that hold no child, to build with if the unflatten fails.
+    attributes: dict[str, Any] = dataclasses.field(compare=False)
 
 
 class OwnForm(Form):

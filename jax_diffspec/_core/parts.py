@@ -95,11 +95,11 @@ class Parts:
 
     def whole(self, node: Node | None = None) -> Any:
         """The tree, or one node of it, around these leaves."""
-        return self._build(node or self.plan.root, None)
+        return self._build(node or self.plan.root, None, {})
 
     def perturbed(self, buffers: Iterable[Any]) -> Any:
         """The tree as a differentiable function of its buffers."""
-        return self.with_buffers(buffers)._build(self.plan.root, charts.perturb)
+        return self.with_buffers(buffers)._build(self.plan.root, charts.perturb, {})
 
     def moved(self, buffers: Sequence[Any]) -> Any:
         """The tree after an update; a buffer given as `NoTangent` stays as it is."""
@@ -109,7 +109,9 @@ class Parts:
             still = given.keys().isdisjoint(chart.span)
             return point if still else charts.retract(chart, point, tangent)
 
-        return self.choosing(list(given)).with_buffers(given.values())._build(self.plan.root, move)
+        return (
+            self.choosing(list(given)).with_buffers(given.values())._build(self.plan.root, move, {})
+        )
 
     def derivative(self, buffers: Sequence[Any], keep_structure: bool, lead: Shape = ()) -> Any:
         """A derivative in the user's classes; `lead` is the axes that a Jacobian block adds."""
@@ -122,36 +124,46 @@ class Parts:
             leaves[position] = jnp.broadcast_to(leaf, lead + shape_of(leaf)) if stack else leaf
         return self.with_leaves(leaves).build_derivative(self.plan.root, lead, keep_structure)
 
-    def _build(self, node: Node, move: Move | None) -> Any:
+    def _build(self, node: Node, move: Move | None, built: dict[int, Any]) -> Any:
+        """`built` has the references that were built so far, so that they stay shared."""
         if type(node) is Branch:
+            if node.reference in built:
+                return built[node.reference]
             if node.only_leaves:
                 children = self.leaves[node.span.start : node.span.stop]
             else:
                 children = []
                 for child in node.children:  # a comprehension would cost a second frame a level
-                    children.append(self._build(child, move))
-            return node.form.build(self.statics[node.number], children)
+                    children.append(self._build(child, move, built))
+            value = node.form.build(self.statics[node.number], children)
+            return value if node.reference is None else built.setdefault(node.reference, value)
         if type(node) is Chart:
-            point = self._build(node.point, None)
+            point = self._build(node.point, None, built)
             if move is None or not self.plan.positions(under=node):
                 return point
-            return move(node, point, self._build(node.tangent, None))
+            return move(node, point, self._build(node.tangent, None, built))
         return self.leaves[node.span.start]
 
     def build_derivative(self, node: Node, lead: Shape = (), guard: bool = False) -> Any:
         """One node around these leaves, as a derivative has it."""
+        return self._build_derivative(node, lead, guard, {})
+
+    def _build_derivative(self, node: Node, lead: Shape, guard: bool, built: dict[int, Any]) -> Any:
         if type(node) is Chart:
             node = node.tangent
         if type(node) is not Branch:
             return self.leaves[node.span.start]
+        if node.reference in built:
+            return built[node.reference]
         if node.only_leaves:
             children = self.leaves[node.span.start : node.span.stop]
         else:
             children = []
             for child in node.children:
-                children.append(self.build_derivative(child, lead, guard))
+                children.append(self._build_derivative(child, lead, guard, built))
         guard = guard and node.role is Role.TANGENT
-        return node.form.build_derivative(self.statics[node.number], children, lead, guard)
+        value = node.form.build_derivative(self.statics[node.number], children, lead, guard)
+        return value if node.reference is None else built.setdefault(node.reference, value)
 
     def without_values(self) -> Parts:
         """Only what it takes to build and read derivatives: structure, and each chart's point."""

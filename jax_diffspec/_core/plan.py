@@ -12,10 +12,11 @@ from collections.abc import Iterator
 from .._classes.roles import Role
 from .._classes.specs import Spec, TangentSpace
 from .declarations import declared_base
-from .forms import Form
+from .forms import Form, Reference
 from .leaves import Kind
 
-Outline = tuple[Form | Kind, ...]
+Entry = Form | Kind | Reference
+Outline = tuple[Entry, ...]
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -36,6 +37,7 @@ class Branch:
     number: int  # its position in the list of static data
     children: list[Node]
     only_leaves: bool
+    reference: int | None
 
     @property
     def spec(self) -> Spec | None:
@@ -65,6 +67,7 @@ class Plan:
         self.branches: list[Branch] = []
         self.charts: list[Chart] = []
         self.constant_fields: list[tuple[Branch, Branch]] = []  # an owner, and a subtree in one
+        self.references: list[Branch] = []  # where each first appears
         self.root = self._node(iter(outline), "", role, "", in_field=False)
 
         self.tangent, self.structure = self.positions(), self.positions(Role.STRUCTURE)
@@ -76,7 +79,8 @@ class Plan:
         # With no declaration, `NoTangent` or `wrt=` in it, a tree may follow JAX's own rules.
         declared = any(branch.form.spec or branch.form.frozen for branch in self.branches)
         self.plain = not (declared or undeclared or Kind.NO_TANGENT in self.kinds)
-        self.plain &= left_out is None
+        self.shares = sum(x.reference is not None for x in self.branches) > len(self.references)
+        self.plain &= left_out is None and not self.shares
         # What cannot be differentiated as it stands, and must not pass for a constant.
         self.refused: list[Leaf | Branch] = [
             *undeclared,
@@ -90,19 +94,27 @@ class Plan:
         return [i for i in (under or self.root).span if self.leaves[i].role is role]
 
     def _node(
-        self, entries: Iterator[Form | Kind], path: str, role: Role, why: str, in_field: bool
+        self, entries: Iterator[Entry], path: str, role: Role, why: str, in_field: bool
     ) -> Node:
         """`in_field` says that the node stands directly in a field that was given a role."""
-        form = next(entries)
+        form, reference = next(entries), None
         if isinstance(form, Kind):
             return self._leaf(form, path, role, why, in_field)
+        if isinstance(form, Reference):
+            reference, form = form, next(entries)
+        assert isinstance(form, Form)
 
+        if reference and reference.is_repeat and role is Role.TANGENT:
+            role, why = Role.CONSTANT, f"shared with {self.references[reference.number].path}"
         space = form.space if role is Role.TANGENT else None
         if space:
             role, why = Role.CONSTANT, f"moved by {form.cls.__name__}'s retract"
         start = len(self.leaves)
-        branch = Branch(path, range(0), role, form, len(self.branches), [], False)
+        branch = Branch(path, range(0), role, form, len(self.branches), [], False, None)
         self.branches.append(branch)
+        if reference:
+            branch.reference = reference.number
+            self.references += [] if reference.is_repeat else [branch]
         for name, reason in zip(form.names, form.reasons, strict=True):
             its_path = f"{path}.{name}" if path else name
             if reason is None or role is not Role.TANGENT:

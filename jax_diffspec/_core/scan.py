@@ -12,7 +12,7 @@ from .._classes.marks import original_type
 from .._classes.no_tangent import NoTangent
 from .._classes.specs import TangentSpace
 from .declarations import declaration_of
-from .forms import Form, Opened, frozen_form, open_fields, open_object, open_pytree
+from .forms import Form, Opened, Reference, frozen_form, open_fields, open_object, open_pytree
 from .leaves import Kind, hides, is_array_type, is_tracer, kind_of, kind_of_dtype, refusal
 from .own_flatten import open_own
 
@@ -30,8 +30,8 @@ def open_node(node: Any, ignore_marks: bool = False) -> Opened:
         form, static, children = open_node(recast(node, original))
         return frozen_form(form, type(node), ignore_marks), static, children
     declaration = declaration_of(type(node))
-    if declaration is None:
-        return open_pytree(node)
+    if declaration is None or declaration.is_stock_layer:
+        return open_pytree(node, declaration)
     if declaration.flattener is None:
         return open_own(node, declaration)
     return open_fields(node, declaration, ignore_marks)
@@ -49,10 +49,11 @@ class Scan:
 
     def __init__(self, label: str, ignore_marks: bool, opens_objects: bool) -> None:
         self.label, self.ignore_marks, self.opens_objects = label, ignore_marks, opens_objects
-        self.outline: list[Form | Kind] = []
+        self.outline: list[Form | Kind | Reference] = []
         self.statics: list[Any] = []
         self.leaves: list[Any] = []
         self.nodes: list[Any] = []
+        self._numbers: dict[tuple[int, bool], int] = {}
         self._ancestors: dict[int, str] = {}
 
     def visit(self, value: Any, name: str, is_tangent: bool) -> None:
@@ -71,12 +72,15 @@ class Scan:
             self.leaves.append(value)
             return
 
+        is_cycle = id(value) in self._ancestors
+        if form.is_reference and not is_cycle and self._is_repeat(value, is_tangent):
+            is_tangent = False
         self.outline.append(form)
         self.nodes.append(value)
         self.statics.append(static)
         if not children and form.spec is None:
             return
-        if id(value) in self._ancestors or len(self._ancestors) >= MAX_DEPTH:
+        if is_cycle or len(self._ancestors) >= MAX_DEPTH:
             raise self._too_deep(value, name)
         self._ancestors[id(value)] = name
         space = form.space if is_tangent else None
@@ -91,6 +95,13 @@ class Scan:
         del self._ancestors[id(value)]
         if space is not None:
             self._visit_zero(value, name, space)
+
+    def _is_repeat(self, node: Any, is_tangent: bool) -> bool:
+        """Notes a reference. One that is both fixed and trained counts as two."""
+        key = id(node), is_tangent
+        is_repeat = key in self._numbers
+        self.outline.append(Reference(self._numbers.setdefault(key, len(self._numbers)), is_repeat))
+        return is_repeat
 
     def _visit_zero(self, point: Any, name: str, space: TangentSpace) -> None:
         zero, start = space.zero(point), len(self.outline)

@@ -15,6 +15,7 @@ from .. import tree
 from .._classes import errors
 from .._classes.no_tangent import NoTangent
 from .._classes.roles import Role
+from .._core import changes
 from .._core.leaves import is_array, is_tracer
 from .._core.parts import Parts, carried, carry, take_apart
 from .._training.stopping import stop_constants, stop_gradient
@@ -118,10 +119,19 @@ class _Invocation:
 
     def primal(self) -> Callable[[list[list[Any]]], list[Any]]:
         def primal(values: list[list[Any]]) -> list[Any]:
-            return self.leave(self.function.fun(*self.arguments(self.inputs(values)))).buffers
+            return self.leave(
+                self.run(self.function.fun, *self.arguments(self.inputs(values)))
+            ).buffers
 
         primal.__name__ = primal.__qualname__ = self.function._name
         return primal
+
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        has_references = any(rest.plan.references for rest in self.rests)
+        watch = changes.Watch({"the arguments": args} if has_references else {})
+        result = function(*args)
+        watch.warn_of_changes(f"the custom function {self.function._name}", result)
+        return result
 
     def result(self, values: list[Any]) -> Any:
         assert self.output is not None
@@ -185,7 +195,9 @@ class custom_jvp(_CustomFunction[T]):
                 for i in call.diff
             )
             nondiff, diff = call.arguments(inputs, call.nondiff), call.arguments(inputs, call.diff)
-            out, out_dot = call.pair(jvp(*nondiff, tuple(diff), tangents), "JVP", "tangent")
+            out, out_dot = call.pair(
+                call.run(jvp, *nondiff, tuple(diff), tangents), "JVP", "tangent"
+            )
             output = call.leave(out)
             what = f"the tangent from the rule of {self._name}"
             buffers = read_from_rule(output.tangents(), out_dot, what, backward=False)
@@ -246,7 +258,9 @@ class custom_vjp(_CustomFunction[T]):
             shown = list(inputs)
             for i in call.diff if symbolic else ():
                 shown[i] = _as_vjp_primals(call.rests[i].with_buffers(values[i]))
-            out, residuals = call.pair(fwd(*call.arguments(shown)), "forward", "residuals")
+            out, residuals = call.pair(
+                call.run(fwd, *call.arguments(shown)), "forward", "residuals"
+            )
             output = call.leave(out)
             kept = [p.without_values() if i in call.diff else p for i, p in enumerate(inputs)]
             # One carrier for all, so that the primal's own indices are still recognised as such.

@@ -11,6 +11,7 @@ import numpy as np
 
 from .._classes import errors
 from .._classes.no_tangent import NoTangent
+from .._core.coordinates import groups
 from .._core.given import (
     Doubt,
     align,
@@ -76,22 +77,17 @@ def _move_entries(
 
 @jax.jit
 def _move_one(values: jax.Array, ours: jax.Array, theirs: jax.Array) -> tuple[Any, Any]:
-    both = jnp.concatenate([ours.astype(int), theirs.astype(int)])
-    count, split = len(both), len(ours)
+    count = len(ours) + len(theirs)
 
     def move() -> tuple[jax.Array, jax.Array]:
-        order = jnp.lexsort(both.T) if both.shape[1] else jnp.arange(count)
-        starts = jnp.any(both[order] != jnp.roll(both[order], 1, axis=0), axis=1)
-        group = jnp.zeros_like(order).at[order].set(jnp.cumsum(starts.at[:1].set(False)))
-        group = jnp.where(jnp.all(both >= 0, axis=1), group, count)  # padding joins no group
-        wanted, held = group[:split], group[split:]
+        wanted, held = groups(ours, theirs)
         sums = jax.ops.segment_sum(values, held, count)
         repeated = (jnp.bincount(wanted, length=count) > 1) & (jnp.bincount(held, length=count) > 1)
         return sums.at[wanted].get(mode="fill", fill_value=0), ~repeated.any()
 
     if ours.shape != theirs.shape:
         return move()
-    same = jnp.all(both[:split] == both[split:])
+    same = jnp.all(ours.astype(int) == theirs.astype(int))
     moved: tuple[Any, Any] = jax.lax.cond(same, lambda: (values, same), move)
     return moved
 

@@ -162,7 +162,7 @@ def _rebuild(tree: T, parts: Parts, kept: Marks, frozen: set[int], prefix: str |
     covered = covered_by(parts, kept)
     placed = place_marks(parts, frozen | covered, frozen - covered, prefix)
     both = {node: kept.get(node, set()) | placed.get(node, set()) for node in kept | placed}
-    tree = build_marked(parts, root, tree, both)
+    tree = build_marked(parts, root, tree, both, {})
     if placed:
         # A class's unflatten may copy a marked child into a plain container.
         lost = (frozen - covered) - _marks_and_buffers(_without_marks(tree))[1]

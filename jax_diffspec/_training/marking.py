@@ -84,33 +84,41 @@ def cannot_hold(parts: Parts, position: int, cause: str) -> TypeError:
     )
 
 
-def build_marked(parts: Parts, node: Node, value: Any, placed: Marks) -> Any:
+def build_marked(
+    parts: Parts, node: Node, value: Any, placed: Marks, shared: dict[int, Any]
+) -> Any:
     """`value` with these marks, and no others. A subtree that has them already is not copied."""
     node = node.point if isinstance(node, Chart) else node
     if not isinstance(node, Branch):
         return value
+    if node.reference in shared:
+        return shared[node.reference]
     form, static, before = open_node(value)
     children = []
     for child, held in zip(node.children, before, strict=True):
-        children.append(build_marked(parts, child, held, placed))
+        children.append(build_marked(parts, child, held, placed, shared))
     names = placed.get(node, set())
     unchanged = names == _names(form) and all(map(operator.is_, children, before))
-    if unchanged and node is not parts.plan.root:
-        return value
+    if not unchanged or node is parts.plan.root:
+        value = _build_node(errors.place(parts.label, node.path), form, static, children, names)
+    return value if node.reference is None else shared.setdefault(node.reference, value)
+
+
+def _build_node(place: str, form: Form, static: Any, children: list[Any], names: set[str]) -> Any:
     if isinstance(form, FieldsForm):
         built = form.flattener.build(form.layout, static, children, None)
         return marks.mark(built, names, form.marks.guarded if form.marks else ())
     built = unmarked(form).build(static, children)
     if not _is_record(form) and _copy_drops_marks(built, children):
         errors.warn(
-            f"{errors.place(parts.label, node.path)} is a {form.cls.__name__}, which drops the "
+            f"{place} is a {form.cls.__name__}, which drops the "
             "frozen marks inside it when it is copied or pickled. Convert it to a dict first."
         )
     try:
         return with_frozen_names(built, tuple(sorted(names))) if names else built
     except TypeError as error:
         raise TypeError(
-            f"{errors.place(parts.label, node.path)} is a {form.cls.__name__}, which cannot hold a "
+            f"{place} is a {form.cls.__name__}, which cannot hold a "
             "frozen mark, since it takes no subclass. Leave the buffer out with wrt=."
         ) from error
 

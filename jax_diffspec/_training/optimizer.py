@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 
 from .._classes.no_tangent import NoTangent
-from .._core.forms import unmarked
-from .._core.given import read
+from .._core import changes
+from .._core.given import align, check_shapes
 from .._core.leaves import shape_of
-from .._core.parts import Parts
-from .._core.plan import Branch, Chart, Node
 from .._core.selection import parameters
+from .._integrations import nnx
+from .bare import BareTree
+from .state_layout import without_former_parameters
 
 if TYPE_CHECKING:
     import optax
@@ -26,9 +26,9 @@ def wrap_optimizer(
 ) -> optax.GradientTransformationExtraArgs:
     """Makes an optax optimizer see, and keep state for, tangent buffers only.
 
-    The optimizer sees the parameters' tree with a dict of tangent fields for each registered
-    class, and `None` for other constants. Its updates hold `NoTangent` in every other slot, so
-    both `jax_diffspec.apply_updates` and `optax.apply_updates` leave those alone.
+    The optimizer sees the `free` tree of `partition`. Its updates hold `NoTangent` in every other
+    slot, so both `jax_diffspec.apply_updates` and `optax.apply_updates` leave those alone. The
+    wrapper goes outermost, around `chain`, `MultiSteps` and the like.
 
     Args:
         optimizer: any optax transformation.
@@ -51,84 +51,139 @@ def wrap_optimizer(
         raise ModuleNotFoundError(
             "wrap_optimizer needs optax, an optional extra. Run: pip install optax"
         ) from error
-    inner = optax.with_extra_args_support(optimizer)
+    wrapper = Wrapper(optax.with_extra_args_support(optimizer), wrt, optax.LookaheadParams)
+    return optax.GradientTransformationExtraArgs(wrapper.init, wrapper.update)
 
-    def init(params: Any) -> Any:
-        view = _View(parameters(params, "params", wrt))
-        return inner.init(view.bare(view.parts.buffers))
 
-    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        source, label = (updates, "the gradient") if params is None else (params, "params")
-        view = _View(parameters(source, label, wrt))
-        if "grad" in extra:
-            extra["grad"] = view.read(extra["grad"], "grad=")
-        for name in extra.keys() & {"value_fn", "obj_fn"}:
-            extra[name] = view.on_bare(extra[name])
-        gradient = view.read(updates, "the gradient")
+@dataclasses.dataclass(frozen=True, eq=False)
+class Wrapper:
+    inner: Any
+    wrt: Any
+    lookahead_params: type
+
+    def bare_trees(self, params: Any, label: str = "params") -> list[BareTree]:
+        """One, or for `lookahead` two: the fast parameters, which have a gradient, and the slow."""
+        trees = params if isinstance(params, self.lookahead_params) else [params]
+        return [BareTree(parameters(tree, label, self.wrt)) for tree in trees]  # type: ignore[attr-defined]
+
+    def _joined(self, trees: list[Any]) -> Any:
+        return trees[0] if len(trees) == 1 else self.lookahead_params(*trees)
+
+    def init(self, params: Any) -> Any:
+        if isinstance(params, self.lookahead_params):
+            _refuse_shared_halves(params)
+        return self.inner.init(self._joined([x.of_arrays() for x in self.bare_trees(params)]))
+
+    def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        trees = self.bare_trees(*((updates, "the gradient") if params is None else (params,)))
+        bare, state = trees[0], nnx.restore_dicts(state, params)
+        gradient = _read_gradient(bare, updates, "the gradient")
         if gradient is None:  # nothing trains, and optax would take that for missing parameters
-            return view.parts.derivative([], keep_structure=False), state
+            return self._joined([x.parts.derivative([], False) for x in trees]), state
+        bare_params = None if params is None else self._joined([x.of_arrays() for x in trees])
+        like = gradient if params is None else bare_params
+        state = without_former_parameters(state, bare.parts.plan, self.inner.init, like)
         if params is None:
-            _check_state(state, jax.eval_shape(inner.init, gradient))
-        bare_params = None if params is None else view.bare(view.parts.buffers)
-        steps, state = inner.update(gradient, state, bare_params, **extra)
-        return view.parts.derivative(view.buffers(steps), keep_structure=False), state
-
-    return optax.GradientTransformationExtraArgs(init, update)
-
-
-class _View:
-    """The bare tree that the optimizer sees. Its key paths are the parameters' own."""
-
-    def __init__(self, parts: Parts) -> None:
-        self.parts = parts
-        self.numbers = {position: n for n, position in enumerate(parts.chosen)}
-        self.order, self.treedef = jax.tree.flatten(self._numbered(parts.plan.root))
-
-    def _numbered(self, node: Node) -> Any:
-        node = node.tangent if isinstance(node, Chart) else node
-        if not isinstance(node, Branch):
-            return self.numbers.get(node.span.start)
-        fields = {}
-        for position, child in enumerate(node.children):
-            if node.spec is None or any(i in self.numbers for i in child.span):
-                fields[position] = self._numbered(child)
-        if node.form.spec is None:
-            return unmarked(node.form).build(self.parts.statics[node.number], list(fields.values()))
-        return {node.form.names[i]: field for i, field in fields.items() if node.spec} or None
-
-    def bare(self, buffers: list[Any]) -> Any:
-        return jax.tree.unflatten(self.treedef, [jnp.asarray(buffers[n]) for n in self.order])
-
-    def buffers(self, bare: Any) -> list[Any]:
-        by_number = dict(zip(self.order, jax.tree.leaves(bare), strict=True))
-        return [by_number[n] for n in range(len(by_number))]
-
-    def read(self, gradient: Any, what: str) -> Any:
-        buffers = read(self.parts, gradient, what)
-        for path, buffer in zip(self.parts.paths, buffers, strict=True):
-            if buffer is NoTangent:
-                raise ValueError(
-                    f"{what} has NoTangent at {path!r}, which the optimizer trains, so weight "
-                    "decay or momentum would move it. Give wrap_optimizer the same wrt= as the "
-                    "gradient, or freeze the field."
-                )
-        return self.bare(buffers)
-
-    def on_bare(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function, updated=())  # a line search reads the signature
-        def wrapped(bare: Any, *args: Any, **kwargs: Any) -> Any:
-            return function(self.parts.perturbed(self.buffers(bare)), *args, **kwargs)
-
-        return wrapped
+            per_example = _check_state(self.inner, state, gradient)
+        else:
+            per_example = _shapes(bare.buffers(gradient)) != _shapes(bare.parts.buffers)
+        extra = {name: _for_bare_tree(bare, name, value) for name, value in extra.items()}
+        steps, new_state = self.inner.update(gradient, state, bare_params, **extra)
+        steps = [steps] if len(trees) == 1 else steps
+        if per_example:
+            _check_examples_were_merged(bare, steps[0], state, new_state, params is not None)
+        pairs = zip(trees, steps, strict=True)
+        return self._joined([x.parts.derivative(x.buffers(y), False) for x, y in pairs]), new_state
 
 
-def _check_state(state: Any, fitting: Any) -> None:
-    """With no parameters to compare it with, a gradient could broadcast against the state."""
+def _refuse_shared_halves(params: Any) -> None:
+    fast, slow = ({id(x) for _, x in changes.references({"": half})} for half in params)
+    if fast & slow:
+        raise ValueError(
+            "the fast and the slow parameters share NNX Variables, so they could never differ. "
+            "Give LookaheadParams(model, nnx.clone(model))."
+        )
+
+
+def _for_bare_tree(bare: BareTree, name: str, value: Any) -> Any:
+    """One of optax's extra arguments, which the user wrote for their own parameters."""
+    if name == "grad":
+        return _read_gradient(bare, value, "grad=")
+    if name not in ("value_fn", "obj_fn", "grad_fn") or value is None:
+        return value
+
+    @functools.wraps(value, updated=())  # a line search reads the signature
+    def on_bare(tree: Any, *args: Any, **kwargs: Any) -> Any:
+        result = value(bare.parts.perturbed(bare.buffers(tree)), *args, **kwargs)
+        return (
+            _read_gradient(bare, result, "the result of grad_fn") if name == "grad_fn" else result
+        )
+
+    return on_bare
+
+
+def _read_gradient(bare: BareTree, gradient: Any, what: str) -> Any:
+    """It may have one more leading axis in every buffer, for examples."""
+    parts = bare.parts
+    found = align(parts, gradient, what)
+    buffers = [found[i] for i in parts.chosen]
+    for path, buffer in zip(parts.paths, buffers, strict=True):
+        if buffer is NoTangent:
+            raise ValueError(
+                f"{what} has NoTangent at {path!r}, which the optimizer trains, so weight decay or "
+                "momentum would move it. Give wrap_optimizer the same wrt= as the gradient, or "
+                "freeze the field."
+            )
+    if _one_example(buffers) != _shapes(parts.buffers):
+        check_shapes(parts, found, what)
+    return bare.of_arrays(buffers)
+
+
+def _shapes(tree: Any) -> list[tuple[int, ...]]:
+    return [shape_of(leaf) for leaf in jax.tree.leaves(tree)]
+
+
+def _one_example(tree: Any) -> list[tuple[int, ...]] | None:
+    """The shapes without their first axis, if they share one."""
+    shapes = _shapes(tree)
+    shared = len({shape[:1] for shape in shapes}) == 1 and all(shapes)
+    return [shape[1:] for shape in shapes] if shared else None
+
+
+def _check_state(inner: Any, state: Any, gradient: Any) -> bool:
+    """With no parameters to compare it with, a gradient could broadcast against the state.
+
+    True if it fits only as a gradient for each example.
+    """
+    misfit = _first_misfit(jax.eval_shape(inner.init, gradient), state)
+    if misfit and _one_example(gradient) is not None:
+        one = jax.eval_shape(lambda g: inner.init(jax.tree.map(lambda x: x[0], g)), gradient)
+        if not _first_misfit(one, state):
+            return True
+    if misfit:
+        raise ValueError(misfit)
+    return False
+
+
+def _check_examples_were_merged(
+    bare: BareTree, steps: Any, state: Any, new_state: Any, knows_shapes: bool
+) -> None:
+    """An axis of examples is for an optimizer such as `dpsgd`. Any other would broadcast it."""
+    parts = bare.parts
+    if knows_shapes:
+        check_shapes(parts, parts.with_buffers(bare.buffers(steps)).leaves, "the gradient")
+    misfit = _first_misfit(new_state, state)
+    if misfit:
+        raise ValueError(misfit)
+
+
+def _first_misfit(wanted: Any, state: Any) -> str | None:
     held = dict(jax.tree_util.tree_leaves_with_path(state))
-    for path, leaf in jax.tree_util.tree_leaves_with_path(fitting):
+    for path, leaf in jax.tree_util.tree_leaves_with_path(wanted):
         if shape_of(held.get(path, leaf)) != shape_of(leaf):
             name = jax.tree_util.keystr(path, simple=True, separator=".")
-            raise ValueError(
+            return (
                 f"the gradient for the state at {name!r} has shape {shape_of(leaf)}, but the state "
                 f"has {shape_of(held[path])}. Nothing is broadcast: give the parameter's shape."
             )
+    return None

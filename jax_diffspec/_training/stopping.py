@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 
 from .._classes.roles import Role
+from .._core import changes
 from .._core.leaves import Kind, is_array, is_tracer
 from .._core.parts import Parts, take_apart
 from .._core.selection import parameters
@@ -78,7 +79,10 @@ def nondifferentiable(fn: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(fn)
     def stopped(*args: Any, **kwargs: Any) -> T:
         positional, keywords = stop_gradient((args, kwargs))
-        return stop_gradient(fn(*positional, **{name: keywords[name] for name in kwargs}))
+        watch = changes.Watch({"the arguments": (positional, keywords)})
+        result = fn(*positional, **{name: keywords[name] for name in kwargs})
+        changes.keep(stop_gradient(watch.changes(result)), {"the arguments": (args, kwargs)})
+        return stop_gradient(result)
 
     return stopped
 

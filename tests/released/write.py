@@ -13,6 +13,7 @@ import sys
 import cloudpickle
 import jax
 import jax.numpy as jnp
+import numpy as np
 import orbax.checkpoint as ocp
 from jax.experimental.sparse import BCOO
 
@@ -20,7 +21,7 @@ import jax_diffspec as jds
 import jax_diffspec.sparse
 
 sys.path.insert(0, str(pathlib.Path(__file__).parent.parent))
-from stored_model import OPTIMIZER, double, loss, start, step
+from stored_model import OPTIMIZER, double, layers, layers_step, loss, start, step
 
 
 def main(folder):
@@ -30,10 +31,15 @@ def main(folder):
     modules = jds, jds.tree, jax_diffspec.sparse
     rule = jds.custom_jvp(double)
     rule.defjvp(double)
+    with_layers = layers_step(layers(), OPTIMIZER.init(layers()))[1]
     things = {
         "params": params,
         "state": state,
         "gradient": gradient,
+        "layers_state": {
+            jax.tree_util.keystr(path, simple=True, separator="/"): np.asarray(leaf)
+            for path, leaf in jax.tree_util.tree_leaves_with_path(with_layers)
+        },
         "treedefs": (jax.tree.structure(params), jax.tree.structure(gradient)),
         "public": {name: getattr(m, name) for m in modules for name in m.__all__ if name != "tree"},
         "objects": (jds.explain(params), jds.spec_of(BCOO), jds.spec_of(type(params["A"])), rule),

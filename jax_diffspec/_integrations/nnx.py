@@ -1,0 +1,59 @@
+"""Flax NNX: which Variables are constant, and how one is changed in place."""
+
+import sys
+from typing import Any
+
+import jax
+
+from .._classes.specs import Spec
+
+_STATE = ("BatchStat", "Cache", "Intermediate", "RngState", "OptState")
+_SPECS = dict.fromkeys(_STATE, Spec(None, constant=("value",)))
+_SPECS["Perturbation"] = Spec(None)  # an `Intermediate` whose only purpose is its gradient
+
+
+def _is_theirs(cls: type) -> bool:
+    return str(cls.__module__).startswith("flax.nnx")
+
+
+def builtin_spec(cls: type) -> Spec | None:
+    return _SPECS.get(cls.__name__) if _is_theirs(cls) else None
+
+
+def is_reference(cls: type) -> bool:
+    """Whether one instance in two places is one thing, as a Variable or a module is."""
+    return any(x.__name__ in ("Variable", "Pytree") and _is_theirs(x) for x in cls.__mro__)
+
+
+def is_variable(obj: Any) -> bool:
+    return isinstance(obj, sys.modules["flax.nnx"].Variable)
+
+
+def assign(variable: Any, value: Any) -> bool:
+    """Sets the value, with no hook run. False if the Variable belongs to an enclosing trace."""
+    try:
+        if hasattr(type(variable), "set_raw_value"):
+            variable.set_raw_value(value)
+        else:
+            variable.raw_value = value
+    except sys.modules["flax.errors"].TraceContextError:
+        return False
+    return True
+
+
+def restore_dicts(state: Any, params: Any) -> Any:
+    """`nnx.Optimizer` hands back as a `State` each dict of fields that it was given to store."""
+    state_type = getattr(sys.modules.get("flax.nnx"), "State", None)
+    if type(params) is not state_type:
+        return state
+
+    def as_dict(node: Any) -> Any:
+        is_mapping = type(node) in (dict, state_type)
+        return {key: as_dict(value) for key, value in node.items()} if is_mapping else node
+
+    def is_state(node: Any) -> bool:
+        return type(node) is state_type
+
+    return jax.tree.map(
+        lambda x: type(x)(as_dict(x)) if is_state(x) else x, state, is_leaf=is_state
+    )

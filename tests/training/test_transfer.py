@@ -1,0 +1,111 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from absl.testing import parameterized
+from jax.experimental.sparse import BCOO
+from support import Frozen, close, identical, lenient, trees_close
+
+import jax_diffspec as jds
+from jax_diffspec.sparse import SparseMatrix
+
+pytestmark = pytest.mark.every_jax
+
+OPTIMIZERS = {
+    "adam": lambda: optax.adam(0.1),
+    "adafactor": lambda: optax.adafactor(0.1, min_dim_size_to_factor=2),
+    "multi_steps": lambda: optax.MultiSteps(optax.adam(0.1), 2),
+    "sm3": lambda: optax.sm3(0.1),
+    "schedule_free": optax.contrib.schedule_free_adamw,
+}
+OLD, NEW = [[0, 0], [0, 1], [1, 1], [2, 2]], [[1, 1], [1, 0], [0, 0], [2, 2], [2, 2]]
+
+
+def trained(optimizer, params):
+    """The state after three steps, in which each number had its own value as its gradient."""
+    state = optimizer.init(params)
+    with lenient():
+        update = jax.jit(optimizer.update)
+        for _ in range(3):
+            state = update(params, state, params)[1]
+    return state
+
+
+def by_path(state):
+    return {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(state)}
+
+
+class TransferTest(parameterized.TestCase):
+    @parameterized.parameters(*OPTIMIZERS)
+    def test_unfreezing(self, name):
+        optimizer = jds.wrap_optimizer(OPTIMIZERS[name]())
+        params = {
+            "kept": jnp.arange(6.0).reshape(2, 3),
+            "new": jnp.ones((2, 2)),
+            "gone": jnp.ones(2),
+        }
+        old, new = jds.freeze(params, "new"), jds.freeze(params, "gone")
+        state, fresh = trained(optimizer, old), optimizer.init(new)
+        moved = jax.jit(lambda *args: jds.transfer_state(optimizer, *args))(state, old, new)
+        self.assertEqual(jax.tree.structure(moved), jax.tree.structure(fresh))
+        for path, leaf in by_path(moved).items():
+            close(leaf, by_path(fresh if "new" in path else state)[path])
+
+    @parameterized.product(name=list(OPTIMIZERS), cls=(SparseMatrix, BCOO))
+    def test_regrowth(self, name, cls):
+        def make(data, indices):
+            A = SparseMatrix(data, indices, (2, 2))
+            return {"A": A if cls is SparseMatrix else A.to_bcoo(), "b": jnp.ones(4)}
+
+        optimizer = jds.wrap_optimizer(OPTIMIZERS[name]())
+        old, new = make([1.0, 2, 3, 4], OLD), make([3.0, 7, 1, 8, 9], NEW)
+        state, fresh = by_path(held := trained(optimizer, old)), by_path(optimizer.init(new))
+        moved = jax.jit(lambda *args: jds.transfer_state(optimizer, *args))(held, old, new)
+        for path, leaf in by_path(moved).items():
+            expected = state[path]
+            if np.shape(leaf) == (5,):
+                expected = fresh[path].at[np.array([0, 2])].set(state[path][np.array([2, 0])])
+            close(leaf, expected)
+
+    def test_a_wider_wrt_and_duplicates_that_stay(self):
+        params = {"A": SparseMatrix([1.0, 2.0], [[0, 0], [0, 0]], (1, 1)), "b": 3.0}
+        narrow, wide = (jds.wrap_optimizer(optax.trace(0.0), wrt) for wrt in ("A", None))
+        moved = jax.jit(lambda *x: jds.transfer_state(wide, *x))(
+            trained(narrow, params), params, params
+        )
+        trees_close(moved.trace, {"A": {"data": params["A"].data}, "b": jnp.zeros(())})
+
+    def test_a_batch_and_a_history(self):
+        old = SparseMatrix([[1.0, 2], [3, 4]], [[[0, 0], [0, 1]]] * 2, (2, 2))
+        new = SparseMatrix([[2.0, 1], [3, 0]], [[[0, 1], [0, 0]], [[0, 0], [1, 1]]], (2, 2))
+        history = optax.GradientTransformation(
+            lambda p: {"of": jax.tree.map(lambda x: x[None], p)}, None
+        )
+        optimizer = jds.wrap_optimizer(history)
+        state = jax.tree.map(jnp.negative, optimizer.init(old))
+        identical(
+            jds.transfer_state(optimizer, state, old, new),
+            {"of": {"data": jnp.float32([[[-2, -1], [-3, 0]]])}},
+        )
+
+    def test_refusals(self):
+        A, B = (SparseMatrix([1.0, 2], x, (2, 2)) for x in (OLD[:2], NEW[:2]))
+        batches = [jax.tree.map(lambda x: jnp.stack([x] * 3), x) for x in (A, B)]
+        boxes = [Frozen(jnp.ones(2), jnp.array(x), 0) for x in ([0, 1], [1, 0])]
+        for inner, old, new, pattern in [
+            (optax.flatten(optax.adam(0.1)), {"A": A}, {"A": B}, "'0.mu'.*entries of 'A.data'"),
+            (OPTIMIZERS["adafactor"](), *batches, "'0.v_row.data'.*no number for each entry"),
+            (optax.adam(0.1), *boxes, "Frozen is registered with no coordinates="),
+            (
+                optax.adam(0.1),
+                {"w": jnp.ones(2)},
+                {"w": jnp.ones(3)},
+                "'0.mu.w'.*freeze that buffer",
+            ),
+        ]:
+            optimizer = jds.wrap_optimizer(inner)
+            with self.assertRaisesRegex(ValueError, pattern):
+                jds.transfer_state(optimizer, optimizer.init(old), old, new)
+        with self.assertRaisesRegex(TypeError, "result of jax_diffspec.wrap_optimizer"):
+            jds.transfer_state(optax.adam(0.1), (), A, B)
