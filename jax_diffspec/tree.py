@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ._classes.no_tangent import NoTangent
-from ._core.given import align, read
+from ._core.given import align
 from ._core.leaves import common_dtype
+from ._core.pairing import read, warn_of_other_patterns
 from ._core.selection import parameters
 
 __all__ = ["map", "norm", "vdot"]
@@ -39,6 +40,8 @@ def map(f: Callable[..., Any], tree: T, *rest: Any) -> T:
     columns = [align(parts, other, f"tree {n}") for n, other in enumerate(rest, start=2)]
     rows = ([parts.leaves[i], *(column[i] for column in columns)] for i in parts.chosen)
     results = [NoTangent if any(x is NoTangent for x in row) else f(*row) for row in rows]
+    for n, (column, other) in enumerate(zip(columns, rest, strict=True), start=2):
+        warn_of_other_patterns(parts, column, other, f"tree {n}")
     return parts.moved(results)  # type: ignore[no-any-return]
 
 

@@ -6,7 +6,6 @@ from typing import Any
 import equinox as eqx
 import jax.numpy as jnp
 import optax
-from flax import nnx
 
 import jax_diffspec as jds
 from jax_diffspec.sparse import SparseMatrix
@@ -57,6 +56,8 @@ def double(x):
 
 def layers():
     """Other libraries' layers, with floats that the first release took for parameters."""
+    from flax import nnx
+
     norm = {"scale": nnx.Param(jnp.ones(2)), "mean": nnx.BatchStat(jnp.ones(2))}
     return {"dropout": eqx.nn.Dropout(0.5), "norm": norm}
 

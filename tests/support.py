@@ -17,6 +17,7 @@ import jax
 import jax.experimental
 import jax.numpy as jnp
 import numpy as np
+import pytest
 import scipy.io
 import scipy.sparse
 from jax.experimental import sparse
@@ -205,6 +206,11 @@ def orbax():
 
         with ocp.StandardCheckpointer() as checkpointer:
             yield checkpointer
+
+
+def flax_nnx():
+    """Flax's NNX reads JAX's internals, so a new JAX can break its import for a while."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
 def around_shard_map():

@@ -1,3 +1,4 @@
+import collections
 import dataclasses
 import functools
 import inspect
@@ -178,6 +179,20 @@ class ArgumentsTest(parameterized.TestCase):
         _, aux = getattr(jds, name)(f, has_aux=True)(x)
         self.assertEqual(aux[:2], ("text", token))
         identical((aux[2], aux[3].twice), (x, 2 * x.w))
+
+    def test_a_tracer_in_aux_is_found_at_any_depth(self):
+        def nested(value):
+            for _ in range(40):
+                value = types.SimpleNamespace(inner=[value])
+            return value
+
+        loop = types.SimpleNamespace()
+        loop.itself = loop
+        _, (aux, same) = jds.grad(lambda x: (x, (nested(2 * x), loop)), has_aux=True)(1.0)
+        self.assertIs(same, loop)
+        self.assertEqual(aux, nested(2.0))
+        with self.assertRaisesRegex(TypeError, "a deque holds traced values"):
+            jds.grad(lambda x: (x, collections.deque([x])), has_aux=True)(1.0)
 
     @parameterized.parameters("grad", "hessian", *JACOBIANS)
     def test_nothing_left_to_differentiate(self, name):

@@ -12,7 +12,7 @@ import tempfile
 
 import numpy as np
 from absl.testing import parameterized
-from support import ROOT, matrix_file, python
+from support import ROOT, flax_nnx, matrix_file, python
 
 sys.path.insert(0, str(ROOT / "examples" / "sparse"))
 from matrix_market import UnreadableMatrixError, read_matrix
@@ -46,6 +46,8 @@ class ExamplesTest(parameterized.TestCase):
         "sparse/train_network",
     )
     def test_runs(self, name):
+        if name == "nnx_model":
+            flax_nnx()
         self.assertNotEmpty(self.run_example(name))
 
     @parameterized.parameters(["sparse/fit"], ["sparse/inverse_poisson", "--side", 24])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,8 @@ from .._classes.roles import Role
 from . import changes
 from .chart_changes import output_buffers
 from .forms import Shape
-from .leaves import Kind, shape_and_dtype, shape_of
+from .leaves import Kind, is_tracer, shape_and_dtype, shape_of
+from .liveness import when_differentiated
 from .parts import Parts, carried, carry, take_apart
 from .selection import narrow
 
@@ -87,7 +89,7 @@ class Call:
             watch = changes.Watch({f"argument {key}": args[key] for key in watched})
             result = fun(*(args[i] for i in range(len(shown))), **{x: args[x] for x in kwargs})
             out, aux = _split_aux(result, has_aux)
-            out, *output = self._show_output(out)
+            out, *output = self._show_output(out, shown)
             extras = (
                 take_apart(x, "the aux output", Role.CONSTANT) for x in (aux, watch.changes(result))
             )
@@ -131,13 +133,14 @@ class Call:
             return bool(self.inputs[key].plan.references)
         return changes.can_be_copied(value)
 
-    def _show_output(self, out: Any) -> tuple[Any, ...]:
+    def _show_output(self, out: Any, shown: Any) -> tuple[Any, ...]:
         if self.mode.outputs is None:
             return (out,)
         parts = take_apart(out, "the output")
         if self._outputs_that_pass and _accepts(self._outputs_that_pass, parts):
             return (out,)
         buffers = output_buffers(_usable(parts, self.mode.outputs), self.mode.order)
+        _warn_of_dropped_derivatives(parts, shown)
         return self._show(buffers, OUTPUT), parts.with_buffers(map(shape_and_dtype, parts.buffers))
 
     def _show(self, buffers: list[Any], owner: int) -> Shown:
@@ -148,6 +151,20 @@ class Call:
 
 def _accepts(kinds: frozenset[Kind], parts: Parts) -> bool:
     return parts.plan.plain and parts.plan.kinds <= kinds
+
+
+def _warn_of_dropped_derivatives(output: Parts, shown: Any) -> None:
+    fixed = [i for i in output.plan.fixed_floats if is_tracer(output.leaves[i])]
+    if not fixed:
+        return
+
+    def report(_: list[Any], moves: list[bool]) -> None:
+        if any(moves[len(fixed) :]):  # else this is an outer transform, which loses nothing
+            for position in itertools.compress(fixed, moves):
+                named.warn_of_dropped_derivative(position)
+
+    named = output.with_leaves([])
+    when_differentiated([*output.choosing(fixed).buffers, *jax.tree.leaves(shown)], report)
 
 
 def _received(parts: Parts, shown: Any) -> Any:

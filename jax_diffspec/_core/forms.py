@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -230,10 +231,10 @@ class ObjectForm(Form):
 
 
 def open_object(node: Any) -> Opened:
-    if isinstance(node, dict | list | tuple):
+    if isinstance(node, dict | list | tuple | collections.deque):
         raise TypeError(
-            f"a {type(node).__name__} holds traced values, but this subclass of a container is not "
-            "a pytree. Use the built-in container, or register the class with jax.tree_util."
+            f"a {type(node).__name__} holds traced values, but this kind of container is not a "
+            "pytree. Use a list, tuple or dict, or register the class with jax.tree_util."
         )
     attributes = stored(node)
     return _object_form(type(node), tuple(attributes)), None, list(attributes.values())

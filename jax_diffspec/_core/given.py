@@ -54,11 +54,6 @@ def align(
     return found
 
 
-def read(parts: Parts, given: Any, what: str) -> list[Any]:
-    """The tangent buffers of `given`, with their shapes checked; other slots may hold anything."""
-    return check_shapes(parts, align(parts, given, what), what)
-
-
 def read_derivative(parts: Parts, given: Any, what: str) -> list[Any]:
     """The buffers of a tangent or cotangent, with zeros for `NoTangent`.
 

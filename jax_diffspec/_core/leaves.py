@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import enum
 import functools
-import inspect
-from collections.abc import Callable
+import math
+import types
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -20,6 +22,7 @@ from .declarations import declared_base
 
 _REF: Any = getattr(jax, "Ref", None) or vars(jax.experimental)["MutableArray"]
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
+_SHARED_BY_ALL = (types.ModuleType, type, enum.Enum)
 
 
 class Kind(enum.StrEnum):
@@ -41,7 +44,7 @@ def is_array_type(cls: type) -> bool:
 
 def kind_of(leaf: Any) -> Kind:
     cls: type = type(leaf)
-    if is_array_type(cls) or (isinstance(leaf, jax.Array) and not _is_ref(leaf)):
+    if is_array_type(cls) or (isinstance(leaf, jax.Array) and not is_ref(leaf)):
         return kind_of_dtype(leaf.dtype)
     if isinstance(leaf, float | complex):
         return Kind.FLOAT
@@ -54,7 +57,7 @@ def kind_of(leaf: Any) -> Kind:
     except (TypeError, ValueError):
         return Kind.NOT_JAX_TYPE
     # Some releases of JAX hand NumPy arguments on in a wrapper of their own.
-    is_array = hasattr(leaf, "__array__") and not _is_ref(leaf)
+    is_array = hasattr(leaf, "__array__") and not is_ref(leaf)
     return kind_of_dtype(aval.dtype) if is_array else Kind.OTHER_JAX_TYPE
 
 
@@ -71,7 +74,7 @@ def kind_of_dtype(dtype: Any) -> Kind:
     return Kind.NOT_JAX_TYPE
 
 
-def _is_ref(leaf: Any) -> bool:
+def is_ref(leaf: Any) -> bool:
     if is_tracer(leaf) and not hasattr(jax, "Ref"):
         return hasattr(leaf.aval, "inner_aval")
     return isinstance(leaf, _REF)
@@ -132,15 +135,31 @@ def same_values(a: Any, b: Any) -> bool | None:
         return bool(jnp.all(a == b))
 
 
-def hides(obj: Any, test: Callable[[Any], bool], depth: int = 4) -> bool:
-    """Whether an object that JAX takes for a leaf has something inside that passes the test."""
-    if isinstance(obj, _ARRAYS):
-        return test(obj)
-    if depth == 0 or inspect.ismodule(obj) or isinstance(obj, type | enum.Enum):
-        return False
-    inside = obj if isinstance(obj, list | tuple) else ()
-    inside = inside or [*(obj if isinstance(obj, dict) else stored(obj)).values()]
-    return any(hides(value, test, depth - 1) for value in inside)
+def hides(obj: Any, test: Callable[[Any], bool], depth: float = math.inf) -> bool:
+    """Whether an object that JAX takes for a leaf has an array inside that passes the test."""
+    level, seen = [obj], set()
+    while level and depth >= 0:
+        inside: list[Any] = []
+        for value in level:
+            if isinstance(value, _ARRAYS):
+                if test(value):
+                    return True
+            elif id(value) not in seen and not isinstance(value, _SHARED_BY_ALL):
+                seen.add(id(value))
+                inside += _contents(value)
+        level, depth = inside, depth - 1
+    return False
+
+
+def _contents(obj: Any) -> Iterable[Any]:
+    if isinstance(obj, list | tuple | collections.deque) and obj:
+        return obj
+    return (obj if isinstance(obj, dict) else stored(obj)).values()
+
+
+def holds_floats(obj: Any) -> bool:
+    """Near the surface only: an object such as a logger leads on to the whole program."""
+    return hides(obj, lambda array: kind_of(array) is Kind.FLOAT, depth=4)
 
 
 def subclass_refusal(cls: type) -> str | None:
@@ -158,7 +177,7 @@ def refusal(leaf: Any) -> str | None:
     name = type(leaf).__name__
     if reason := subclass_refusal(type(leaf)):
         return reason
-    if _is_ref(leaf):
+    if is_ref(leaf):
         return (
             "holds a jax.Ref, whose gradient must go to another Ref. Pass its value, ref[...], "
             "or keep the Ref in a constant field or an argument that is not differentiated."
@@ -176,7 +195,7 @@ def refusal(leaf: Any) -> str | None:
             "keep it in a constant field or an argument that is not differentiated."
         )
     has_fields = dataclasses.is_dataclass(leaf) or hasattr(leaf, "__attrs_attrs__")
-    if has_fields or (not callable(leaf) and hides(leaf, lambda x: kind_of(x) is Kind.FLOAT)):
+    if has_fields or (not callable(leaf) and holds_floats(leaf)):
         what = "dataclass" if dataclasses.is_dataclass(leaf) else "class"
         return (
             f"holds an instance of the {what} {name}, which is not a pytree, so its fields would "

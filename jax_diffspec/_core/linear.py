@@ -13,6 +13,7 @@ from .._classes.roles import Role
 from .call import JAX_TYPES, OUTPUT, Call, Mode, Shown, take_arguments_apart
 from .given import read_derivative
 from .leaves import dtype_of, is_array, same_values, shape_of
+from .options import for_buffers, refuse_unsaved_arguments
 from .parts import Parts, carried, carry, take_apart
 
 _MODE = Mode(JAX_TYPES, JAX_TYPES)
@@ -52,9 +53,12 @@ def linearized(
     """`transform` is `jax.vjp` or `jax.linearize`."""
     call = Call(primals, take_arguments_apart(primals, range(len(primals))), _MODE)
     wrapped = call.wrap(fun, {}, has_aux) if callable(fun) else fun
+    if any(type(x) is Shown for x in call.shown):
+        options = for_buffers(options, primals, call.inputs.values())
     out, linear, carrier = transform(wrapped, *call.shown, has_aux=True, **options)
     aux, output = call.unload(carrier)
     if output:
+        refuse_unsaved_arguments(options)
         out = output.with_buffers(out.buffers).whole()
         apply = functools.partial(_pull_back, keep_structure)
         if transform is jax.linearize:

@@ -17,7 +17,16 @@ from .._classes.no_tangent import NoTangent
 from .._classes.roles import Role
 from . import charts
 from .forms import Shape
-from .leaves import Kind, is_array, is_tracer, refusal, shape_and_dtype, shape_of, subclass_refusal
+from .leaves import (
+    Kind,
+    is_array,
+    is_ref,
+    is_tracer,
+    refusal,
+    shape_and_dtype,
+    shape_of,
+    subclass_refusal,
+)
 from .plan import Branch, Chart, Leaf, Node, Plan, plan_of
 from .scan import Scan
 
@@ -171,6 +180,21 @@ class Parts:
         leaves = enumerate(self.leaves)
         return self.with_leaves([x if i in needed else shape_and_dtype(x) for i, x in leaves])
 
+    def stopped(self, positions: Iterable[int]) -> Parts:
+        """With no derivative flowing through these leaves."""
+        # Only a tracer can carry a derivative, so every other leaf stays the same object.
+        traced = self.choosing([i for i in positions if is_tracer(self.leaves[i])])
+        values = (jax.lax.stop_gradient(x) if is_array(x) else x for x in traced.buffers)
+        return self.with_leaves(traced.with_buffers(values).leaves)
+
+    def warn_of_dropped_derivative(self, position: int) -> None:
+        why = "frozen" if position in self.plan.frozen else self.plan.leaves[position].why
+        errors.warn(
+            f"{self.place(position)} carries a derivative, which is dropped here, since it is "
+            f"not a tangent ({why}). Declare the field tangent, or unfreeze it; or, if that is "
+            "meant, pass the tree through jax_diffspec.stop_constants."
+        )
+
     def checked(self) -> Parts:
         """Itself, unless a tangent's place holds what cannot be differentiated."""
         if self.plan.refused:
@@ -227,7 +251,7 @@ def carry(*trees: Parts) -> Parts:
     carrier = take_apart(with_all_leaves, "the carried trees", Role.CONSTANT)
     first, repeats = dict[int, int](), dict[int, int]()
     for position, leaf in enumerate(carrier.leaves):
-        is_jax_value = is_tracer(leaf) or isinstance(leaf, jax.Array)
+        is_jax_value = is_tracer(leaf) or isinstance(leaf, jax.Array) or is_ref(leaf)
         if is_jax_value and first.setdefault(id(leaf), position) != position:
             repeats[position] = first[id(leaf)]
     return carrier.choosing(list(first.values()), repeats)

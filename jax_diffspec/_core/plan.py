@@ -93,6 +93,26 @@ class Plan:
     def positions(self, role: Role = Role.TANGENT, under: Node | None = None) -> list[int]:
         return [i for i in (under or self.root).span if self.leaves[i].role is role]
 
+    @functools.cached_property
+    def frozen(self) -> set[int]:
+        """The leaves under a mark, even if the scan was told to ignore marks."""
+        fields = (
+            child
+            for branch in self.branches
+            for name, child in zip(branch.form.names, branch.children, strict=True)
+            if name in branch.form.frozen
+        )
+        return {i for child in fields for i in child.span}
+
+    @functools.cached_property
+    def fixed_floats(self) -> list[int]:
+        """The floats that a declaration or a mark keeps from carrying a derivative."""
+        firsts = set(self.references)
+        repeats = (x for x in self.branches if x.reference is not None and x not in firsts)
+        moving = {i for chart in self.charts for i in chart.span}.union(self.tangent) - self.frozen
+        moving |= {i for branch in repeats for i in branch.span}
+        return [i for i, x in enumerate(self.leaves) if x.kind is Kind.FLOAT and i not in moving]
+
     def _node(
         self, entries: Iterator[Entry], path: str, role: Role, why: str, in_field: bool
     ) -> Node:

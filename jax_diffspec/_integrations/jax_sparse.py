@@ -9,8 +9,11 @@ from .._classes.specs import Spec
 
 
 def _in_range(indices: jax.Array, sizes: tuple[int, ...]) -> jax.Array:
-    bounds = jnp.broadcast_to(jnp.asarray(sizes, indices.dtype), indices.shape)
-    return jnp.where(indices < bounds, indices.astype(int), -1)
+    """A negative index counts from the end, and one past the end is padding."""
+    indices = indices.astype(int)  # a narrow dtype need not hold the sizes
+    bounds = jnp.broadcast_to(jnp.asarray(sizes, int), indices.shape)
+    indices = jnp.where(indices < 0, indices + bounds, indices)
+    return jnp.where(indices < bounds, indices, -1)
 
 
 def _bcoo_coordinates(matrix: Any) -> jax.Array:
@@ -18,18 +21,18 @@ def _bcoo_coordinates(matrix: Any) -> jax.Array:
 
 
 def _coo_coordinates(matrix: Any) -> jax.Array:
-    return jnp.stack([matrix.row, matrix.col], axis=-1)
+    return _in_range(jnp.stack([matrix.row, matrix.col], axis=-1), matrix.shape)
 
 
 def _compressed_coordinates(matrix: Any) -> jax.Array:
     def of_one(indices: jax.Array, indptr: jax.Array) -> jax.Array:
-        entries = jnp.arange(indices.size, dtype=indptr.dtype)
-        major = jnp.searchsorted(indptr, entries, side="right") - 1
-        major = jnp.where(entries < indptr[-1], major, -1)
-        return jnp.stack([major, indices.astype(major.dtype)], axis=-1)
+        major = jnp.searchsorted(indptr, jnp.arange(indices.size), side="right") - 1
+        return jnp.stack([major.astype(int), indices], axis=-1)
 
     batched = jnp.vectorize(of_one, signature="(n),(m)->(n,k)")
-    return jnp.asarray(batched(matrix.indices, matrix.indptr))
+    sizes = matrix.shape[matrix.indices.ndim - 1 :][:2]
+    places = batched(matrix.indices.astype(int), matrix.indptr.astype(int))
+    return _in_range(places, sizes[::-1] if type(matrix).__name__ == "CSC" else sizes)
 
 
 _COMPRESSED = Spec(("data",), ("indices", "indptr"), coordinates=_compressed_coordinates)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Sequence
+import types
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import jax
@@ -15,12 +16,11 @@ from .. import tree
 from .._classes import errors
 from .._classes.no_tangent import NoTangent
 from .._classes.roles import Role
-from .._core import changes
-from .._core.leaves import is_array, is_tracer
+from .._core.leaves import is_array
 from .._core.parts import Parts, carried, carry, take_apart
-from .._training.stopping import stop_constants, stop_gradient
+from .invocation import Invocation
 from .matching import read_from_rule
-from .passing import from_jax, moving, passing, to_jax
+from .passing import from_jax, to_jax
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -59,91 +59,6 @@ class _CustomFunction(Generic[T]):
                 "take all by position. Make it positional, and list it in nondiff_argnames."
             )
         return bound.args
-
-
-class _Invocation:
-    """One call of a custom function. JAX sees a list of arrays for each argument.
-
-    It keeps no tracer: JAX may run a rule long after the trace that called the function.
-    """
-
-    def __init__(self, function: _CustomFunction[Any]) -> None:
-        self.function = function
-        self.rests: list[Parts] = []
-        self.output: Parts | None = None
-        self.untraced: dict[int, Any] = {}
-
-    def enter(self, args: tuple[Any, ...]) -> list[list[Any]]:
-        count, numbers = len(args), self.function.nondiff_argnums
-        if outside := [n for n in numbers if not -count <= n < count]:
-            raise TypeError(
-                f"nondiff_argnums of {self.function._name} has {outside[0]}, but the call has "
-                f"{count} arguments. Correct nondiff_argnums, or pass the argument."
-            )
-        self.nondiff = sorted(n % count for n in numbers)
-        self.diff = [i for i in range(count) if i not in self.nondiff]
-        values = []
-        for i, arg in enumerate(args):
-            label = f"argument {i} of {self.function._name}"
-            if i in self.diff:
-                # A rule is written for the class, so it gets zeros for a frozen field.
-                parts = take_apart(stop_constants(arg), label, ignore_marks=True).checked()
-            else:
-                parts = take_apart(stop_gradient(arg), label, Role.CONSTANT)
-                if not any(map(is_tracer, parts.leaves)):
-                    self.untraced[i] = arg
-            passed = passing(parts, is_tracer)
-            self.rests.append(passed.rest)
-            values.append(passed.buffers)
-        return values
-
-    def inputs(self, values: Sequence[Sequence[Any]]) -> list[Parts]:
-        return [rest.with_buffers(x).tangents() for rest, x in zip(self.rests, values, strict=True)]
-
-    def arguments(self, inputs: list[Parts], numbers: Sequence[int] | None = None) -> list[Any]:
-        numbers = range(len(inputs)) if numbers is None else numbers
-        return [self.untraced[i] if i in self.untraced else inputs[i].whole() for i in numbers]
-
-    def leave(self, out: Any) -> Parts:
-        """The output of the function or of a rule, with its passed leaves chosen."""
-        name = self.function._name
-        parts = take_apart(out, f"the output of {name}", ignore_marks=True).checked()
-        passed = passing(parts, is_array)
-        first = self.output = self.output or passed.rest
-        if (passed.paths, moving(passed.plan)) != (first.paths, moving(first.plan)):
-            raise TypeError(
-                f"{name} returns arrays at {first.paths}, but its rule returns them at "
-                f"{passed.paths}. Make the rule call {name} itself."
-            )
-        return passed
-
-    def primal(self) -> Callable[[list[list[Any]]], list[Any]]:
-        def primal(values: list[list[Any]]) -> list[Any]:
-            return self.leave(
-                self.run(self.function.fun, *self.arguments(self.inputs(values)))
-            ).buffers
-
-        primal.__name__ = primal.__qualname__ = self.function._name
-        return primal
-
-    def run(self, function: Callable[..., Any], *args: Any) -> Any:
-        has_references = any(rest.plan.references for rest in self.rests)
-        watch = changes.Watch({"the arguments": args} if has_references else {})
-        result = function(*args)
-        watch.warn_of_changes(f"the custom function {self.function._name}", result)
-        return result
-
-    def result(self, values: list[Any]) -> Any:
-        assert self.output is not None
-        return self.output.with_buffers(values).whole()
-
-    def pair(self, returned: Any, rule: str, second: str) -> tuple[Any, Any]:
-        if not isinstance(returned, tuple | list) or len(returned) != 2:
-            raise TypeError(
-                f"the {rule} rule of {self.function._name} returned a {type(returned).__name__} "
-                f"that is no pair. Return (output, {second})."
-            )
-        return returned[0], returned[1]
 
 
 class custom_jvp(_CustomFunction[T]):
@@ -186,7 +101,7 @@ class custom_jvp(_CustomFunction[T]):
     def __call__(self, *args: Any, **kwargs: Any) -> T:
         if (jvp := self.jvp) is None:
             raise AttributeError(f"{self._name} has no rule yet. Give it one with defjvp.")
-        call = _Invocation(self)
+        call = Invocation(self.fun, self._name, takes_refs=False)
 
         def rule(primals: Any, raw: Any) -> tuple[list[Any], list[Any]]:
             inputs = call.inputs(primals[0])
@@ -198,7 +113,7 @@ class custom_jvp(_CustomFunction[T]):
             out, out_dot = call.pair(
                 call.run(jvp, *nondiff, tuple(diff), tangents), "JVP", "tangent"
             )
-            output = call.leave(out)
+            output = call.leave(out, inputs)
             what = f"the tangent from the rule of {self._name}"
             buffers = read_from_rule(output.tangents(), out_dot, what, backward=False)
             return output.buffers, to_jax(
@@ -207,8 +122,7 @@ class custom_jvp(_CustomFunction[T]):
 
         flat = jax.custom_jvp(call.primal())
         flat.defjvp(rule, symbolic_zeros=self.symbolic_zeros)
-        values = call.enter(self._positional(args, kwargs))
-        return call.result(flat(values))  # type: ignore[no-any-return]
+        return call.through(flat, self._positional(args, kwargs), self.nondiff_argnums)  # type: ignore[no-any-return]
 
 
 class custom_vjp(_CustomFunction[T]):
@@ -230,6 +144,8 @@ class custom_vjp(_CustomFunction[T]):
     bwd: Callable[..., Any] | None = None
     symbolic_zeros = False
     optimize_remat = False
+    _options: Mapping[str, Any] = types.MappingProxyType({})
+    _jaxs_rules: tuple[tuple[str, Any, Any], ...] = ()  # each method's name and arguments
 
     def defvjp(
         self,
@@ -237,20 +153,55 @@ class custom_vjp(_CustomFunction[T]):
         bwd: Callable[..., Sequence[Any]],
         symbolic_zeros: bool = False,
         optimize_remat: bool = False,
+        **options: Any,
     ) -> None:
         """Sets the rules.
 
         `fwd(*args)` gives `(output, residuals)`. `bwd(*nondiff_args, residuals, cotangent)` gives
-        a cotangent, or `None` for zero, for each other argument.
+        a cotangent, or `None` for zero, for each other argument. `options` are passed on to JAX.
         """
+        # JAX checks the options now.
+        jax.custom_vjp(self.fun).defvjp(fwd, bwd, **options)  # type: ignore[arg-type]
+        self._options = options
         self.fwd, self.bwd = fwd, bwd
         self.symbolic_zeros, self.optimize_remat = symbolic_zeros, optimize_remat
 
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        """JAX's further ways to set rules, such as `defremat`, which serve plain trees only."""
+        if not (name.startswith("def") and hasattr(jax.custom_vjp, name)):
+            raise AttributeError(f"custom_vjp has no attribute {name!r}")
+
+        def define(*args: Any, **kwargs: Any) -> None:
+            self._jaxs_rules += ((name, args, kwargs),)
+
+        return define
+
+    def _call_jaxs_own(self, args: tuple[Any, ...]) -> Any:
+        def plain(tree: Any, label: str) -> Any:
+            if not take_apart(tree, label).plan.plain:
+                raise TypeError(
+                    f"{self._name} has a rule from {self._jaxs_rules[0][0]}, which takes no "
+                    f"declared class, but there is one in {label}. Use defvjp, or pass the free "
+                    "tree of jax_diffspec.partition."
+                )
+            return tree
+
+        own = jax.custom_vjp(self.fun, self.nondiff_argnums)
+        if self.fwd and self.bwd:
+            own.defvjp(
+                self.fwd, self.bwd, self.symbolic_zeros, self.optimize_remat, **self._options
+            )
+        for name, rules, options in self._jaxs_rules:
+            getattr(own, name)(*rules, **options)
+        return plain(own(*plain(args, "its arguments")), "its output")
+
     def __call__(self, *args: Any, **kwargs: Any) -> T:
+        if self._jaxs_rules:
+            return self._call_jaxs_own(self._positional(args, kwargs))  # type: ignore[no-any-return]
         fwd, bwd, symbolic = self.fwd, self.bwd, self.symbolic_zeros
         if fwd is None or bwd is None:
             raise AttributeError(f"{self._name} has no rules yet. Give it them with defvjp.")
-        call = _Invocation(self)
+        call = Invocation(self.fun, self._name, takes_refs=True)
 
         def forward(values: Any) -> tuple[list[Any], Parts]:
             bare = [[value.value for value in group] for group in values] if symbolic else values
@@ -261,7 +212,7 @@ class custom_vjp(_CustomFunction[T]):
             out, residuals = call.pair(
                 call.run(fwd, *call.arguments(shown)), "forward", "residuals"
             )
-            output = call.leave(out)
+            output = call.leave(out, inputs)
             kept = [p.without_values() if i in call.diff else p for i, p in enumerate(inputs)]
             # One carrier for all, so that the primal's own indices are still recognised as such.
             saved = take_apart(residuals, "the residuals", Role.CONSTANT)
@@ -285,9 +236,14 @@ class custom_vjp(_CustomFunction[T]):
             return (result,)
 
         flat = jax.custom_vjp(call.primal())
-        flat.defvjp(forward, backward, symbolic_zeros=symbolic, optimize_remat=self.optimize_remat)
-        values = call.enter(self._positional(args, kwargs))
-        return call.result(flat(values))  # type: ignore[no-any-return]
+        flat.defvjp(
+            forward,
+            backward,
+            symbolic_zeros=symbolic,
+            optimize_remat=self.optimize_remat,
+            **self._options,
+        )
+        return call.through(flat, self._positional(args, kwargs), self.nondiff_argnums)  # type: ignore[no-any-return]
 
 
 def _as_vjp_primals(parts: Parts) -> Parts:

@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from .._classes import errors
 from .._classes.no_tangent import NoTangent
@@ -20,7 +19,7 @@ from .._core.given import (
     doubtful_structure,
     other_structure,
 )
-from .._core.leaves import is_tracer, shape_of
+from .._core.leaves import dtype_of, is_tracer, shape_of
 from .._core.parts import Parts
 
 
@@ -93,19 +92,12 @@ def _move_one(values: jax.Array, ours: jax.Array, theirs: jax.Array) -> tuple[An
 
 
 def _refuse_unless(ok: jax.Array, message: str, found: list[Any], buffers: list[int]) -> None:
-    """Raises the message: at once if `ok` is concrete, or else when the program runs."""
+    """Raises the message. If `ok` is traced, the buffers become NaN where it is false.
 
-    def check(ok: Any) -> Any:
-        if not np.all(ok):
-            raise ValueError(message)
-        return ok
-
-    if not is_tracer(ok):
-        check(ok)
-        return
-    flag = jax.ShapeDtypeStruct((), bool)
-    passed = jax.lax.cond(
-        ok, lambda: ok, lambda: ok & jax.pure_callback(check, flag, ok, vmap_method="expand_dims")
-    )
-    for i in buffers:  # the result must depend on the check, or XLA would drop it
-        found[i] = found[i] * jnp.where(passed, 1.0, jnp.nan).astype(found[i].dtype)
+    Only a host callback could raise then, and a program that has one cannot be exported.
+    """
+    if is_tracer(ok):
+        for i in buffers:
+            found[i] = found[i] * jnp.where(ok, 1.0, jnp.nan).astype(dtype_of(found[i]))
+    elif not ok:
+        raise ValueError(message)

@@ -12,6 +12,7 @@ from .._classes.no_tangent import NoTangent
 from .._core import changes
 from .._core.given import align, check_shapes
 from .._core.leaves import shape_of
+from .._core.pairing import warn_of_other_patterns
 from .._core.selection import parameters
 from .._integrations import nnx
 from .bare import BareTree
@@ -136,6 +137,7 @@ def _read_gradient(bare: BareTree, gradient: Any, what: str) -> Any:
             )
     if _one_example(buffers) != _shapes(parts.buffers):
         check_shapes(parts, found, what)
+    warn_of_other_patterns(parts, found, gradient, what)
     return bare.of_arrays(buffers)
 
 

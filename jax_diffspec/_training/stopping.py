@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
-
-import jax
 
 from .._classes.roles import Role
 from .._core import changes
-from .._core.leaves import Kind, is_array, is_tracer
-from .._core.parts import Parts, take_apart
+from .._core.parts import take_apart
 from .._core.selection import parameters
 
 P = ParamSpec("P")
@@ -32,7 +29,7 @@ def stop_gradient(tree: T) -> T:
         3.0
     """
     parts = take_apart(tree, "the tree", Role.CONSTANT)
-    return _stop(parts, range(len(parts.leaves)))  # type: ignore[no-any-return]
+    return parts.stopped(range(len(parts.leaves))).whole()  # type: ignore[no-any-return]
 
 
 def stop_constants(tree: T) -> T:
@@ -52,11 +49,7 @@ def stop_constants(tree: T) -> T:
         [0. 0.]
     """
     parts = parameters(tree, "the tree")
-    plan = parts.plan
-    fixed = {*plan.positions(Role.CONSTANT), *plan.positions(Role.STRUCTURE)}
-    # A class with a tangent space moves through its raw buffers.
-    fixed -= {i for chart in plan.charts for i in chart.span}
-    return _stop(parts, (i for i in fixed if plan.leaves[i].kind is Kind.FLOAT))  # type: ignore[no-any-return]
+    return parts.stopped(parts.plan.fixed_floats).whole()  # type: ignore[no-any-return]
 
 
 def nondifferentiable(fn: Callable[P, T]) -> Callable[P, T]:
@@ -85,12 +78,3 @@ def nondifferentiable(fn: Callable[P, T]) -> Callable[P, T]:
         return stop_gradient(result)
 
     return stopped
-
-
-def _stop(parts: Parts, positions: Iterable[int]) -> Any:
-    leaves = list(parts.leaves)
-    for i in positions:
-        # Only a tracer can carry a derivative, so every other leaf stays the same object.
-        if is_tracer(leaves[i]) and is_array(leaves[i]):
-            leaves[i] = jax.lax.stop_gradient(leaves[i])
-    return parts.with_leaves(leaves).whole()

@@ -13,8 +13,8 @@ from jax.typing import ArrayLike
 
 from .._classes import errors
 from .._classes.no_tangent import NoTangent
-from .._core.given import read
-from .._core.leaves import common_dtype, dtype_of, shape_of
+from .._core.leaves import common_dtype, dtype_of, is_tracer, shape_of
+from .._core.pairing import read
 from .._core.parts import Parts
 from .._core.selection import parameters
 
@@ -62,14 +62,25 @@ def zero_tangent(params: Any, *, keep_structure: bool = True, wrt: Any = None) -
         wrt: as for `grad`.
 
     Returns:
-        Zeros, with the treedef of a gradient with respect to `params`.
+        Zeros, with the treedef of a gradient with respect to `params`. They share no array with
+        `params`, so they can be donated.
 
     Examples:
         >>> jds.zero_tangent({"steps": 3, "w": jnp.ones(2)})
         {'steps': NoTangent, 'w': Array([0., 0.], dtype=float32)}
     """
     parts = parameters(params, "params", wrt)
-    return parts.derivative([jnp.zeros_like(buffer) for buffer in parts.buffers], keep_structure)
+    zeros = [jnp.zeros_like(buffer) for buffer in parts.buffers]
+    structure = parts.choosing(parts.plan.structure if keep_structure else [])
+    leaves = structure.with_buffers(map(_own_copy, structure.buffers)).leaves
+    return parts.with_leaves(leaves).derivative(zeros, keep_structure)
+
+
+def _own_copy(buffer: Any) -> Any:
+    if not isinstance(buffer, jax.Array) or is_tracer(buffer):
+        return buffer
+    with jax.ensure_compile_time_eval():
+        return jnp.copy(buffer)
 
 
 def split(

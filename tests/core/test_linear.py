@@ -24,7 +24,7 @@ ZERO = np.zeros(2, jax.float0)
 
 
 def square(x):
-    return Frozen(x.w**2, jax.jit(jnp.flip)(x.index), x.c * x.w), "text"
+    return Frozen(x.w**2, jax.jit(jnp.flip)(x.index), x.c * jds.stop_gradient(x.w)), "text"
 
 
 class LinearTest(parameterized.TestCase):

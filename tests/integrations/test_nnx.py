@@ -4,13 +4,14 @@ import numpy as np
 import optax
 import pytest
 from absl.testing import parameterized
-from flax import nnx
-from support import DENSE, close, lenient, sparse_loss, trees_close
+from support import DENSE, close, flax_nnx, lenient, sparse_loss, trees_close
 
 import jax_diffspec as jds
 from jax_diffspec.sparse import SparseMatrix
 
 pytestmark = pytest.mark.every_jax
+
+nnx = flax_nnx()
 
 TOKENS = np.array([0, 2, 1, 2, 0, 1])
 
@@ -153,6 +154,8 @@ class NNXTest(parameterized.TestCase):
         def step(model, optimizer):
             optimizer.update(model, jds.grad(state_loss)(nnx.state(model, nnx.Param)))
 
+        if not hasattr(nnx, "List"):
+            self.skipTest("before Flax 0.12, nnx.Optimizer takes only an array in a Variable")
         model, A = Sparse(), SparseMatrix.fromdense(DENSE)
         optimizer = nnx.Optimizer(model, jds.wrap_optimizer(adamw()), wrt=nnx.Param)
         data, state = A.data, adamw().init(A.data)

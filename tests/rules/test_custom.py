@@ -23,8 +23,6 @@ import jax_diffspec as jds
 from jax_diffspec import NoTangent
 from jax_diffspec.sparse import SparseMatrix
 
-RUNTIME_ERRORS = (ValueError, jax.errors.JaxRuntimeError)
-
 
 def scaled(power, box, scale=2.0, label="label"):
     return Frozen(scale * box.w**power, box.index, box.c), label
@@ -80,7 +78,10 @@ class RulesTest(parameterized.TestCase):
             return jax.vmap(loss)(*jax.tree.map(lambda x: jnp.stack([x]), (box, scale)))[0]
 
         identical(f(1, box), scaled(1, box))
-        plain_grad = functools.partial(jax.grad, allow_int=True)
+
+        def plain_grad(g, argnums):
+            return jax.grad(lambda *args: g(*jds.stop_constants(args)), argnums, allow_int=True)
+
         for g in (loss, jax.jit(loss), jax.checkpoint(loss), scanned, mapped):
             for gradient in (
                 jds.grad(g, (0, 1)),
@@ -180,6 +181,13 @@ class PatternTest(parameterized.TestCase):
     def gradients(self, f):
         return jds.grad(f), jax.jit(jds.grad(f)), jds.grad(jax.jit(f))
 
+    def assert_refused(self, f, x, pattern):
+        eager, *traced = self.gradients(f)
+        with self.assertRaisesRegex(ValueError, pattern):
+            eager(x)
+        for gradient in traced:
+            self.assertTrue(np.isnan(jds.ravel(gradient(x))[0]).all())
+
     @parameterized.parameters(SparseMatrix, sparse.BCOO)
     def test_entries_in_another_order(self, cls):
         f = with_backward(lambda A: jax.tree.map(lambda x: x[::-1], A))
@@ -198,28 +206,47 @@ class PatternTest(parameterized.TestCase):
         f = with_backward(lambda A: A + A)
         close(jds.grad(f)(batch).data, 2 * batch.data)
         close(jax.jit(jax.vmap(jds.grad(f)))(batch).data, 2 * batch.data)
-        for gradient in self.gradients(f):
-            with self.assertRaisesRegex(RUNTIME_ERRORS, "both repeat a coordinate"):
-                jax.block_until_ready(gradient(batch + batch))
+        self.assert_refused(f, batch + batch, "both repeat a coordinate")
+
+    @parameterized.parameters(sparse.BCOO, sparse.BCSR, sparse.COO, sparse.CSR, sparse.CSC)
+    def test_negative_and_narrow_indices(self, cls):
+        def stored(minor, dtype, size):
+            major, minor = jnp.array([0, 1], dtype), jnp.array(minor, dtype)
+            pointers = jnp.minimum(jnp.arange(size + 1), 2).astype(dtype)
+            indices = {sparse.BCOO: [jnp.stack([major, minor], 1)], sparse.COO: [major, minor]}
+            return cls((jnp.ones(2), *indices.get(cls, [minor, pointers])), shape=(size, size))
+
+        for minor, dtype, size in [([0, -1], "i4", 3), ([255, 9], "u1", 256), ([-2, 5], "i1", 9)]:
+            full = jnp.arange(1.0, size * size + 1).reshape(size, size)
+            f = with_backward(lambda _, full=full: cls.fromdense(full))
+            table = full.T if cls is sparse.CSC else full
+            close(jds.grad(f)(stored(minor, dtype, size)).data, table[[0, 1], minor])
+
+    def test_a_rule_that_needs_a_check_can_be_exported(self):
+        f = with_backward(lambda A: jax.tree.map(lambda x: x[::-1], A))
+        A = SparseMatrix.fromdense(DENSE)
+
+        def gradient(data, indices):
+            return jds.grad(f)(SparseMatrix(data, indices, A.shape)).data
+
+        exported = jax.export.export(jax.jit(gradient))(A.data, A.indices)
+        close(exported.call(A.data, A.indices), A.data)
 
     def test_a_class_with_no_coordinates_is_checked(self):
         def with_index(change):
             f = jds.custom_vjp(lambda x: x.w.sum())
             f.defvjp(lambda x: (f(x), x), lambda x, _: (Frozen(x.c, change(x.index), None),))
-            return self.gradients(f)
+            return f
 
-        for gradient in with_index(lambda index: index + 0):
+        for gradient in self.gradients(with_index(lambda index: index + 0)):
             close(gradient(sample(Frozen)).w, [3, 5])
-        for gradient in with_index(jnp.flip):
-            with self.assertRaisesRegex(RUNTIME_ERRORS, "'index' differs from the structure"):
-                jax.block_until_ready(gradient(sample(Frozen)))
+        self.assert_refused(with_index(jnp.flip), sample(Frozen), "'index' differs from the struc")
 
     def test_a_forward_rule_on_another_pattern_is_refused(self):
         f = jds.custom_jvp(lambda A: A)
         f.defjvp(lambda p, t: (p[0], jax.tree.map(lambda x: x[::-1], t[0])))
-        for gradient in self.gradients(lambda A: f(A).data[0]):
-            with self.assertRaisesRegex(RUNTIME_ERRORS, "differs from the structure"):
-                jax.block_until_ready(gradient(SparseMatrix.fromdense(DENSE)))
+        A = SparseMatrix.fromdense(DENSE)
+        self.assert_refused(lambda A: f(A).data[0], A, "differs from the structure")
 
     @parameterized.named_parameters(by_name(SPARSE_TYPES))
     def test_the_primals_own_indices_cost_nothing(self, cls):

@@ -99,6 +99,12 @@ class TreeTest(parameterized.TestCase):
         close(jds.tree.norm(jnp.full(10_000, 300, jnp.float16)), 30_000.0)
         self.assertEqual(jds.tree.norm({"n": 3}), 0)
 
+    def test_zero_tangent_can_be_donated(self):
+        params = sample(Frozen)
+        add = jax.jit(lambda total, g: jds.tree.map(jnp.add, total, g), donate_argnums=0)
+        close(add(jds.zero_tangent(params), params).w, params.w)
+        self.assertFalse(params.index.is_deleted())
+
     def test_zero_tangent_is_a_scan_carry(self):
         params = {"m": sample(Frozen), "n": 3}
         gradient = jds.grad(lambda p: sample_loss(p["m"]))

@@ -1,0 +1,47 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from absl.testing import parameterized
+from jax.experimental.sparse import BCOO
+from support import DENSE, close, operations, sparse_loss
+
+import jax_diffspec as jds
+from jax_diffspec.sparse import SparseMatrix
+
+SGD = jds.wrap_optimizer(optax.sgd(0.1))
+USES = {
+    "map": lambda a, b: jds.tree.map(jnp.add, a, b),
+    "vdot": jds.tree.vdot,
+    "apply_updates": jds.apply_updates,
+    "optimizer": lambda a, b: SGD.update(b, SGD.init(a), a),
+}
+
+
+class PairingTest(parameterized.TestCase):
+    @parameterized.product(cls=[SparseMatrix, BCOO], use=list(USES))
+    def test_another_pattern_warns(self, cls, use):
+        U = cls.fromdense(jnp.array([[1.0, 2], [3, 4]]))
+        for other in (U.T, jds.zero_tangent(U.T)):
+            with pytest.warns(jds.DiffspecWarning, match="'U.indices' differs.*by slot") as caught:
+                USES[use]({"U": U}, {"U": other})
+            self.assertEqual(caught[0].filename, __file__)
+
+    @parameterized.product(cls=[SparseMatrix, BCOO], scale=[0.5, 2, -1, 0])
+    def test_a_scaled_gradient_does_not(self, cls, scale):
+        A = cls.fromdense(DENSE)
+        g = jds.grad(sparse_loss)(A)
+        scaled = jax.tree.map(lambda x: scale * x, g)
+        close(jds.apply_updates(A, scaled).data, A.data + scale * g.data)
+        close(jds.tree.vdot(scaled, g), scale * g.data @ g.data)
+        close(jds.tree.map(jnp.add, g, scaled).data, (1 + scale) * g.data)
+
+    def test_parameters_are_never_taken_for_scaled(self):
+        A, B = (SparseMatrix(np.ones(2), [[0, 0], [i, i]], (3, 3)) for i in (1, 2))
+        with pytest.warns(jds.DiffspecWarning, match="by slot"):
+            jds.tree.vdot(A, B)
+
+    def test_traced_indices_add_no_operation(self):
+        A = SparseMatrix.fromdense(DENSE)
+        self.assertEqual(operations(jds.apply_updates, A, A), operations(jnp.add, A.data, A.data))

@@ -1,0 +1,138 @@
+"""A warning is an error in these tests, so each call outside `warns` shows that there is none."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from absl.testing import parameterized
+from support import Frozen, Pair, close
+
+import jax_diffspec as jds
+
+pytestmark = pytest.mark.every_jax
+
+INDEX = np.array([0])
+
+
+def with_jvp(fun):
+    f = jds.custom_jvp(fun)
+    f.defjvp(lambda primals, tangents: (f(*primals), slope(fun, primals, tangents)))
+    return f
+
+
+def slope(fun, primals, tangents):
+    unmarked = [jds.unfreeze(x) if isinstance(x, Pair) else x for x in primals]
+    return jds.jvp(lambda *args: quiet(fun(*args)), unmarked, list(tangents))[1]
+
+
+def quiet(out):
+    return jds.stop_constants(out) if isinstance(out, Frozen) else out
+
+
+def with_vjp(fun):
+    def backward(args, cotangent):
+        return jds.vjp(lambda *args: quiet(fun(*args)), *args)[1](cotangent)
+
+    f = jds.custom_vjp(fun)
+    f.defvjp(lambda *args: (f(*args), args), backward)
+    return f
+
+
+def scanned(f):
+    return lambda x: jax.lax.scan(lambda _, x: (None, f(x)), None, x[None])[1][0]
+
+
+WAYS = {
+    "eager": jax.grad,
+    "jit_outside": lambda f: jax.jit(jax.grad(f)),
+    "jit_inside": lambda f: jax.grad(jax.jit(f)),
+    "checkpoint": lambda f: jax.grad(jax.checkpoint(f)),
+    "scan": lambda f: jax.grad(scanned(f)),
+    "vmap": lambda f: lambda x: jax.vmap(jax.grad(f))(x[None])[0],
+}
+THREE = jnp.float32(3)
+
+
+def product(box):
+    return box.w * box.c
+
+
+def warns(pattern):
+    return pytest.warns(jds.DiffspecWarning, match=pattern)
+
+
+class RuleTest(parameterized.TestCase):
+    @parameterized.product(rule=[with_jvp, with_vjp], way=list(WAYS))
+    def test_a_live_constant_warns_and_nothing_else_does(self, rule, way):
+        f, same, gradient = rule(product), rule(lambda box: box), WAYS[way]
+        with warns("argument 0 of product at 'c' carries a derivative") as caught:
+            close(gradient(lambda x: f(Frozen(2.0, INDEX, x)))(THREE), 0)
+        self.assertEqual(caught[0].filename, __file__)
+        close(gradient(lambda x: f(Frozen(x, INDEX, jnp.sin(0.0) + 2)))(THREE), 2)
+        close(gradient(lambda x: f(jds.stop_constants(Frozen(x, INDEX, x))))(THREE), 3)
+        close(gradient(lambda x: f(same(Frozen(x, INDEX, 2.0))))(THREE), 2)
+        unread = rule(lambda box: box.w**2)
+        close(gradient(lambda x: unread(Frozen(x, INDEX, x)))(THREE), 6)
+
+    @parameterized.product(rule=[with_jvp, with_vjp], way=["eager", "jit_outside", "jit_inside"])
+    def test_frozen_fields(self, rule, way):
+        f, same = rule(lambda pair: pair.a * pair.b), rule(lambda pair: pair)
+        with warns(r"at 'b' carries a derivative.*\(frozen\)"):
+            close(WAYS[way](lambda x: f(jds.freeze(Pair(2.0, x), "b")))(THREE), 0)
+        close(WAYS[way](lambda x: f(same(jds.freeze(Pair(x, 2.0), "b"))))(THREE), 2)
+
+    @parameterized.product(rule=[with_jvp, with_vjp], way=["eager", "jit_inside"])
+    def test_a_constant_in_the_output(self, rule, way):
+        live, dead = rule(lambda x: Frozen(x, INDEX, 2 * x)), rule(lambda x: Frozen(x, INDEX, 2.0))
+        with warns("the output of <lambda> at 'c' carries a derivative"):
+            close(WAYS[way](lambda x: product(live(x)))(THREE), 6)
+        close(WAYS[way](lambda x: product(dead(x)))(THREE), 2)
+
+    def test_an_outer_derivative(self):
+        f = with_jvp(product)
+        with warns("at 'c' carries"):
+            close(jax.grad(lambda c: jax.grad(lambda w: f(Frozen(w, INDEX, c)))(1.0))(2.0), 0)
+
+    def test_a_function_that_cannot_be_traced(self):
+        f = jds.custom_vjp(lambda box: np.float32(box.w) * np.float32(box.c))
+        f.defvjp(lambda box: (f(box), box), lambda box, g: (Frozen(g * box.c, None, None),))
+        with warns("at 'c' carries"):
+            close(jax.grad(lambda x: f(Frozen(x, INDEX, x)))(3.0), 3)
+
+    def test_the_check_leaves_no_operation(self):
+        ours = with_jvp(product)
+        plain = jax.custom_jvp(lambda w, c: w * c)
+        plain.defjvp(lambda p, t: (plain(*p), t[0] * p[1]))
+
+        def lowered(f):
+            return jax.jit(jax.grad(f)).lower(THREE, THREE).as_text().count("stablehlo.")
+
+        self.assertEqual(lowered(lambda w, c: ours(Frozen(w, INDEX, c))), lowered(plain))
+
+
+class OutputTest(parameterized.TestCase):
+    @parameterized.parameters(
+        lambda f, x: jds.jvp(f, (x,), (x,)),
+        jds.vjp,
+        jds.linearize,
+        lambda f, x: jds.jacfwd(f)(x),
+        lambda f, x: jds.jacrev(f)(x),
+        lambda f, x: jds.hessian(f)(x),
+    )
+    def test_a_live_constant_in_the_output(self, transform):
+        def run(x, make):
+            transform(make, x)
+
+        for wrap in (lambda f: f, lambda f: jax.jit(f, static_argnums=1)):
+            with warns("the output at 'c' carries a derivative"):
+                wrap(run)(THREE, lambda x: Frozen(x, INDEX, 2 * x))
+            with warns(r"the output at 'b' carries a derivative.*\(frozen\)"):
+                wrap(run)(THREE, lambda x: jds.freeze(Pair(x, 2 * x), "b"))
+            wrap(run)(THREE, lambda x: Frozen(x, INDEX, jnp.cos(1.0)))
+            wrap(run)(THREE, lambda x: jds.stop_constants(Frozen(x, INDEX, x)))
+
+    def test_an_outer_derivative_is_kept(self):
+        def outer(c):
+            return jds.jvp(lambda w: Frozen(w, INDEX, 2 * c), (1.0,), (1.0,))[0].c
+
+        close(jax.grad(outer)(3.0), 2)
