@@ -1,4 +1,4 @@
-"""Fit a rotation, stored as a unit quaternion and differentiated as a 3-vector."""
+"""Fit three rotations, each stored as a unit quaternion and differentiated as a 3-vector."""
 
 import dataclasses
 
@@ -27,25 +27,31 @@ def local(start, end):
     return 2 * q[:3] / q[3]
 
 
-@jds.register_tangent_space(zero=lambda q: jnp.zeros(3, q.xyzw.dtype), retract=retract, local=local)
+@jds.register_tangent_space(
+    zero=lambda q: jnp.zeros(3, q.xyzw.dtype),
+    retract=retract,
+    local=local,
+    batch_shape=lambda q: q.xyzw.shape[:-1],
+)
 @dataclasses.dataclass(frozen=True)
 class Quaternion:
     xyzw: jax.Array
 
-    def rotate(self, point):
-        twice = 2 * jnp.cross(self.xyzw[:3], point)
-        return point + self.xyzw[3] * twice + jnp.cross(self.xyzw[:3], twice)
+    def rotate(self, points):
+        twice = 2 * jnp.cross(self.xyzw[None, :3], points)
+        return points + self.xyzw[3] * twice + jnp.cross(self.xyzw[None, :3], twice)
 
 
 def main():
     rng = np.random.default_rng(0)
     source = rng.normal(size=(50, 3))
-    target = Rotation.from_rotvec([0.9, -1.2, 0.5]).apply(source) + np.array([1.0, 2.0, 3.0])
-    target += 0.05 * rng.normal(size=target.shape)
+    truth = Rotation.from_rotvec([[0.9, -1.2, 0.5], [0.1, 0.4, -1.0], [-1.1, 0.2, 0.3]])
+    targets = np.stack([truth[i].apply(source) for i in range(3)]) + rng.normal(size=(3, 1, 3))
+    targets += 0.05 * rng.normal(size=targets.shape)
 
     def residuals(pose):
-        moved = jax.vmap(lambda point: pose["rotation"].rotate(point) + pose["shift"])(source)
-        return (moved - target).ravel()
+        turned = jax.vmap(lambda rotation: rotation.rotate(source))(pose["rotation"])
+        return (turned + pose["shift"] - targets).ravel()
 
     def loss(pose):
         return jnp.mean(residuals(pose) ** 2)
@@ -59,19 +65,23 @@ def main():
 
     @jax.jit
     def gauss_newton(pose):
-        rows = jax.vmap(lambda row: jds.ravel(row)[0])(jds.jacfwd(residuals)(pose))
-        step = jnp.linalg.solve(rows.T @ rows, -rows.T @ residuals(pose))
-        return jds.apply_updates(pose, jds.ravel(jds.zero_tangent(pose))[1](step))
+        start, unravel = jds.ravel(pose)
+        J = jax.jacfwd(lambda vector: residuals(unravel(vector)))(start)
+        return unravel(start - jnp.linalg.solve(J.T @ J, J.T @ residuals(pose)))
 
-    expected, _ = Rotation.align_vectors(target - target.mean(0), source - source.mean(0))
+    expected = Rotation.concatenate(
+        [Rotation.align_vectors(y - y.mean(0), source - source.mean(0))[0] for y in targets]
+    )
 
     def report(name, pose):
-        angle = (Rotation.from_quat(np.array(pose["rotation"].xyzw)) * expected.inv()).magnitude()
+        xyzw = np.array(pose["rotation"].xyzw)
+        angle = (Rotation.from_quat(xyzw) * expected.inv()).magnitude().max()
         print(f"{name:13} loss {jax.jit(loss)(pose):.6f}, {angle:.1e} rad from SciPy's answer")
-        assert abs(np.linalg.norm(pose["rotation"].xyzw) - 1) < 1e-6 and pose["sensor"] == 7
+        assert np.allclose(np.linalg.norm(xyzw, axis=1), 1) and pose["sensor"] == 7
         return angle
 
-    pose = {"rotation": Quaternion(jnp.array([0.0, 0, 0, 1])), "shift": jnp.zeros(3), "sensor": 7}
+    unturned = Quaternion(jnp.tile(jnp.array([0.0, 0, 0, 1]), (3, 1)))
+    pose = {"rotation": unturned, "shift": jnp.zeros((3, 1, 3)), "sensor": 7}
     state = optimizer.init(pose)
     for _ in range(60):
         pose, state = adam(pose, state)
@@ -80,8 +90,8 @@ def main():
         pose = gauss_newton(pose)
     assert report("Gauss-Newton", pose) < 1e-5
 
-    block = np.asarray(jax.jit(jds.hessian(loss))(pose)["rotation"]["rotation"])
-    print("Hessian in the rotation:", block, sep="\n")
+    block = np.asarray(jax.jit(jds.hessian(loss))(pose)["rotation"]["rotation"])[0, :, 0]
+    print("Hessian in the first rotation:", block, sep="\n")
     assert block.shape == (3, 3) and np.all(np.linalg.eigvalsh(block) > 0)
 
 

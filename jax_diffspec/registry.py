@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar, overload
 
 from ._classes.attributes import is_pytree_class
@@ -157,6 +157,7 @@ def register_tangent_space(
     retract: Callable[[Any, Any], Any],
     perturb: Callable[[Any, Any], Any] | None = None,
     local: Callable[[Any, Any], Any] | None = None,
+    batch_shape: Callable[[Any], Sequence[int]] | None = None,
     static: Names = (),
     replace: bool = False,
 ) -> type[T]: ...
@@ -168,6 +169,7 @@ def register_tangent_space(
     retract: Callable[[Any, Any], Any],
     perturb: Callable[[Any, Any], Any] | None = None,
     local: Callable[[Any, Any], Any] | None = None,
+    batch_shape: Callable[[Any], Sequence[int]] | None = None,
     static: Names = (),
     replace: bool = False,
 ) -> Callable[[type[T]], type[T]]: ...
@@ -178,6 +180,7 @@ def register_tangent_space(
     retract: Callable[[Any, Any], Any],
     perturb: Callable[[Any, Any], Any] | None = None,
     local: Callable[[Any, Any], Any] | None = None,
+    batch_shape: Callable[[Any], Sequence[int]] | None = None,
     static: Names = (),
     replace: bool = False,
 ) -> Any:
@@ -191,6 +194,8 @@ def register_tangent_space(
             `retract`; give it where `retract` rounds.
         local: `local(x, y)` is the tangent that moves `x` to `y`. It is needed where the class
             is an output, or passes through a custom rule.
+        batch_shape: `batch_shape(x)` is the leading axes of a batch, and `()` for one element. The
+            other functions are then written for one element, and mapped over those axes.
         static: the fields that live in the treedef.
         replace: whether to overwrite a different declaration of the same class.
 
@@ -214,7 +219,10 @@ def register_tangent_space(
         _require_functions(cls, zero=zero, retract=retract, perturb=move)
         if local is not None:
             _require_functions(cls, local=local)
-        space = TangentSpace(zero, retract, move, local, as_names(cls, "static", static))
+        if batch_shape is not None:
+            _require_functions(cls, batch_shape=batch_shape)
+        names = as_names(cls, "static", static)
+        space = TangentSpace(zero, retract, move, local, names, batch_shape)
         declarations.declare(cls, space, replace)
         return cls
 

@@ -20,7 +20,8 @@ import jax_diffspec.sparse
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
 MODULES = jds, jds.tree, jax_diffspec.sparse
 PUBLIC = [f"{m.__name__}.{name}" for m in MODULES for name in m.__all__ if name != "tree"]
-OPTIONAL = {"sparsax"}  # a block that imports one is passed over where it is not installed
+# A block that imports one of these is passed over where it is not installed.
+OPTIONAL = {"asdex", "blackjax", "sparsax"}
 
 
 class DocsTest(parameterized.TestCase):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from types import CodeType
 from typing import Any
 
@@ -44,6 +44,7 @@ class TangentSpace:
     perturb: Callable[[Any, Any], Any]
     local: Callable[[Any, Any], Any] | None = None
     static: tuple[str, ...] = ()
+    batch_shape: Callable[[Any], Sequence[int]] | None = None
 
 
 def as_names(cls: type, option: str, names: Any) -> tuple[str, ...]:

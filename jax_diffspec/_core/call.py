@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from .._classes import errors
 from .._classes.roles import Role
 from . import changes
 from .chart_changes import output_buffers
@@ -52,6 +53,8 @@ def take_arguments_apart(
     if len(set(positions)) < len(positions):
         raise TypeError(f"argnums gives {list(positions)}, with a repeat. Name each only once.")
     inputs = [take_apart(args[i], f"argument {i}") for i in positions]
+    for parts in inputs if wrt is None else ():
+        _warn_of_callables_with_floats(parts)
     return dict(zip(positions, narrow(inputs, wrt, one_mask_each=several), strict=True))
 
 
@@ -151,6 +154,17 @@ class Call:
 
 def _accepts(kinds: frozenset[Kind], parts: Parts) -> bool:
     return parts.plan.plain and parts.plan.kinds <= kinds
+
+
+def _warn_of_callables_with_floats(parts: Parts) -> None:
+    if Kind.CALLABLE_WITH_FLOATS in parts.plan.kinds:
+        position = [x.kind for x in parts.plan.leaves].index(Kind.CALLABLE_WITH_FLOATS)
+        name = type(parts.leaves[position]).__name__
+        errors.warn(
+            f"{parts.place(position)} is a {name}, a callable that is no pytree, so the floats in "
+            f"it get no derivative. Declare it with jax_diffspec.register({name}); or, if they are "
+            "fixed, keep it in a constant field or wrap it in a lambda."
+        )
 
 
 def _warn_of_dropped_derivatives(output: Parts, shown: Any) -> None:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 from .._classes import errors
 from . import charts
+from .batches import over_batch
 from .given import align, check_shapes, zeros_for_missing
 from .leaves import dtype_of, is_tracer
 from .parts import Parts
@@ -31,7 +32,8 @@ def buffers_around(base: Parts, moved: Parts) -> list[Any]:
                 f"has no local=, so a change in it cannot be written as a tangent. Pass "
                 f"local=(x, y) -> tangent to register_tangent_space, or use arrays made from it."
             )
-        tangent = chart.space.local(base.whole(chart.point), moved.whole(chart.point))
+        ends = base.whole(chart.point), moved.whole(chart.point)
+        tangent = over_batch(chart.space, chart.space.local, *ends)
         span = chart.tangent.span
         found[span.start : span.stop] = align(base, tangent, what, under=chart.tangent)
     buffers = zeros_for_missing(base, check_shapes(base, found, what))

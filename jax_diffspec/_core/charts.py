@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from .._classes import errors
+from .batches import over_batch
 from .leaves import Kind, dtype_of, is_array, kind_of, shape_of
 from .plan import Chart
 
@@ -15,11 +16,12 @@ from .plan import Chart
 def perturb(chart: Chart, point: Any, tangent: Any) -> Any:
     if chart.space.perturb is chart.space.retract:
         return retract(chart, point, tangent)
-    return chart.space.perturb(point, tangent)
+    return over_batch(chart.space, chart.space.perturb, point, tangent)
 
 
 def retract(chart: Chart, point: Any, tangent: Any) -> Any:
-    return like_point(chart, point, chart.space.retract(point, tangent), "retract")
+    moved = over_batch(chart.space, chart.space.retract, point, tangent)
+    return like_point(chart, point, moved, "retract")
 
 
 def like_point(chart: Chart, point: Any, moved: Any, function: str) -> Any:
@@ -39,7 +41,7 @@ def like_point(chart: Chart, point: Any, moved: Any, function: str) -> Any:
         if shape_of(new) != shape_of(old):
             raise ValueError(
                 f"{what} changed the shape of {field!r} from {shape_of(old)} to {shape_of(new)}. "
-                f"{cure} For a batch, call through jax.vmap."
+                f"{cure} For a batch, give batch_shape=."
             )
         if is_array(old) and is_array(new) and dtype_of(new) != dtype_of(old):
             floats = kind_of(old) is kind_of(new) is Kind.FLOAT

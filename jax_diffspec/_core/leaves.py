@@ -33,6 +33,7 @@ class Kind(enum.StrEnum):
     NO_TANGENT = "no tangent"
     OTHER_JAX_TYPE = "a JAX type but no array"
     NOT_JAX_TYPE = "not an array"
+    CALLABLE_WITH_FLOATS = "a callable, with floats in it"
     REFUSED = "not an array, but in a tangent's place"
 
 
@@ -72,6 +73,13 @@ def kind_of_dtype(dtype: Any) -> Kind:
     if dtype == np.bool_ or jnp.issubdtype(dtype, jnp.integer):
         return Kind.INTEGER
     return Kind.NOT_JAX_TYPE
+
+
+def kind_of_object(leaf: Any) -> Kind:
+    """The kind of a leaf that JAX does not know, where it stands in a tangent's place."""
+    if refusal(leaf):
+        return Kind.REFUSED
+    return Kind.CALLABLE_WITH_FLOATS if callable(leaf) and holds_floats(leaf) else Kind.NOT_JAX_TYPE
 
 
 def is_ref(leaf: Any) -> bool:

@@ -7,6 +7,9 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+
 from .._classes import errors
 from .._classes.attributes import assemble, stored
 from .._classes.cached import stored_without_caches
@@ -15,6 +18,7 @@ from .._classes.roles import Role
 from .._integrations import jax_sparse
 from .declarations import Declaration
 from .forms import Form, Names, Opened, Shape, one_level
+from .leaves import Kind, is_tracer, kind_of, same_values
 
 _MAX_FORMS = 4096
 
@@ -74,7 +78,21 @@ class OwnForm(Form):
             if None in self.storage or issubclass(self.cls, tuple):
                 raise
             node = assemble(self.cls, static.attributes.items())
+        else:
+            self._warn_if_unflatten_alters(static, node, children)
         return self._restore(node, children)
+
+    def _warn_if_unflatten_alters(self, static: Any, node: Any, children: Sequence[Any]) -> None:
+        """JAX unflattens a traced derivative again as it leaves `jit` or `vmap`."""
+        for name, child in zip(self.storage, children):  # noqa: B905 (strict is slow)
+            if name is None or getattr(node, name, child) is child or not is_tracer(child):
+                continue
+            if _alters_values(static.treedef, children, name, child):
+                errors.warn(
+                    f"the unflatten of {self.cls.__name__} changes the values in {name!r}, so jit, "
+                    "vmap and jax.tree.map will change a derivative. Move that step out of the "
+                    "constructor, or let jax_diffspec.register flatten the class."
+                )
 
     def _restore(self, node: Any, children: Sequence[Any]) -> Any:
         for name, child in zip(self.storage, children):  # noqa: B905 (strict is slow)
@@ -87,6 +105,19 @@ class OwnForm(Form):
 
     def describe(self, static: Any) -> str:
         return super().describe(static.treedef)
+
+
+def _alters_values(treedef: Any, children: Sequence[Any], name: str, child: Any) -> bool:
+    """Tries known numbers, since a copy or a conversion also gives another tracer."""
+    if kind_of(child) is not Kind.FLOAT:
+        return False
+    try:
+        with jax.ensure_compile_time_eval():
+            probe = jnp.resize(jnp.array([-1.5, 4.0], child.dtype), child.shape)
+            node = treedef.unflatten([probe if x is child else x for x in children])
+            return same_values(getattr(node, name), probe) is False
+    except Exception:  # it refuses such numbers, which is not silent
+        return False
 
 
 class JaxSparseForm(OwnForm):

@@ -10,10 +10,10 @@ from .._classes import errors
 from .._classes.attributes import recast
 from .._classes.marks import original_type
 from .._classes.no_tangent import NoTangent
-from .._classes.specs import TangentSpace
+from .batches import checked_zero
 from .declarations import declaration_of
 from .forms import Form, Opened, Reference, frozen_form, open_fields, open_object, open_pytree
-from .leaves import Kind, hides, is_array_type, is_tracer, kind_of, kind_of_dtype, refusal
+from .leaves import Kind, hides, is_array_type, is_tracer, kind_of, kind_of_dtype, kind_of_object
 from .own_flatten import open_own
 
 # The scan and the rebuilds use one Python frame a level, and JAX's flatten uses one more.
@@ -67,8 +67,8 @@ class Scan:
             form, static, children = open_object(value)
         else:
             kind = kind_of(value)
-            refused = is_tangent and kind is Kind.NOT_JAX_TYPE and refusal(value)
-            self.outline.append(Kind.REFUSED if refused else kind)
+            is_object = is_tangent and kind is Kind.NOT_JAX_TYPE
+            self.outline.append(kind_of_object(value) if is_object else kind)
             self.leaves.append(value)
             return
 
@@ -94,7 +94,7 @@ class Scan:
                 self.visit(child, step, inside and declared)
         del self._ancestors[id(value)]
         if space is not None:
-            self._visit_zero(value, name, space)
+            self._visit_zero(value, name, form)
 
     def _is_repeat(self, node: Any, is_tangent: bool) -> bool:
         """Notes a reference. One that is both fixed and trained counts as two."""
@@ -103,8 +103,9 @@ class Scan:
         self.outline.append(Reference(self._numbers.setdefault(key, len(self._numbers)), is_repeat))
         return is_repeat
 
-    def _visit_zero(self, point: Any, name: str, space: TangentSpace) -> None:
-        zero, start = space.zero(point), len(self.outline)
+    def _visit_zero(self, point: Any, name: str, form: Form) -> None:
+        zero = checked_zero(form, point, lambda: errors.place(self.label, self._path(name)))
+        start = len(self.outline)
         if type(zero) is not type(point):
             self.visit(zero, name, is_tangent=True)
         added = self.outline[start:]

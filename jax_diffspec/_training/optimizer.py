@@ -16,6 +16,7 @@ from .._core.pairing import warn_of_other_patterns
 from .._core.selection import parameters
 from .._integrations import nnx
 from .bare import BareTree
+from .recentring import recentred
 from .state_layout import without_former_parameters
 
 if TYPE_CHECKING:
@@ -93,6 +94,8 @@ class Wrapper:
         steps = [steps] if len(trees) == 1 else steps
         if per_example:
             _check_examples_were_merged(bare, steps[0], state, new_state, params is not None)
+        if params is not None:
+            new_state = recentred(self.inner.init, bare, bare_params, steps[0], new_state)
         pairs = zip(trees, steps, strict=True)
         return self._joined([x.parts.derivative(x.buffers(y), False) for x, y in pairs]), new_state
 

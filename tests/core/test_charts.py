@@ -2,10 +2,11 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import jaxlie
 import numpy as np
 import optax
 from absl.testing import parameterized
-from support import Frozen, close, identical
+from support import Frozen, Positive, close, identical, lenient
 
 import jax_diffspec as jds
 from jax_diffspec import NoTangent
@@ -133,3 +134,74 @@ class TangentSpaceTest(parameterized.TestCase):
         for use in (jds.grad(lambda _: 0.0), lambda t: jds.apply_updates(t, jds.zero_tangent(t))):
             with self.assertRaisesRegex((TypeError, ValueError), pattern):
                 use(tree)
+
+
+def rotate(x, t):
+    return type(x)(x.matrix @ jax.scipy.linalg.expm(jnp.cross(jnp.eye(3), t[None])))
+
+
+class BatchTest(parameterized.TestCase):
+    def test_every_use_is_that_of_vmap(self):
+        cls = circle(batch_shape=lambda x: x.xy.shape[:-1])
+        angles = jnp.arange(6.0).reshape(2, 3)
+        twice = lambda f: jax.vmap(jax.vmap(f))  # noqa: E731
+        batch, plain = (twice(lambda a, c=c: at(a, c))(angles) for c in (cls, Circle))
+        g = jax.jit(jds.grad(lambda x: x.xy[..., 1].sum()))(batch)
+        close(g["angle"], twice(jds.grad(height))(plain)["angle"])
+        close(jds.apply_updates(batch, g).xy, twice(jds.apply_updates)(plain, g).xy)
+        close(jds.combine(g, jds.partition(batch)[1]).xy, twice(turn)(plain, g).xy)
+        close(jds.jvp(lambda x: x, (batch,), (g,))[1]["angle"], g["angle"])
+        close(twice(jds.grad(height))(batch)["angle"], g["angle"])
+        close(jds.grad(height)(at(0.5, cls))["angle"], SPEED * np.cos(0.5))
+
+    def test_axes_that_a_buffer_lacks(self):
+        cls = circle(batch_shape=lambda x: x.xy.shape[:-1])
+        with self.assertRaisesRegex(ValueError, r"'p': batch_shape=.*'count' has shape \(\)"):
+            jds.zero_tangent({"p": cls(jnp.ones((3, 2)), 7)})
+        with self.assertRaisesRegex(TypeError, "returned 2. Return a tuple"):
+            jds.zero_tangent(at(0.5, circle(batch_shape=lambda x: len(x.xy))))
+
+    def test_a_batch_with_one_tangent_warns(self):
+        class Pose(jaxlie.SE3): ...
+
+        jax.tree_util.register_dataclass(Pose, ["wxyz_xyz"], [])
+        options = {"zero": lambda x: jnp.zeros(6), "retract": lambda x, t: x @ Pose.exp(t)}
+        jds.register_tangent_space(Pose, **options)
+        batch = Pose(jaxlie.SE3.identity((5,)).wxyz_xyz)
+        with lenient():
+            with self.assertWarnsRegex(jds.DiffspecWarning, "'p' looks like a batch of 5 Pose"):
+                jds.zero_tangent({"p": batch})
+            close(jds.zero_tangent(Pose(batch.wxyz_xyz[0])), np.zeros(6))
+            jds.register_tangent_space(Pose, **options, batch_shape=lambda x: (), replace=True)
+            close(jds.zero_tangent(batch), np.zeros(6))
+
+    def test_a_matrix_is_one_element(self):
+        cls = dataclasses.make_dataclass("Rotation", ["matrix"])
+        jds.register_tangent_space(cls, zero=lambda x: jnp.zeros(3), retract=rotate)
+        close(jds.zero_tangent(cls(jnp.eye(3))), np.zeros(3))
+
+
+class MemoryTest(parameterized.TestCase):
+    def test_lbfgs_converges_on_a_curved_space(self):
+        def loss(x):
+            return jnp.sum(jnp.logspace(0, 3, 20) * (jnp.log(x.value) - 1) ** 2)
+
+        optimizer, x = jds.wrap_optimizer(optax.lbfgs()), Positive(jnp.ones(20))
+
+        def step(carry, _):
+            x, state = carry
+            value, g = jds.value_and_grad(loss)(x)
+            updates, state = optimizer.update(g, state, x, value=value, grad=g, value_fn=loss)
+            return (jds.apply_updates(x, updates), state), value
+
+        with lenient():
+            self.assertLess(jax.lax.scan(step, (x, optimizer.init(x)), length=200)[1][-1], 1e-6)
+
+    def test_a_users_own_state_follows_and_a_flattened_one_warns(self):
+        x = Positive(jnp.ones(2))
+        last = optax.GradientTransformation(jnp.zeros_like, lambda g, _, params: (g, params))
+        optimizer = jds.wrap_optimizer(last)
+        close(optimizer.update(jnp.ones(2), optimizer.init(x), x)[1], [-1, -1])
+        optimizer, x = jds.wrap_optimizer(optax.flatten(optax.contrib.cocob())), [x, x]
+        with self.assertWarnsRegex(jds.DiffspecWarning, "'0' has a tangent space.*partition"):
+            optimizer.update(jds.zero_tangent(x), optimizer.init(x), x)

@@ -1,9 +1,12 @@
 """Each optimizer that optax exports, wrapped, against the same one on the bare buffers."""
 
+import dataclasses
 import inspect
+import warnings
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from absl.testing import parameterized
 from optax import contrib
@@ -45,7 +48,13 @@ OPTIMIZERS.pop("optimistic_adam", None)  # deprecated for its second version
 PER_EXAMPLE = ("dpsgd", "differentially_private_aggregate")
 
 
-def train(name, optimizer, params, loss, lib, apply):
+@jds.register_tangent_space(zero=lambda p: jnp.zeros_like(p.x), retract=lambda p, t: Flat(p.x + t))
+@dataclasses.dataclass(frozen=True)
+class Flat:
+    x: jax.Array
+
+
+def train(name, optimizer, params, loss, lib, apply, steps=3):
     optimizer = optax.with_extra_args_support(optimizer)
     params = optax.LookaheadParams.init_synced(params) if name == "lookahead" else params
 
@@ -65,7 +74,7 @@ def train(name, optimizer, params, loss, lib, apply):
         return apply(params, updates), state
 
     state = optimizer.init(params)
-    for _ in range(3):
+    for _ in range(steps):
         params, state = step(params, state)
     return params
 
@@ -96,6 +105,21 @@ class OptaxTest(parameterized.TestCase):
             theirs = train(name, make(), bare, lambda x: loss(build(x)), jax, optax.apply_updates)
         expected = type(theirs)(*map(build, theirs)) if name == "lookahead" else build(theirs)
         trees_close(ours, expected, 1e-4)
+
+    @parameterized.parameters(*OPTIMIZERS)
+    def test_on_a_flat_tangent_space_it_is_the_same_or_warns(self, name):
+        def loss(x):
+            return jnp.sum(jnp.arange(1.0, 4) * (x - 1) ** 2) / 10
+
+        start, make = jnp.zeros(3), OPTIMIZERS[name]
+        with lenient(), warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", jds.DiffspecWarning)
+            wrapped = jds.wrap_optimizer(make())
+            ours = train(name, wrapped, Flat(start), lambda p: loss(p.x), jds, jds.apply_updates, 9)
+            theirs = train(name, make(), start, loss, jax, optax.apply_updates, 9)
+        self.assertEqual(bool(caught), name in ("lookahead", "momo", "momo_adam"))
+        if not caught and name not in ("lamb", "lars"):  # these scale by the parameter's norm
+            np.testing.assert_allclose(ours.x, theirs, rtol=1e-3)
 
     def test_examples_need_an_optimizer_that_merges_them(self):
         params, examples = Pair(jnp.ones(2), 1.0), Pair(jnp.ones((3, 2)), jnp.ones(3))
