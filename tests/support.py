@@ -208,9 +208,9 @@ def orbax():
             yield checkpointer
 
 
-def flax_nnx():
-    """Flax's NNX reads JAX's internals, so a new JAX can break its import for a while."""
-    return pytest.importorskip("flax.nnx", exc_type=ImportError)
+def neighbour(name):
+    """NNX and jaxlie read JAX's internals, so a new JAX can break their import for a while."""
+    return pytest.importorskip(name, exc_type=ImportError)
 
 
 def around_shard_map():

@@ -12,7 +12,7 @@ import types
 
 import jax
 from absl.testing import parameterized
-from support import ROOT, flax_nnx
+from support import ROOT, neighbour
 
 import jax_diffspec as jds
 import jax_diffspec.sparse
@@ -29,7 +29,7 @@ class DocsTest(parameterized.TestCase):
     def test_code_blocks(self, page):
         self.addCleanup(jax.config.update, "jax_enable_x64", False)
         if page == "docs/frameworks.md":
-            flax_nnx()
+            neighbour("flax.nnx")
         blocks = re.findall(r"^```(\w*)\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
         module, printed = types.ModuleType("page"), io.StringIO()
         sys.modules["page"] = module  # dataclasses look their module up

@@ -23,8 +23,8 @@ from support import (
     Pair,
     Plain,
     Slotted,
-    flax_nnx,
     identical,
+    neighbour,
     orbax,
     sample,
     sparse_loss,
@@ -122,7 +122,7 @@ class ReleasedFilesTest(parameterized.TestCase):
         trees_close(stored_model.step(saved["params"], saved["state"]), after(2))
 
     def test_state_for_what_is_no_longer_a_parameter(self):
-        flax_nnx()
+        neighbour("flax.nnx")
         optimizer, start, saved = stored_model.OPTIMIZER, stored_model.layers(), {}
         params, expected = stored_model.layers_step(start, optimizer.init(start))
         flat = load("layers_state.pickle")

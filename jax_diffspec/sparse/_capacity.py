@@ -30,14 +30,15 @@ def entry_count(nse: int | None, needed: int | None, what: str) -> int:
 
 
 def unless_dropped(data: jax.Array, needed: jax.Array, what: str) -> jax.Array:
-    """The data of one matrix, or NaN if the traced count `needed` is more than it holds.
+    """The data of one matrix, refused if the traced count `needed` is more than it holds."""
+    message = f"{what} got nse={len(data)}, which is too few for the entries. Raise nse."
+    return only_if(needed <= len(data), data, message)
 
-    Where NaN has no place, the program fails when it runs.
-    """
-    fits = needed <= len(data)
+
+def only_if(fits: jax.Array, data: jax.Array, message: str) -> jax.Array:
+    """The data, or NaN. Where NaN has no place, the program fails with the message when it runs."""
     if data.size and jnp.issubdtype(data.dtype, jnp.inexact):
         return data * jnp.where(fits, 1.0, jnp.nan).astype(data.dtype)
-    message = f"{what} got nse={len(data)}, which is too few for the entries. Raise nse."
     if not data.size:  # nothing reads the result, so only an effect keeps the check alive
         jax.debug.callback(functools.partial(_raise_unless, message), fits)
         return data
@@ -53,8 +54,8 @@ def _raise_unless(message: str, fits: Any = False) -> None:
 def _fail_unless(message: str, fits: jax.Array, exported: bool) -> None:
     if exported:
         warnings.warn(
-            "an exported program cannot check that nse is enough for integers or bools, and gives "
-            "zeros where it is not. Use a float dtype, which gives NaN.",
+            "an exported program cannot check that nse is enough, or that a plan fits, for "
+            "integers or bools, and gives zeros if not. Use a float dtype, which gives NaN.",
             jds.DiffspecWarning,
             stacklevel=1,
         )

@@ -11,6 +11,7 @@ from . import _checks as checks
 from . import _entries as entries
 from . import _sums as sums
 from ._entries import Shape
+from ._layout import keeping_concrete
 
 
 def from_scipy(matrix: Any) -> tuple[Any, Any, Shape]:
@@ -57,13 +58,18 @@ def from_bcoo(matrix: Any) -> tuple[Any, Any, Shape]:
         )
     *batch, rows, cols = matrix.shape
     data = jnp.broadcast_to(matrix.data, (*batch, matrix.nse))
-    indices = jnp.broadcast_to(matrix.indices, (*batch, matrix.nse, 2))
+    with keeping_concrete(matrix.indices):
+        indices = jnp.broadcast_to(matrix.indices, (*batch, matrix.nse, 2))
+        return data, _from_bcoo_indices(indices, rows, cols), (rows, cols)
+
+
+def _from_bcoo_indices(indices: Any, rows: int, cols: int) -> Any:
     indices = indices if indices.dtype == np.int64 else indices.astype(np.int32)
     # In a BCOO a negative index counts from the end, and any index past the end is padding.
     sizes = jnp.broadcast_to(jnp.asarray([rows, cols], indices.dtype), indices.shape)
     indices = jnp.where(indices < 0, indices + sizes, indices)
     padding = ~entries.is_stored(indices, (rows, cols))
-    return data, entries.pad_where(padding, indices, (rows, cols)), (rows, cols)
+    return entries.pad_where(padding, indices, (rows, cols))
 
 
 def to_bcoo(data: Any, indices: Any, shape: Shape) -> Any:
@@ -74,5 +80,6 @@ def to_bcoo(data: Any, indices: Any, shape: Shape) -> Any:
     data = jnp.where(
         stored.reshape(stored.shape + (1,) * len(trailing)), data, jnp.zeros_like(data)
     )
-    indices = entries.pad_where(~stored, indices, shape)
-    return BCOO((data, indices), shape=(*indices.shape[:-2], *shape, *trailing))
+    with keeping_concrete(indices):
+        indices = entries.pad_where(~entries.is_stored(indices, shape), indices, shape)
+        return BCOO((data, indices), shape=(*indices.shape[:-2], *shape, *trailing))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 from collections.abc import Callable, Sequence
@@ -40,6 +41,12 @@ def over_blocks(fn: Callable[..., Any], count: int) -> Callable[..., Any]:
     return over_blocks(once(fn), count - 1) if count else fn
 
 
+def keeping_concrete(*arrays: Any) -> contextlib.AbstractContextManager[None]:
+    """Inside it, what is computed from these arrays is concrete if they are, even under `jit`."""
+    traced = any(isinstance(array, jax.core.Tracer) for array in arrays)
+    return contextlib.nullcontext() if traced else jax.ensure_compile_time_eval()
+
+
 def vary_together(*arrays: Any) -> list[jax.Array]:
     """Under `shard_map`, makes all vary over the same devices, so shared gradients are summed."""
     own = [_varying_axes(array) for array in arrays]
@@ -76,7 +83,10 @@ def auto_sharded(
     JAX cannot infer the explicit sharding of a gather or scatter. Results get `spec`, but for the
     `extras` that follow the first, which are replicated.
     """
-    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(arg).sharding.mesh for arg in args)]
+    meshes = [
+        jax.sharding.get_abstract_mesh(),
+        *(jax.typeof(x).sharding.mesh for x in jax.tree.leaves(args)),
+    ]
     mesh = next((mesh for mesh in meshes if not mesh.empty), None)
     if mesh is None or not mesh.explicit_axes:
         return fn(*args)

@@ -8,7 +8,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, overload
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,8 @@ from . import _capacity as capacity
 from . import _checks as checks
 from . import _convert as convert
 from . import _entries as entries
-from ._layout import auto_sharded, over_batch, over_blocks, sharding_of
+from . import _indexing as indexing
+from ._layout import auto_sharded, keeping_concrete, over_batch, over_blocks, sharding_of
 from ._product import matmul as products
 
 
@@ -36,8 +37,8 @@ class SparseMatrix:
 
     No operation or derivative builds the dense matrix, other than `todense`. The operators are
     `A @ x` and `x @ A` with a dense array; `A * d`, `d * A` and `A / d`, entrywise with a scalar or
-    a dense array that broadcasts; and `-A`, `A + B` and `A - B`. The result of arithmetic is never
-    frozen. `T`, `astype`, `with_data` and `sum_duplicates` keep the mark.
+    a dense array that broadcasts; `-A`, `A + B`, `A - B` and `A @ B`; and `A[rows]` and
+    `A[:, cols]`, by a slice, or by concrete indices or a mask.
 
     Attributes:
         data: the values, `(*batch, nse)`. In the Jacobian of a sparse output, the input's axes
@@ -57,6 +58,7 @@ class SparseMatrix:
     shape: tuple[int, int]
 
     __array_ufunc__ = None  # makes NumPy defer to the reflected operators
+    __iter__ = None  # or Python would iterate by `__getitem__`
 
     def __init__(self, data: Any, indices: Any, shape: Sequence[int]) -> None:
         data = data if checks.is_placeholder(data) else jnp.asarray(data)
@@ -70,7 +72,8 @@ class SparseMatrix:
     def fromdense(cls, dense: ArrayLike, nse: int | None = None) -> SparseMatrix:
         """The nonzero entries of `(*batch, rows, columns)`, padded to `nse`, which `jit` needs."""
         values = checks.concrete(jds.stop_gradient(dense))
-        array = jnp.asarray(dense)
+        with keeping_concrete(*jax.tree.leaves(dense)):
+            array = jnp.asarray(dense)
         if array.ndim < 2:
             raise ValueError(f"fromdense got shape {array.shape}. Give (*batch, rows, columns).")
         needed = None if values is None else np.count_nonzero(values, (-2, -1)).max(initial=0)
@@ -82,7 +85,8 @@ class SparseMatrix:
                 data = capacity.unless_dropped(data, jnp.count_nonzero(array), "fromdense")
             return data, indices
 
-        data, indices = auto_sharded(lambda array: over_batch(one, [array], [2]), array)
+        with keeping_concrete(array):
+            data, indices = auto_sharded(lambda array: over_batch(one, [array], [2]), array)
         return cls(data, indices, array.shape[-2:])
 
     @classmethod
@@ -129,7 +133,7 @@ class SparseMatrix:
     @property
     def T(self) -> SparseMatrix:
         """The transpose of each matrix."""
-        with jax.ensure_compile_time_eval():  # concrete indices stay concrete inside `jit`
+        with keeping_concrete(self.indices):
             return self._with(indices=self.indices[..., ::-1], shape=self.shape[::-1])
 
     def with_data(self, data: ArrayLike) -> SparseMatrix:
@@ -145,6 +149,10 @@ class SparseMatrix:
     def astype(self, dtype: DTypeLike) -> SparseMatrix:
         """The same pattern, with the values converted."""
         return self._with(data=self.data.astype(dtype))
+
+    def conj(self) -> SparseMatrix:
+        """The same pattern, with each value conjugated."""
+        return self._with(data=self.data.conj())
 
     def sum(self, axis: int | Sequence[int] | None = None) -> Any:
         """`todense().sum(axis)`. A sum over batch axes alone stays sparse."""
@@ -172,10 +180,12 @@ class SparseMatrix:
         `nse` defaults to the fewest that fit, or under `jit` to the present number.
         """
         plan = functools.partial(entries.merge_plan, shape=self.shape)
-        places, counts = auto_sharded(lambda i: over_batch(plan, [i], [2]), self.indices)
+        with keeping_concrete(self.indices):
+            places, counts = auto_sharded(lambda i: over_batch(plan, [i], [2]), self.indices)
         known = checks.concrete(counts)
         needed = None if known is None else int(known.max(initial=0))
-        nse = self.nse if nse is None and needed is None else nse
+        under_jit = checks.concrete(counts + 0) is None
+        nse = self.nse if nse is None and under_jit else nse
         nse = capacity.entry_count(nse, needed, "sum_duplicates")
 
         def merged(data: jax.Array, _: jax.Array, places: jax.Array) -> jax.Array:
@@ -186,10 +196,23 @@ class SparseMatrix:
 
         data = self._each(merged, places, rank=1)
         merge = functools.partial(entries.merged_indices, shape=self.shape, nse=nse)
-        indices = auto_sharded(lambda *args: over_batch(merge, args, [2, 1]), self.indices, places)
+        with keeping_concrete(self.indices):
+            indices = auto_sharded(lambda *a: over_batch(merge, a, [2, 1]), self.indices, places)
         return self._with(data=data, indices=indices)
 
-    def __matmul__(self, other: ArrayLike) -> jax.Array:
+    def __getitem__(self, key: Any) -> SparseMatrix:
+        data, indices, shape = indexing.select(self.data, self.indices, self.shape, key)
+        return self._with(data=data, indices=indices, shape=shape)
+
+    @overload
+    def __matmul__(self, other: SparseMatrix) -> SparseMatrix: ...
+    @overload
+    def __matmul__(self, other: ArrayLike) -> jax.Array: ...
+    def __matmul__(self, other: Any) -> Any:
+        if isinstance(other, SparseMatrix):
+            from ._product.planned import plan_product  # which imports this module
+
+            return plan_product(self, other)(self, other)
         if not _is_operand(other, "@"):
             return NotImplemented
         return products.matmul(self.data, self.indices, other, self.shape, from_left=False)
@@ -223,14 +246,9 @@ class SparseMatrix:
             return NotImplemented
         if other.shape != self.shape:
             raise ValueError(f"cannot add shapes {self.shape} and {other.shape}. Make them equal.")
-        extra = self._block_rank
-
-        def join(*buffers: jax.Array) -> tuple[jax.Array, jax.Array]:
-            return jnp.concatenate(buffers[::2]), jnp.concatenate(buffers[1::2])
-
-        buffers = self.data, self.indices, other.data, other.indices
-        data, indices = auto_sharded(lambda *b: over_batch(join, b, [1 + extra, 2] * 2), *buffers)
-        return unchecked(data, indices, self.shape)
+        data = _joined(self.data, other.data, rank=1 + self._block_rank)
+        with keeping_concrete(self.indices, other.indices):
+            return unchecked(data, _joined(self.indices, other.indices, rank=2), self.shape)
 
     __radd__ = __add__
 
@@ -283,7 +301,8 @@ class SparseMatrix:
         data = self._each(one, dense, spec=spec)
         stacked = (*data.shape[: data.ndim - self._block_rank], 2)
         same = stacked == self.indices.shape
-        indices = self.indices if same else jnp.broadcast_to(self.indices, stacked)
+        with keeping_concrete(self.indices):
+            indices = self.indices if same else jnp.broadcast_to(self.indices, stacked)
         # The other operand may carry a derivative, which a frozen result would hide.
         return jds.unfreeze(self._with(data=data, indices=indices))
 
@@ -298,10 +317,9 @@ class SparseMatrix:
             return moved.reshape(*kept, nse, *buffer.shape[lead + 1 :])
 
         data = self.data.sum([a - 1 for a in axes if a > lead])
-        summed_matrix = self._with(
-            data=auto_sharded(fold, data), indices=auto_sharded(fold, self.indices)
-        )
-        return jds.unfreeze(summed_matrix)
+        with keeping_concrete(self.indices):
+            indices = auto_sharded(fold, self.indices)
+        return jds.unfreeze(self._with(data=auto_sharded(fold, data), indices=indices))
 
 
 def unchecked(data: Any, indices: Any, shape: tuple[int, int]) -> SparseMatrix:
@@ -311,11 +329,18 @@ def unchecked(data: Any, indices: Any, shape: tuple[int, int]) -> SparseMatrix:
     return matrix
 
 
+def _joined(first: jax.Array, second: jax.Array, rank: int) -> Any:
+    def join(*both: jax.Array) -> jax.Array:
+        return jnp.concatenate(both)
+
+    return auto_sharded(lambda *both: over_batch(join, both, [rank, rank]), first, second)
+
+
 def _is_operand(other: Any, symbol: str) -> bool:
     if hasattr(other, "todense"):
         cure = f"For two matrices on one pattern, use A.with_data(A.data {symbol} B.data)."
         if symbol == "@":
-            cure = "Apply them in turn, as in A @ (B @ x)."
+            cure = "Convert it with SparseMatrix.from_bcoo or from_scipy."
         raise TypeError(
             f"SparseMatrix {symbol} takes a dense array, not a {type(other).__name__}. {cure}"
         )

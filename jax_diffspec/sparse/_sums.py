@@ -20,14 +20,19 @@ def accumulator(dtype: Any) -> Any:
     return jnp.float32 if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else dtype
 
 
-def at(values: jax.Array, places: tuple[jax.Array, ...], shape: tuple[int, ...]) -> jax.Array:
+def at(
+    values: jax.Array, places: tuple[jax.Array, ...], shape: tuple[int, ...], start: Any = 0
+) -> jax.Array:
     """An array of `shape`, with each value added at its place. A place past the end is dropped."""
     if 0 in shape:  # JAX cannot transpose a scatter into an empty array
         return jnp.zeros(shape, values.dtype)
     work = jnp.int32 if values.dtype == jnp.bool_ else accumulator(values.dtype)
     count, lane = _lanes(values.shape[0], math.prod(shape))
+    total = jnp.broadcast_to(jnp.asarray(start, work), shape)
+    if count == 1:
+        return total.at[places].add(values.astype(work), mode="drop").astype(values.dtype)
     partial = jnp.zeros((count, *shape), work).at[lane, *places]
-    return partial.add(values.astype(work), mode="drop").sum(0).astype(values.dtype)
+    return (total + partial.add(values.astype(work), mode="drop").sum(0)).astype(values.dtype)
 
 
 def pick(array: jax.Array, places: tuple[jax.Array, ...]) -> jax.Array:
@@ -37,6 +42,8 @@ def pick(array: jax.Array, places: tuple[jax.Array, ...]) -> jax.Array:
     if array.size == 1:
         return jnp.broadcast_to(wide.reshape(()), (length,)).astype(array.dtype)
     count, lane = _lanes(length, array.size)
+    if count == 1:
+        return wide.at[places].get(mode="clip").astype(array.dtype)
     copies = jnp.broadcast_to(wide, (count, *array.shape))
     return copies.at[lane, *places].get(mode="clip").astype(array.dtype)
 

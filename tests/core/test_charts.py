@@ -2,11 +2,10 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-import jaxlie
 import numpy as np
 import optax
 from absl.testing import parameterized
-from support import Frozen, Positive, close, identical, lenient
+from support import Frozen, Positive, close, identical, lenient, neighbour
 
 import jax_diffspec as jds
 from jax_diffspec import NoTangent
@@ -162,6 +161,8 @@ class BatchTest(parameterized.TestCase):
             jds.zero_tangent(at(0.5, circle(batch_shape=lambda x: len(x.xy))))
 
     def test_a_batch_with_one_tangent_warns(self):
+        jaxlie = neighbour("jaxlie")
+
         class Pose(jaxlie.SE3): ...
 
         jax.tree_util.register_dataclass(Pose, ["wxyz_xyz"], [])

@@ -8,7 +8,7 @@ import lineax
 import numpy as np
 import optax
 from absl.testing import parameterized
-from support import DENSE, Frozen, close, flax_nnx, identical, lenient
+from support import DENSE, Frozen, close, identical, lenient, neighbour
 
 import jax_diffspec as jds
 from jax_diffspec.sparse import SparseMatrix
@@ -49,7 +49,7 @@ class NeighboursTest(parameterized.TestCase):
         identical(moved.count, state.count)
 
     def test_nnx_state(self):
-        nnx = flax_nnx()
+        nnx = neighbour("flax.nnx")
         with lenient():
             rngs = nnx.Rngs(0)
             model = nnx.Sequential(nnx.Linear(2, 1, rngs=rngs), nnx.Dropout(0.0, rngs=rngs))

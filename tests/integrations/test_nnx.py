@@ -4,14 +4,14 @@ import numpy as np
 import optax
 import pytest
 from absl.testing import parameterized
-from support import DENSE, close, flax_nnx, lenient, sparse_loss, trees_close
+from support import DENSE, close, lenient, neighbour, sparse_loss, trees_close
 
 import jax_diffspec as jds
 from jax_diffspec.sparse import SparseMatrix
 
 pytestmark = pytest.mark.every_jax
 
-nnx = flax_nnx()
+nnx = neighbour("flax.nnx")
 
 TOKENS = np.array([0, 2, 1, 2, 0, 1])
 
