@@ -12,7 +12,7 @@ import tempfile
 
 import numpy as np
 from absl.testing import parameterized
-from support import ROOT, flax_nnx, matrix_file, python
+from support import ROOT, matrix_file, neighbour, python
 
 sys.path.insert(0, str(ROOT / "examples" / "sparse"))
 from matrix_market import UnreadableMatrixError, read_matrix
@@ -47,11 +47,18 @@ class ExamplesTest(parameterized.TestCase):
     )
     def test_runs(self, name):
         if name == "nnx_model":
-            flax_nnx()
+            neighbour("flax.nnx")
         self.assertNotEmpty(self.run_example(name))
 
-    @parameterized.parameters(["sparse/fit"], ["sparse/inverse_poisson", "--side", 24])
+    @parameterized.parameters(
+        ["sparse/fit"],
+        ["sparse/inverse_poisson", "--side", 24],
+        ["sparse/topology"],
+        ["sparse/pose_graph"],
+    )
     def test_plots(self, name, *args):
+        for needed in ("asdex", "jaxlie") if name == "sparse/pose_graph" else ():
+            neighbour(needed)
         self.run_example(name, *args, "--plot", self.folder / "plot.png")
         self.assertEqual((self.folder / "plot.png").read_bytes()[:4], b"\x89PNG")
 

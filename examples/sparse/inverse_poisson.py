@@ -72,12 +72,7 @@ def main():
         return jnp.mean(((potentials(field) - observed) / noise) ** 2) + 0.01 * roughness
 
     start, rebuild = jds.ravel(np.zeros((side, side)))
-
-    @jax.jit
-    def objective(vector):
-        value, gradient = jds.value_and_grad(loss)(rebuild(vector))
-        return value, jds.ravel(gradient)[0]
-
+    objective = jax.jit(jax.value_and_grad(lambda vector: loss(rebuild(vector))))
     result = scipy.optimize.minimize(
         objective, start, jac=True, method="L-BFGS-B", options={"maxiter": 150}
     )
