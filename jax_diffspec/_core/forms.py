@@ -106,9 +106,18 @@ def cached(make: Callable[..., Form]) -> Callable[..., Form]:
 
 def one_level(node: Any) -> tuple[Names, list[Any], Any]:
     """The names, children and treedef of a node's top level. It never descends further."""
+    cls: type = type(node)
+    if cls is list or cls is tuple:
+        names, treedef = _sequence(cls, len(node))
+        return names, list(node), treedef
     verdicts = iter([False])  # the node itself is asked about first
     pairs, treedef = jax.tree_util.tree_flatten_with_path(node, lambda _: next(verdicts, True))
     return tuple([_step(path[0]) for path, _ in pairs]), [child for _, child in pairs], treedef
+
+
+@functools.lru_cache(maxsize=64)
+def _sequence(cls: type, length: int) -> tuple[Names, Any]:
+    return tuple(map(str, range(length))), jax.tree.structure(cls(range(length)))
 
 
 def _step(key: Any) -> str:
