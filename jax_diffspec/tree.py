@@ -68,7 +68,7 @@ def norm(tree: Any) -> jax.Array:
     """The Euclidean norm of a tree's tangent buffers.
 
     Args:
-        tree: parameters or a gradient.
+        tree: parameters or a gradient. Each slot counts, the padding of a sparse matrix too.
 
     Returns:
         A real scalar, in at least single precision.

@@ -34,7 +34,7 @@ def helix():
 def plot(panels, truth, path):
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 4.5), layout="constrained")
+    figure = Figure(figsize=(9, 5), layout="constrained")
     for number, (title, poses) in enumerate(panels.items(), start=1):
         axes = figure.add_subplot(1, 2, number, projection="3d", title=title)
         axes.plot(*np.transpose(truth.translation()), color="0.8", label="truth")

@@ -70,7 +70,10 @@ class SparseMatrix:
 
     @classmethod
     def fromdense(cls, dense: ArrayLike, nse: int | None = None) -> SparseMatrix:
-        """The nonzero entries of `(*batch, rows, columns)`, padded to `nse`, which `jit` needs."""
+        """The nonzero entries of `(*batch, rows, columns)`, padded to `nse`, which `jit` needs.
+
+        An entry that is zero is not stored, so it gets no derivative.
+        """
         values = checks.concrete(jds.stop_gradient(dense))
         with keeping_concrete(*jax.tree.leaves(dense)):
             array = jnp.asarray(dense)
