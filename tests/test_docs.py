@@ -2,7 +2,7 @@
 
 import contextlib
 import doctest
-import importlib.util
+import importlib
 import inspect
 import io
 import pkgutil
@@ -20,8 +20,15 @@ import jax_diffspec.sparse
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
 MODULES = jds, jds.tree, jax_diffspec.sparse
 PUBLIC = [f"{m.__name__}.{name}" for m in MODULES for name in m.__all__ if name != "tree"]
-# A block that imports one of these is passed over where it is not installed.
+# A block that imports one of these is passed over where it is missing, or fails on this JAX.
 OPTIONAL = {"asdex", "blackjax", "sparsax"}
+
+
+def can_import(name):
+    try:
+        return bool(importlib.import_module(name))
+    except ImportError:
+        return False
 
 
 class DocsTest(parameterized.TestCase):
@@ -35,7 +42,7 @@ class DocsTest(parameterized.TestCase):
         sys.modules["page"] = module  # dataclasses look their module up
         for language, code in blocks:
             imported = set(re.findall(r"^(?:import|from) (\w+)", code, re.M))
-            if not all(map(importlib.util.find_spec, imported & OPTIONAL)):
+            if not all(map(can_import, imported & OPTIONAL)):
                 continue
             if language == "python":
                 printed = io.StringIO()
