@@ -209,7 +209,7 @@ def orbax():
 
 
 def neighbour(name):
-    """NNX, jaxlie and asdex read JAX's internals, so a new JAX can break their import for a while."""
+    """NNX, jaxlie and asdex read JAX's internals, so a new JAX can break their import."""
     return pytest.importorskip(name, exc_type=ImportError)
 
 

@@ -34,7 +34,7 @@ def product(a: np.ndarray, a_shape: Shape, b: np.ndarray, b_shape: Shape) -> Ter
     is_first = np.diff(keys, prepend=-1) > 0
     row_of, col_of = np.divmod(keys[is_first], max(len(cols), 1))
     indices = np.stack([rows[row_of], cols[col_of]], axis=1)
-    target = np.cumsum(is_first, dtype=np.int32) - 1
+    target = np.cumsum(is_first, dtype=np.uint32) - 1  # unsigned, so JAX wraps no negative one
     order = np.concatenate([order[is_first], order[~is_first]])
     return Terms(in_a[left[order]], in_b[right[order]], target[~is_first], indices)
 

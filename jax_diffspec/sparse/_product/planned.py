@@ -89,7 +89,8 @@ def _multiply(a: jax.Array, b: jax.Array, slots: Any, to_compare: Any, nse: int)
         return over_batch(lambda a, b: jnp.zeros(0, dtype), (a, b), (1, 1))
     (left, right, target), to_compare = jax.tree.map(hide_constant, (slots, to_compare))
     same = [
-        jnp.all(given == jnp.broadcast_to(planned, given.shape)) for given, planned in to_compare
+        jnp.all(given.ravel() == jnp.broadcast_to(planned, given.shape).ravel())
+        for given, planned in to_compare
     ]
 
     def one(a: jax.Array, b: jax.Array) -> jax.Array:
