@@ -246,8 +246,8 @@ def real_matrix(name):
     return scipy.sparse.csr_array(scipy.io.mmread(matrix_file(name), spmatrix=False))
 
 
-def python(*args):
+def python(*args, **settings):
     command = [sys.executable, *map(str, args)]
     # The leak checker only slows a whole program down, and some neighbours fail under it.
-    env = os.environ | {"JAX_CHECK_TRACER_LEAKS": "0"}
+    env = os.environ | {"JAX_CHECK_TRACER_LEAKS": "0"} | settings
     return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=300)

@@ -25,8 +25,8 @@ class ExamplesTest(parameterized.TestCase):
     def setUp(self):
         self.folder = pathlib.Path(self.enterContext(tempfile.TemporaryDirectory()))
 
-    def run_example(self, name, *args):
-        result = python(f"examples/{name}.py", *args)
+    def run_example(self, name, *args, **settings):
+        result = python(f"examples/{name}.py", *args, **settings)
         self.assertEqual(result.returncode, 0, result.stderr)
         return result.stdout
 
@@ -57,9 +57,12 @@ class ExamplesTest(parameterized.TestCase):
         ["sparse/pose_graph"],
     )
     def test_plots(self, name, *args):
-        for needed in ("asdex", "jaxlie") if name == "sparse/pose_graph" else ():
-            neighbour(needed)
-        self.run_example(name, *args, "--plot", self.folder / "plot.png")
+        settings = {}
+        if name == "sparse/pose_graph":
+            neighbour("asdex")
+            neighbour("jaxlie")
+            settings = {"JAX_NUMPY_RANK_PROMOTION": "allow"}  # jaxlie's batches rely on it
+        self.run_example(name, *args, "--plot", self.folder / "plot.png", **settings)
         self.assertEqual((self.folder / "plot.png").read_bytes()[:4], b"\x89PNG")
 
     @parameterized.parameters("young1c", "lp_e226", "ash219")
