@@ -19,8 +19,9 @@ demo: .venv/has-plot
 test: .venv/has-test .venv/has-peers
 	$(PYTEST)
 
+# An empty XLA_FLAGS keeps XLA's default emitters, which tests/conftest.py would trade for speed.
 test-oldest test-middle test-newest: test-%: .venv-%/ready
-	$(PYTEST)
+	XLA_FLAGS= $(PYTEST)
 
 test-versions: test-oldest test-middle test-newest
 

@@ -1,9 +1,13 @@
 import gc
+import os
 
 import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
+# Compiling tiny programs is most of the suite's time, and XLA's older emitters do it faster.
+if jax.__version_info__ < (0, 11):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 
 @pytest.fixture(autouse=True, scope="session")
