@@ -1,4 +1,7 @@
-"""Train a Flax NNX model that has a sparse layer beside BatchNorm and dropout."""
+"""Train a Flax NNX model that has a sparse layer beside BatchNorm and dropout.
+
+It needs Flax 0.12 or later, whose optimizer takes a pytree in a Variable.
+"""
 
 import jax.numpy as jnp
 import numpy as np

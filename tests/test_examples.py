@@ -46,8 +46,8 @@ class ExamplesTest(parameterized.TestCase):
         "sparse/train_network",
     )
     def test_runs(self, name):
-        if name == "nnx_model":
-            neighbour("flax.nnx")
+        if name == "nnx_model" and not hasattr(neighbour("flax.nnx").Variable, "get_value"):
+            self.skipTest("the example needs Flax 0.12")
         self.assertNotEmpty(self.run_example(name))
 
     @parameterized.parameters(
