@@ -1,7 +1,8 @@
 """Ways round XLA and LLVM on a CPU. None changes a result.
 
-Each says what the gradient of a product costs without it, by `benchmarks/tuning.py`. One that
-gains under a tenth should go.
+Each says what the gradient of a product costs without it, by `benchmarks/tuning.py`: the median of
+three runs on the machine of docs/benchmarks.md, and the least in brackets. One that gains under a
+tenth should go.
 """
 
 from __future__ import annotations
@@ -34,7 +35,8 @@ def hide_constant(indices: jax.Array) -> jax.Array:
 def in_blocks(step: Callable[..., Any], count: int, columns: int, target: Target, out: Any) -> Any:
     """Folds `step(start, length, out)` over the entries, in blocks.
 
-    XLA writes out all of a scatter's updates before it adds them. Without it: 2.1x at 32 columns.
+    XLA writes out all of a scatter's updates before it adds them.
+    Without it: 1.4x (1.2x) at 32 columns.
     """
     width = target.batch * columns
     if not (count and width):
@@ -52,7 +54,7 @@ def in_blocks(step: Callable[..., Any], count: int, columns: int, target: Target
 def suits_csr_kernel(count: int, size: int, x: Any, target: Target) -> bool:
     """Whether entries in row order should go to jaxlib's threaded kernel, and not a scatter.
 
-    Without it: 1.2x at 32 columns.
+    Without it: 1.2x (1.1x) at 32 columns.
     """
     if not target.tuned or x.dtype not in (jnp.float32, jnp.float64):
         return False
@@ -65,7 +67,7 @@ def suits_csr_kernel(count: int, size: int, x: Any, target: Target) -> bool:
 def suits_fusion(count: int, columns: int, target: Target) -> bool:
     """Whether the sampled product should be one loop, by `fused_sums` inside `apart`.
 
-    Without it: 1.9x at 4 columns, and 1.5x at 8.
+    Without it: 1.7x (1.7x) at 4 columns, and 1.5x (1.1x) at 8.
     """
     return target.tuned and count > 0 and 1 < columns <= _WIDE
 
@@ -90,7 +92,7 @@ def vectorised(terms: jax.Array, target: Target) -> jax.Array:
     """The identity, with enough work in it that LLVM keeps the loop over a row, and vectorises it.
 
     It would unroll a shorter body to scalar code, with few cache misses in flight. Narrower rows
-    are unrolled even so, and wider ones never. Without it: 1.3x at 32 columns.
+    are unrolled even so, and wider ones never. Without it: 1.6x (1.3x) at 32 columns.
     """
     if not (target.on_cpu and 16 < terms.shape[1] < 64 and terms.dtype.kind == "f"):
         return terms
