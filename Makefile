@@ -11,13 +11,16 @@ LEAKS ?= 0
 PYTEST = JAX_NUMPY_RANK_PROMOTION=raise JAX_CHECK_TRACER_LEAKS=$(LEAKS) \
 	JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(<D)/bin/python -m pytest -q -n $(WORKERS) -W error $(TESTS)
 
-.PHONY: demo test test-oldest test-middle test-newest test-versions lint docs benchmarks clean
+.PHONY: demo test test-slow test-oldest test-middle test-newest test-versions lint docs benchmarks clean
 
 demo: .venv/has-plot
 	.venv/bin/python examples/sparse/fit.py
 
 test: .venv/has-test .venv/has-peers
-	$(PYTEST)
+	$(PYTEST) -m "not slow"
+
+test-slow: .venv/has-test .venv/has-peers
+	$(PYTEST) -m slow
 
 # An empty XLA_FLAGS keeps XLA's default emitters, which tests/conftest.py would trade for speed.
 test-oldest test-middle test-newest: test-%: .venv-%/ready

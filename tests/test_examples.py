@@ -11,6 +11,7 @@ import sys
 import tempfile
 
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from support import ROOT, matrix_file, neighbour, python
 
@@ -45,6 +46,7 @@ class ExamplesTest(parameterized.TestCase):
         "quantized",
         "sparse/train_network",
     )
+    @pytest.mark.slow
     def test_runs(self, name):
         if name == "nnx_model" and not hasattr(neighbour("flax.nnx").Variable, "get_value"):
             self.skipTest("the example needs Flax 0.12")
@@ -56,6 +58,7 @@ class ExamplesTest(parameterized.TestCase):
         ["sparse/topology"],
         ["sparse/pose_graph"],
     )
+    @pytest.mark.slow
     def test_plots(self, name, *args):
         settings = {}
         if name == "sparse/pose_graph":
@@ -66,6 +69,7 @@ class ExamplesTest(parameterized.TestCase):
         self.assertEqual((self.folder / "plot.png").read_bytes()[:4], b"\x89PNG")
 
     @parameterized.parameters("young1c", "lp_e226", "ash219")
+    @pytest.mark.slow
     def test_fit_on_real_matrices(self, name):
         output = self.run_example("sparse/fit", matrix_file(name))
         self.assertLess(float(re.search(r"entries: (\S+)", output)[1]), 1e-3)
@@ -119,6 +123,7 @@ class ExamplesTest(parameterized.TestCase):
         with self.assertRaisesRegex(UnreadableMatrixError, f"matrix.mtx is not a whole.*{pattern}"):
             read_matrix(self.file(content))
 
+    @pytest.mark.slow
     def test_two_processes_match_one(self):
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))

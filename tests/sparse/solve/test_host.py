@@ -1,9 +1,11 @@
 import os
 
+import pytest
 from absl.testing import parameterized
 from support import python
 
 
+@pytest.mark.slow
 class ProcessTest(parameterized.TestCase):
     @parameterized.parameters(
         "random_matrices", "all_at_once", "one_core", "memory", "exit_while_solving"

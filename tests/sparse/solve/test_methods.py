@@ -4,6 +4,7 @@ import jax
 import jax.export
 import jax.numpy as jnp
 import numpy as np
+import pytest
 import scipy.sparse
 import scipy.sparse.linalg
 from absl.testing import parameterized
@@ -143,6 +144,7 @@ class OptionsTest(parameterized.TestCase):
 
 class EndingTest(parameterized.TestCase):
     @parameterized.parameters(("cg", 384, 1e-4), ("gmres", 64, 1e-3))
+    @pytest.mark.slow
     def test_as_good_as_single_precision_allows(self, method, side, error):
         matrix, b = poisson(side), np.ones(side**2)
         exact = scipy.sparse.linalg.cg(matrix, b, rtol=1e-9)[0]
