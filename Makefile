@@ -9,22 +9,23 @@ unexport PYTHONDONTWRITEBYTECODE
 # Rank promotion and warnings are errors. LEAKS=1 adds JAX's tracer-leak checker, which is slow.
 LEAKS ?= 0
 PYTEST = JAX_NUMPY_RANK_PROMOTION=raise JAX_CHECK_TRACER_LEAKS=$(LEAKS) \
-	JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(<D)/bin/python -m pytest -q -n $(WORKERS) -W error $(TESTS)
+	JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(<D)/bin/python -m pytest -q -n $(WORKERS) -W error
 
 .PHONY: demo test test-slow test-oldest test-middle test-newest test-versions lint docs benchmarks clean
 
 demo: .venv/has-plot
 	.venv/bin/python examples/sparse/fit.py
 
+# pytest obeys the last -m, so one in TESTS must come after ours.
 test: .venv/has-test .venv/has-peers
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow" $(TESTS)
 
 test-slow: .venv/has-test .venv/has-peers
-	$(PYTEST) -m slow
+	$(PYTEST) -m slow $(TESTS)
 
 # An empty XLA_FLAGS keeps XLA's default emitters, which tests/conftest.py would trade for speed.
 test-oldest test-middle test-newest: test-%: .venv-%/ready
-	XLA_FLAGS= $(PYTEST)
+	XLA_FLAGS= $(PYTEST) $(TESTS)
 
 test-versions: test-oldest test-middle test-newest
 
