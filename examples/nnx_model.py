@@ -1,6 +1,6 @@
 """Train a Flax NNX model that has a sparse layer beside BatchNorm and dropout.
 
-It needs Flax 0.12 or later, whose optimizer takes a pytree in a Variable.
+It needs Flax 0.12.1 or later, for `get_value` and an optimizer that takes a pytree in a Variable.
 """
 
 import jax.numpy as jnp

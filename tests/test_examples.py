@@ -49,7 +49,7 @@ class ExamplesTest(parameterized.TestCase):
     @pytest.mark.slow
     def test_runs(self, name):
         if name == "nnx_model" and not hasattr(neighbour("flax.nnx").Variable, "get_value"):
-            self.skipTest("the example needs Flax 0.12")
+            self.skipTest("the example needs Flax 0.12.1")
         self.assertNotEmpty(self.run_example(name))
 
     @parameterized.parameters(
