@@ -6,12 +6,12 @@ SuperLU frees memory only on the thread that allocated it, and XLA calls back on
 from __future__ import annotations
 
 import atexit
-import concurrent.futures
 import functools
+import os
 import queue
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -19,31 +19,40 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 T = TypeVar("T")
-_Job = tuple[Callable[[], Any], concurrent.futures.Future[Any]]
+_Reply = queue.SimpleQueue[tuple[Any, BaseException | None]]
 
-_jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+# A signal handler can raise between any two steps of Python, and so leave a `Future` or a `Thread`
+# in a broken state. These queues change in one step.
+_jobs: queue.SimpleQueue[tuple[Callable[[], Any], _Reply] | None] = queue.SimpleQueue()
 _turn = threading.Lock()
 _used = threading.Event()
+_process_of_worker: int | None = os.getpid()
 
 
 def on_worker(function: Callable[[], T]) -> T:
-    """The result of `function()`, run on the worker thread. Only one runs at a time."""
+    """The result of `function()`, run on the worker thread. Only one runs at a time.
+
+    After an interrupt the function runs on to its end, so it must own all the memory that it uses.
+    """
     with _turn:
-        if not _worker.is_alive():  # the process is ending, or is a fork
+        if _process_of_worker != os.getpid():  # the process is ending, or is a fork
             return function()
-        result = concurrent.futures.Future[T]()
-        _jobs.put((function, result))
-        return result.result()
+        reply = _Reply()
+        _jobs.put((function, reply))
+        result, error = reply.get()
+    if error is not None:
+        raise error
+    return cast(T, result)
 
 
 def _work() -> None:
     while (job := _jobs.get()) is not None:
-        function, result = job
+        function, reply = job
         try:
-            result.set_result(function())
+            reply.put((function(), None))
         except BaseException as error:
-            result.set_exception(error)
-        del job, function, result  # they point into XLA's buffers
+            reply.put((None, error))
+        del job, function, reply  # they hold large arrays
 
 
 # An executor would refuse work once the main thread has ended, while other threads still solve.
@@ -53,12 +62,14 @@ _worker.start()
 
 @atexit.register
 def _stop() -> None:
+    global _process_of_worker
     # A callback that comes while the interpreter shuts down aborts the process. A device runs its
     # programs in order, so this waits for those whose results nobody awaited.
     for device in jax.local_devices() if _used.is_set() else ():
         (jax.device_put(np.zeros(1 << 16, np.float32), device) + 1).block_until_ready()
     # SuperLU raises an error if the interpreter has to clean up after its thread.
     with _turn:
+        _process_of_worker = None
         _jobs.put(None)
         _worker.join()
 

@@ -82,7 +82,7 @@ class _Cache:
     def find(self, data: np.ndarray, indices: np.ndarray, size: int) -> _Entry:
         entry = self.entries.get(_Content(data, indices, size))
         if entry is None:
-            content = _Content(data.copy(), indices.copy(), size)  # XLA reuses its buffers
+            content = _Content(data.copy(), indices.copy(), size)  # a view would keep a whole batch
             entry = self.entries[content] = _Entry(content, _factorise(data, indices, size))
             self.nbytes += entry.nbytes
         self.entries.move_to_end(entry.content)
@@ -116,7 +116,11 @@ def _refuse_export(_: jax.Array, exported: bool) -> None:
 
 
 def _on_host(results: list[np.ndarray], *args: np.ndarray, transpose: bool, check: bool) -> None:
-    doubts = host.on_worker(lambda: _solve_each(*results, *args, transpose=transpose, check=check))
+    # The worker gets copies: after an interrupt it runs on, while XLA frees these buffers.
+    own = [*map(np.empty_like, results), *map(np.copy, args)]
+    doubts = host.on_worker(lambda: _solve_each(*own, transpose=transpose, check=check))
+    for result, found in zip(results, own, strict=False):
+        result[...] = found
     if doubts:
         warnings.warn(
             f"solve: the matrix is singular to {args[0].dtype} precision (condition number about "

@@ -3,8 +3,10 @@
 import concurrent.futures
 import os
 import resource
+import signal
 import sys
 import threading
+import time
 
 if sys.argv[1] == "one_core":
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
@@ -97,6 +99,40 @@ def exit_while_solving():
     run = jax.jit(solve)
     for step in range(6):
         run(A * (1.0 + step), b)
+
+
+def interrupted():
+    """XLA frees its buffers once the caller stops waiting, while the solve goes on."""
+    jax.config.update("jax_cpu_enable_async_dispatch", False)  # so it calls back on this thread
+    A, b = system(150)
+    programs = [
+        lambda scale: solve(A * scale, b).mean(),
+        jax.jit(lambda scale: solve(A * scale, b).mean()),
+        jax.jit(jax.grad(lambda scale: -solve(A * scale, b).mean())),
+    ]
+    for program in programs:
+        check(program(1.0), 1)
+    start = time.perf_counter()
+    programs[1](1.5).block_until_ready()
+    seconds, interrupts = time.perf_counter() - start, 0
+
+    def time_limit(*_):
+        raise TimeoutError
+
+    for step in range(12):
+        program = programs[step % 3]
+        signal.signal(signal.SIGALRM, time_limit if step % 2 else signal.default_int_handler)
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.4 * seconds)
+            program(2.0 + step).block_until_ready()
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        except (KeyboardInterrupt, TimeoutError, RuntimeError, ValueError):
+            interrupts += 1
+        unrelated = [np.full(size, 7.0, np.float32) for size in (b.size, A.nse, 2 * A.nse) * 3]
+        check(program(1.0), 1)  # it waits for the solve that was left behind
+        assert all((array == 7).all() for array in unrelated)
+        check(programs[1](2.0 + step), 1 / (2 + step))
+    assert interrupts >= 6, interrupts
 
 
 globals()[sys.argv[1]]()

@@ -8,7 +8,7 @@ from support import python
 @pytest.mark.slow
 class ProcessTest(parameterized.TestCase):
     @parameterized.parameters(
-        "random_matrices", "all_at_once", "one_core", "memory", "exit_while_solving"
+        "random_matrices", "all_at_once", "one_core", "memory", "exit_while_solving", "interrupted"
     )
     def test_ends_cleanly_and_in_time(self, program):
         if program == "one_core" and not hasattr(os, "sched_setaffinity"):
