@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Mapping
+from typing import Any
+
+import jax
 
 from . import errors
-from .attributes import is_namedtuple, known_fields
+from .attributes import assemble, is_namedtuple, known_fields
 from .roles import MARKER, Role, hidden_by_closing, resolve
 from .specs import Spec, TangentSpace, refuse_two_roles
 
@@ -20,10 +24,12 @@ def check_declaration(
 ) -> None:
     options = {role.value: getattr(spec, role.value, ()) for role in Role}
     _check_fields(cls, {role: x for role, x in options.items() if isinstance(x, tuple)})
+    specs = {base: x for base, x in bases.items() if isinstance(x, Spec)}
     if isinstance(spec, TangentSpace):
+        _warn_of_roles_in_a_space(cls, spec, specs, flattens_itself)
         return
     _check_markers(cls, spec)
-    specs = {cls: spec} | {base: x for base, x in bases.items() if isinstance(x, Spec)}
+    specs = {cls: spec} | specs
     if spec.tangent is None:
         _check_open(cls, bases, specs)
         return
@@ -55,17 +61,53 @@ def _check_fields(cls: type, roles: dict[str, tuple[str, ...]]) -> None:
             raise errors.unknown_field(cls, name, known)
 
 
-def _check_markers(cls: type, spec: Spec) -> None:
+def _unread_markers(cls: type) -> dict[str, dataclasses.Field[Any]]:
     """A marker that is still a default value was never read by `@dataclass`."""
     defaults = {**vars(cls), **getattr(cls, "_field_defaults", {})}
     defaults |= {field.name: field.default for field in getattr(cls, "__attrs_attrs__", ())}
-    for name, value in defaults.items():
-        unread = isinstance(value, dataclasses.Field)
-        if unread and (spec.tangent is None or MARKER in value.metadata):
+    return {name: x for name, x in defaults.items() if isinstance(x, dataclasses.Field)}
+
+
+def _check_markers(cls: type, spec: Spec) -> None:
+    for name, field in _unread_markers(cls).items():
+        if spec.tangent is None or MARKER in field.metadata:
             raise TypeError(
                 f"{cls.__name__} has a dataclass field {name!r}, but is no dataclass. Put "
                 "@jax_diffspec.register above @dataclasses.dataclass, or give the role by keyword."
             )
+
+
+def _warn_of_roles_in_a_space(
+    cls: type, space: TangentSpace, bases: Mapping[type, Spec], flattens_itself: bool
+) -> None:
+    """Only `static=` counts there. To honour a marker too would change the leaves users stored."""
+    roles = {x: field.metadata.get(MARKER) for x, field in _unread_markers(cls).items()}
+    for name, reason in resolve(cls, {**bases, cls: Spec(None)}).named.items():
+        if reason.role is Role.STATIC or not reason.inherited:
+            roles[name] = reason.role
+    for name, role in roles.items():
+        if role is None or name in space.static:
+            continue
+        if role != Role.STATIC:
+            cure = "Remove the marker: zero= and retract= alone say what moves."
+        elif not flattens_itself:
+            cure = f"Pass static={name!r} too. That takes the field out of a checkpoint's leaves."
+        elif _is_child(cls, name):
+            cure = "Move the field into the aux data of the class's own flatten."
+        else:
+            continue
+        errors.warn(
+            f"the field {name!r} of {cls.__name__} is marked {role}, which register_tangent_space "
+            f"does not read. {cure}"
+        )
+
+
+def _is_child(cls: type, name: str) -> bool:
+    """Whether the class's own flatten gives this field as a child."""
+    with contextlib.suppress(Exception):  # a flatten may need real values
+        blank: Any = assemble(cls, ((field, field) for field in known_fields(cls) or ()))
+        return name in jax.tree.leaves(blank)
+    return False
 
 
 def _check_open(

@@ -182,6 +182,43 @@ class BatchTest(parameterized.TestCase):
         close(jds.zero_tangent(cls(jnp.eye(3))), np.zeros(3))
 
 
+class MarkerTest(parameterized.TestCase):
+    def declare(self, field, flatten=lambda cls: cls, **options):
+        cls = flatten(dataclasses.make_dataclass("Partly", ["value", ("free", tuple, field)]))
+
+        def retract(x, t):
+            return cls(x.value.at[np.array(x.free)].add(t), x.free)
+
+        usual = {"zero": lambda x: jnp.zeros(len(x.free)), "batch_shape": lambda x: ()}
+        return jds.register_tangent_space(cls, retract=retract, **usual, **options)
+
+    @parameterized.parameters(
+        (lambda: jds.field("static"), "marked static.*static='free'"),
+        (lambda: dataclasses.field(metadata={"static": True}), "marked static.*static='free'"),
+        (lambda: jds.field("constant"), "marked constant.*Remove the marker"),
+        (lambda: jds.field("structure"), "marked structure.*Remove the marker"),
+    )
+    def test_a_marker_that_is_not_read_warns(self, field, pattern):
+        with self.assertWarnsRegex(jds.DiffspecWarning, f"'free' of Partly is {pattern}"):
+            cls = self.declare(field())
+        self.assertLen(jax.tree.leaves(cls(jnp.ones(3), (1, 2))), 3)  # as it was stored
+
+    def test_an_own_flatten_that_ignores_the_marker(self):
+        def flatten_all(cls):
+            jax.tree_util.register_pytree_node(
+                cls, lambda x: ((x.value, x.free), None), lambda _, children: cls(*children)
+            )
+            return cls
+
+        with self.assertWarnsRegex(jds.DiffspecWarning, "'free' of Partly.*aux data"):
+            self.declare(jds.field("static"), flatten_all)
+
+    @parameterized.parameters({"static": "free"}, {"flatten": jax.tree_util.register_dataclass})
+    def test_the_cures(self, **options):
+        point = self.declare(jds.field("static"), **options)(jnp.arange(3.0), (1, 2))
+        close(jax.jit(jds.grad(lambda x: x.value @ x.value))(point), [2, 4])
+
+
 class MemoryTest(parameterized.TestCase):
     def test_lbfgs_converges_on_a_curved_space(self):
         def loss(x):
