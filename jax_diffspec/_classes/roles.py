@@ -11,6 +11,7 @@ from .attributes import known_fields
 from .specs import Names, Spec, as_names, refuse_two_roles
 
 MARKER = "jax_diffspec_role"  # its key in the metadata of a dataclass field
+EVERY_FIELD = "*"  # for another library's class whose children have no fixed names
 
 
 class Role(enum.StrEnum):
@@ -51,8 +52,8 @@ class FieldRoles:
 
     def of(self, name: str, chosen: tuple[str, ...]) -> Reason | None:
         """`None` leaves the field to the rule outside a class."""
-        if name in self.named:
-            return self.named[name]
+        if reason := self.named.get(name) or self.named.get(EVERY_FIELD):
+            return reason
         if self.closed_by is None or name in self.reopened:
             return None
         why = f"declared by {self.closed_by.__name__}"

@@ -105,6 +105,15 @@ class Plan:
         return {i for child in fields for i in child.span}
 
     @functools.cached_property
+    def held_by_libraries(self) -> set[Leaf]:
+        """The floats in the classes of other libraries that come declared."""
+        layers = (
+            x for x in self.branches if x.form.declaration and x.form.declaration.is_stock_layer
+        )
+        inside = (self.leaves[i] for layer in layers for i in layer.span)
+        return {leaf for leaf in inside if leaf.kind is Kind.FLOAT}
+
+    @functools.cached_property
     def fixed_floats(self) -> list[int]:
         """The floats that a declaration or a mark keeps from carrying a derivative."""
         firsts = set(self.references)

@@ -45,9 +45,11 @@ def select(
     for order, selector in enumerate(x for given in selectors for x in _listed(given)):
         if isinstance(selector, str) and selector.startswith("!") and not paths().match(selector):
             chosen = set(range(len(nodes))) if order == 0 else chosen
-            chosen -= _by_path(paths(), nodes, selector[1:], what, needs_tangent=False)
+            chosen -= _by_path(paths(), nodes, selector[1:], what)
         elif isinstance(selector, str):
-            chosen |= _by_path(paths(), nodes, selector, what, needs_tangent=True)
+            matches = _by_path(paths(), nodes, selector, what)
+            _require_a_tangent(trees, [nodes[i] for i in sorted(matches)], selector, what)
+            chosen |= matches
         else:
             masks = _one_each(selector, len(trees), one_mask_each)
             found = [_choose(parts, mask, what) for parts, mask in zip(trees, masks, strict=True)]
@@ -74,9 +76,7 @@ def _is_function(selector: Any) -> bool:
     return callable(selector) and (is_leaf(selector) or type(selector) is jax.tree_util.Partial)
 
 
-def _by_path(
-    paths: PathTree, leaves: list[Leaf], path: str, what: str, needs_tangent: bool
-) -> set[int]:
+def _by_path(paths: PathTree, leaves: list[Leaf], path: str, what: str) -> set[int]:
     found = paths.match(path)
     if not found:
         known = [leaf.path for leaf in leaves if leaf.role is Role.TANGENT]
@@ -84,14 +84,22 @@ def _by_path(
             f"the {what} path {path!r} matches nothing. {errors.suggest(path, known)} Paths start "
             "inside the tree; jax_diffspec.explain lists them."
         )
-    if needs_tangent and not any(leaves[i].role is Role.TANGENT for i in found):
-        leaf = leaves[min(found)]
-        raise ValueError(
-            f"the {what} path {path!r} matches no tangent buffer: {leaf.path!r} is "
-            f"{leaf.role.value} ({leaf.why}). A selector can only narrow: drop the path, or make "
-            "the field tangent."
-        )
     return found
+
+
+def _require_a_tangent(trees: list[Parts], matches: list[Leaf], path: str, what: str) -> None:
+    if any(leaf.role is Role.TANGENT for leaf in matches):
+        return
+    message = (
+        f"the {what} path {path!r} matches no tangent buffer: {matches[0].path!r} is "
+        f"{matches[0].role.value} ({matches[0].why}). A selector can only narrow: drop the path, "
+        "or make the field tangent."
+    )
+    # Released programs select floats that now come declared constant, above all to freeze them.
+    if not any(parts.plan.held_by_libraries.intersection(matches) for parts in trees):
+        raise ValueError(message)
+    if what != "freeze":
+        errors.warn(message)
 
 
 def _one_each(selector: Any, count: int, one_mask_each: bool) -> Sequence[Any]:

@@ -1,9 +1,18 @@
-"""Declarations for the layers of `equinox.nn` that hold a float which is no parameter."""
+"""Declarations for the classes of Equinox and paramax that hold a float which is no parameter."""
 
+from .._classes.roles import EVERY_FIELD
 from .._classes.specs import Spec
 
-_SPECS = {"Dropout": Spec(None, constant=("p",)), "Pool": Spec(None, constant=("init",))}
+_CONSTANTS = {
+    ("equinox", "Dropout"): ("p",),
+    ("equinox", "Pool"): ("init",),
+    ("equinox", "State"): (EVERY_FIELD,),
+    ("equinox", "StateIndex"): ("init",),
+    ("paramax", "NonTrainable"): ("tree",),
+    ("paramax", "RealToIncreasingOnInterval"): ("interval", "min_width"),
+}
 
 
 def builtin_spec(cls: type) -> Spec | None:
-    return _SPECS.get(cls.__name__) if str(cls.__module__).startswith("equinox.nn") else None
+    constants = _CONSTANTS.get((str(cls.__module__).partition(".")[0], cls.__name__))
+    return Spec(None, constant=constants) if constants else None

@@ -7,7 +7,7 @@ import jax
 
 from .._classes.specs import Spec
 
-_STATE = ("BatchStat", "Cache", "Intermediate", "RngState", "OptState")
+_STATE = ("BatchStat", "Cache", "Intermediate", "MetricState", "RngState", "OptState")
 _SPECS = dict.fromkeys(_STATE, Spec(None, constant=("value",)))
 _SPECS["Perturbation"] = Spec(None)  # an `Intermediate` whose only purpose is its gradient
 

@@ -47,7 +47,7 @@ def names(path: KeyPath) -> tuple[str, ...]:
 def without_former_parameters(
     state: Any, plan: Plan, init: Callable[[Any], Any], params: Any
 ) -> Any:
-    """Format 1 has state for a dropout rate, a `BatchStat`, and each place of a shared Variable."""
+    """Stored state may have entries for what other libraries hold fixed, or share."""
     declarations = (branch.form.declaration for branch in plan.branches)
     if not plan.shares and not any(x and x.is_stock_layer for x in declarations):
         return state

@@ -94,6 +94,8 @@ class EquinoxTest(parameterized.TestCase):
             leaves, treedef = jax.tree.flatten(nn.State(model))
             both = eqx.filter_jit(lambda x: (jds.grad(loss)(x), eqx.filter_grad(loss)(x)))(model)
         ours, theirs = (dict(jax.tree.leaves_with_path(g)) for g in both)
+        for path in [x for x in theirs if jax.tree_util.GetAttrKey("init") in x]:
+            self.assertFalse(theirs.pop(path).any())  # a StateIndex's first state is no parameter
         self.assertEqual(ours.keys(), theirs.keys())
         for path in ours:
             close(ours[path], theirs[path])

@@ -1,0 +1,54 @@
+"""What another library holds fixed is no parameter."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import paramax
+from absl.testing import parameterized
+from stored_trees import OPTIMIZER, held_by_others, step
+from support import ROOT, close, identical, neighbour, orbax, trees_close
+from test_stored_trees import load
+
+import jax_diffspec as jds
+
+
+class HeldTest(parameterized.TestCase):
+    def setUp(self):
+        neighbour("flax.nnx")
+        self.params = held_by_others()
+
+    def test_weight_decay_leaves_it_alone(self):
+        moved, _ = step(self.params, OPTIMIZER.init(self.params))
+        close(moved["w"], [0.85, 1.8])
+        identical(moved | {"w": None}, self.params | {"w": None})
+
+    def test_explain_says_why(self):
+        self.assertEqual(
+            {row.why for row in jds.explain(self.params) if row.path != "w"},
+            {f"declared by {name}" for name in ("NonTrainable", "State", "MetricState")},
+        )
+
+    def test_layers(self):
+        norm = eqx.nn.BatchNorm(2, "batch", mode="batch")
+        self.assertEqual(list(jds.split(norm)[0]), ["weight", "bias"])
+        knots = paramax.RealToIncreasingOnInterval(
+            jnp.ones(3), (0.0, 1.0), min_width=0.1, include_endpoints="both"
+        )
+        self.assertEqual(list(jds.split(knots)[0]), ["arr"])
+
+    def test_a_program_that_selected_it_runs_on(self):
+        self.assertEqual(list(jds.split(jds.freeze(self.params, "paramax", "state"))[0]), ["w"])
+        with self.assertWarnsRegex(jds.DiffspecWarning, "'paramax.tree'.*by NonTrainable"):
+            self.assertEqual(list(jds.split(self.params, wrt=["w", "paramax"])[0]), ["w"])
+
+    def test_stored_state_with_entries_for_it(self):
+        params, expected = step(self.params, OPTIMIZER.init(self.params))
+        with orbax() as checkpointer:
+            saved = checkpointer.restore(ROOT / "tests/released/0.2.0/orbax")["held_state"]
+        trees_close(jds.transfer_state(OPTIMIZER, saved, params, params), expected)
+
+        params = self.params | {"metric": None}
+        params, expected = step(params, OPTIMIZER.init(params))
+        pickled = load("held_state.pickle")
+        self.assertGreater(len(jax.tree.leaves(pickled)), len(jax.tree.leaves(expected)))
+        trees_close(step(params, pickled), step(params, expected))
