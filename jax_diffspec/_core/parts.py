@@ -5,6 +5,7 @@ Every transform, update and rule is a thin layer on `Parts`.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -61,6 +62,16 @@ class Parts:
     @property
     def paths(self) -> list[str]:
         return [self.plan.leaves[i].path for i in self.chosen]
+
+    @property
+    def names(self) -> list[str]:
+        """The paths of the buffers, with a number after each that repeats an earlier one."""
+        return _unique(self.paths)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the user's own tree and the paths of its buffers, and nothing of ours."""
+        names = self.choosing(range(len(self.leaves))).names
+        return take_apart_again, (self.whole(), self.label, [names[i] for i in self.chosen])
 
     def place(self, position: int) -> str:
         return errors.place(self.label, self.plan.leaves[position].path)
@@ -228,6 +239,24 @@ def take_apart(
     if plan.constant_fields:
         _warn_of_aliases(label, plan, scan.nodes)
     return Parts(label, plan, scan.statics, scan.leaves, plan.tangent)
+
+
+def take_apart_again(tree: Any, label: str, chosen: list[str]) -> Parts:
+    """Pickles name this function."""
+    parts = take_apart(tree, label)
+    everything = range(len(parts.leaves))
+    position = dict(zip(parts.choosing(everything).names, everything, strict=True))
+    kept = [position[name] for name in chosen]
+    return parts.narrowed(set(everything).difference(kept)).choosing(kept)
+
+
+def _unique(paths: list[str]) -> list[str]:
+    """Numbers the repeats that dict keys with dots can cause: `{"a.b": x, "a": {"b": y}}`."""
+    unique: dict[str, None] = {}
+    for path in paths:
+        names = itertools.chain([path], (f"{path}#{n}" for n in itertools.count(2)))
+        unique[next(name for name in names if name not in unique)] = None
+    return list(unique)
 
 
 def _warn_of_aliases(label: str, plan: Plan, nodes: list[Any]) -> None:

@@ -104,22 +104,7 @@ def split(
         {'layers': [2.0], 'steps': 3}
     """
     parts = parameters(params, "params", wrt)
-    paths = _unique(parts.paths)
-
-    def rebuild(buffers: Mapping[str, ArrayLike]) -> T:
-        if misfits := buffers.keys() ^ set(paths):
-            path = min(misfits)
-            fault = "has the unknown" if path in buffers else "lacks the"
-            raise ValueError(f"the dict {fault} path {path!r}. Give the keys that split gave.")
-        for path, buffer in zip(paths, parts.buffers, strict=True):
-            if shape_of(buffers[path]) != shape_of(buffer):
-                raise ValueError(
-                    f"the buffer at {path!r} has shape {shape_of(buffers[path])}, but the "
-                    f"parameter has {shape_of(buffer)}. Give it that shape, or use jax.vmap."
-                )
-        return parts.perturbed([buffers[path] for path in paths])  # type: ignore[no-any-return]
-
-    return dict(zip(paths, map(jnp.asarray, parts.buffers), strict=True)), rebuild
+    return dict(zip(parts.names, map(jnp.asarray, parts.buffers), strict=True)), Rebuild(parts)
 
 
 def ravel(params: T, *, wrt: Any = None) -> tuple[jax.Array, Callable[[ArrayLike], T]]:
@@ -141,7 +126,38 @@ def ravel(params: T, *, wrt: Any = None) -> tuple[jax.Array, Callable[[ArrayLike
     dtype = common_dtype(parts.buffers)
     pieces = [jnp.ravel(jnp.asarray(buffer, dtype)) for buffer in parts.buffers]
     vector = jnp.concatenate(pieces) if pieces else jnp.zeros(0, dtype)
-    return vector, lambda vector: _unravel(parts, jnp.asarray(vector))
+    return vector, Unravel(parts)
+
+
+class _Rebuilder:
+    def __init__(self, parts: Parts) -> None:
+        # Under another name, a tree that holds this function would seem to hide parameters in it.
+        self.__parts__ = parts
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.__parts__,)
+
+
+class Rebuild(_Rebuilder):
+    def __call__(self, buffers: Mapping[str, ArrayLike]) -> Any:
+        parts = self.__parts__
+        paths = parts.names
+        if misfits := buffers.keys() ^ set(paths):
+            path = min(misfits)
+            fault = "has the unknown" if path in buffers else "lacks the"
+            raise ValueError(f"the dict {fault} path {path!r}. Give the keys that split gave.")
+        for path, buffer in zip(paths, parts.buffers, strict=True):
+            if shape_of(buffers[path]) != shape_of(buffer):
+                raise ValueError(
+                    f"the buffer at {path!r} has shape {shape_of(buffers[path])}, but the "
+                    f"parameter has {shape_of(buffer)}. Give it that shape, or use jax.vmap."
+                )
+        return parts.perturbed([buffers[path] for path in paths])
+
+
+class Unravel(_Rebuilder):
+    def __call__(self, vector: ArrayLike) -> Any:
+        return _unravel(self.__parts__, jnp.asarray(vector))
 
 
 def _unravel(parts: Parts, vector: jax.Array) -> Any:
@@ -156,12 +172,3 @@ def _unravel(parts: Parts, vector: jax.Array) -> Any:
         piece = vector[start:stop].reshape(shape_of(like))
         buffers.append((piece if jnp.iscomplexobj(like) else piece.real).astype(dtype_of(like)))
     return parts.perturbed(buffers)
-
-
-def _unique(paths: list[str]) -> list[str]:
-    """Numbers the repeats that dict keys with dots can cause: `{"a.b": x, "a": {"b": y}}`."""
-    unique: dict[str, None] = {}
-    for path in paths:
-        names = itertools.chain([path], (f"{path}#{n}" for n in itertools.count(2)))
-        unique[next(name for name in names if name not in unique)] = None
-    return list(unique)

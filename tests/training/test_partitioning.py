@@ -1,3 +1,5 @@
+import pickle
+
 import diffrax
 import equinox as eqx
 import jax
@@ -9,6 +11,7 @@ import pytest
 import scipy.linalg
 from absl.testing import parameterized
 from jax.experimental.ode import odeint
+from jax.experimental.sparse import BCOO
 from support import (
     DENSE,
     KINDS,
@@ -102,6 +105,49 @@ class PartitionTest(parameterized.TestCase):
             jds.combine(rest, free)
         with self.assertRaisesRegex(ValueError, r"differs at \['b'\]"):
             jds.combine({"a": 1.0}, rest)
+
+
+def every_kind():
+    kinds = {cls.__name__: sample(cls) for cls in KINDS}
+    others = {
+        "matrix": SparseMatrix.fromdense(DENSE),
+        "bcoo": jds.freeze(BCOO.fromdense(jnp.array(DENSE))),
+        "module": jds.freeze(eqx.nn.Linear(2, 2, key=jax.random.key(0)), "bias"),
+        "spaces": [Positive(jnp.array([1.0, 2])), Positive(jnp.array([3.0, 4]))],
+        "key": jax.random.key(1),
+        "half": jnp.ones(2, jnp.bfloat16),
+        "name": "model",
+        "a.b": jnp.ones(()),
+        "a": {"b": jnp.zeros(())},
+    }
+    return kinds | others
+
+
+@pytest.mark.every_jax
+class PicklingTest(parameterized.TestCase):
+    @parameterized.parameters(jds.partition, jds.split, jds.ravel)
+    def test_a_round_trip(self, take):
+        def moved(values, other):
+            values = jax.tree.map(lambda x: x + 1, values)
+            return jds.combine(values, other) if take is jds.partition else other(values)
+
+        halves = take(every_kind(), wrt="!spaces.1")
+        stored = pickle.dumps(halves)
+        identical(moved(*pickle.loads(stored)), moved(*halves))
+        self.assertNotRegex(stored, rb"Plan|Form|Parts|Flattener")
+
+    def test_rest_is_small_and_needs_no_new_trace(self):
+        params = jds.freeze({"w": jnp.ones(100_000), "c": jnp.ones(2)}, "c")
+        free, rest = jds.partition(params)
+        free["w"].delete()  # as donating it does
+        stored = pickle.dumps((rest, jax.tree.structure(rest)))
+        self.assertLess(len(stored), 2000)
+        again, treedef = pickle.loads(stored)
+        self.assertEqual({treedef, jax.tree.structure(again)}, {jax.tree.structure(rest)})
+
+    def test_a_tree_may_hold_such_a_function(self):
+        vector, unravel = jds.ravel({"w": jnp.ones(2)})
+        close(jds.grad(lambda p: p[1](p[0])["w"].sum())((vector, unravel))[0], [1, 1])
 
 
 TIMES = np.linspace(0, 2, 8, dtype=np.float32)
