@@ -16,6 +16,8 @@ from ._training.updates import apply_updates, ravel, split, zero_tangent
 from .ad import grad, hessian, jacfwd, jacobian, jacrev, jvp, linearize, value_and_grad, vjp
 from .registry import field, register, register_tangent_space, spec_of
 
+__version__ = "0.3.0"
+
 __all__ = [
     "DiffspecWarning",
     "Explanation",

@@ -1,4 +1,5 @@
 import ast
+import importlib.metadata
 import importlib.util
 
 from absl.testing import parameterized
@@ -55,6 +56,9 @@ class LayoutTest(parameterized.TestCase):
             if name.startswith(inner)
         }
         self.assertEqual(found, {("kernel", "extend"), ("kernel", "interpreters")})
+
+    def test_the_version_is_the_installed_one(self):
+        self.assertEqual(jds.__version__, importlib.metadata.version("jax_diffspec"))
 
     def test_dir_shows_public_names_only(self):
         for module in (jds, jds.tree, jax_diffspec.sparse):
