@@ -194,3 +194,22 @@ class EndingTest(parameterized.TestCase):
         ]:
             with self.assertRaisesRegex(np.linalg.LinAlgError, pattern):
                 use()
+
+
+class PenaltyTest(parameterized.TestCase):
+    def system(self, penalty):
+        matrix, b = poisson(10).tolil(), np.ones(100)
+        matrix[0, 0], b[0] = penalty, 2 * penalty
+        return SparseMatrix.from_scipy(matrix), b, np.linalg.solve(matrix.toarray(), b)
+
+    @parameterized.product(method=("cg", "gmres"), preconditioner=(None, "jacobi"))
+    def test_a_wrong_result_is_not_silent(self, method, preconditioner):
+        with x64(), self.assertWarnsRegex(jds.DiffspecWarning, "few rows.*'direct'") as caught:
+            solve(*self.system(1e30)[:2], method, preconditioner=preconditioner)
+        self.assertEqual(caught.filename, __file__)
+
+    @parameterized.parameters((1e30, "direct"), (1e4, "cg"))
+    def test_a_right_result_has_no_warning(self, penalty, method):
+        with x64():
+            A, b, expected = self.system(penalty)
+            close(solve(A, b, method), expected)
