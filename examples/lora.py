@@ -67,20 +67,29 @@ def loss_and_accuracy(model, tokens, answers):
     return loss, jnp.mean(logits.argmax(-1) == answers)
 
 
-OPTIMIZER = jds.wrap_optimizer(optax.adamw(5e-3))
+OPTIMIZER = optax.adamw(5e-3)
 
 
-@eqx.filter_jit
-def step(model, state, key, order):
+@jax.jit
+def step(free, state, rest, key, order):
+    """It returns only what trains, so no frozen weight is copied."""
     tokens = jax.random.randint(key, (64, LENGTH), 0, TOKENS)
-    gradient, accuracy = jds.grad(loss_and_accuracy, has_aux=True)(model, tokens, tokens[:, order])
-    updates, state = OPTIMIZER.update(gradient, state, model)
-    return jds.apply_updates(model, updates), state, accuracy
+
+    def loss(free):
+        return loss_and_accuracy(jds.combine(free, rest), tokens, tokens[:, order])
+
+    gradient, accuracy = jax.grad(loss, has_aux=True)(free)
+    updates, state = OPTIMIZER.update(gradient, state, free)
+    return optax.apply_updates(free, updates), state, accuracy
 
 
-def train(name, model, state, order, steps):
+def train(name, model, order, steps, state=None):
+    free, rest = jds.partition(model)
+    if state is None:
+        state = OPTIMIZER.init(free)
     for key in jax.random.split(jax.random.key(steps), steps):
-        model, state, accuracy = step(model, state, key, order)
+        free, state, accuracy = step(free, state, rest, key, order)
+    model = jds.combine(free, rest)
     size = jds.explain(model).trainable_size
     print(f"{name}: {size:,} numbers train, and {accuracy:.0%} of the tokens are right")
     assert accuracy > 0.95
@@ -96,16 +105,16 @@ def changed(before, after):
 def main():
     copy, reverse = jnp.arange(LENGTH), jnp.arange(LENGTH)[::-1]
     model = Transformer(jax.random.key(0))
-    model, _ = train("copying", model, OPTIMIZER.init(model), copy, 30)
+    model, _ = train("copying", model, copy, 30)
 
     base = jds.unfreeze(jds.freeze(with_adapters(model, jax.random.key(1))), "**.lora_*")
-    tuned, state = train("reversing, by adapters", base, OPTIMIZER.init(base), reverse, 500)
+    tuned, state = train("reversing, by adapters", base, reverse, 500)
     assert all(".lora_" in path for path in changed(base, tuned))
 
     # The norm joins in, and the adapters keep their moments.
     wider = jds.unfreeze(tuned, "norm")
-    state = jds.transfer_state(OPTIMIZER, state, tuned, wider)
-    model, _ = train("reversing, with the norm too", wider, state, reverse, 50)
+    state = jds.transfer_state(jds.wrap_optimizer(OPTIMIZER), state, tuned, wider)
+    model, _ = train("reversing, with the norm too", wider, reverse, 50, state)
     assert [x for x in changed(base, model) if ".lora_" not in x] == [".norm.weight", ".norm.bias"]
 
 

@@ -1,0 +1,87 @@
+"""A jitted training step, beside the same step written by hand in plain JAX."""
+
+import argparse
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from timing import print_machine, race
+
+import jax_diffspec as jds
+
+ADAMW = optax.adamw(1e-3)
+
+
+def stepping(step: Any, *carry: Any, fixed: tuple[Any, ...] = ()) -> Callable[[], Any]:
+    """A function that takes one more step. It has its own copy of what the step may donate."""
+    current = jax.tree.map(jnp.copy, carry)
+
+    def run() -> Any:
+        nonlocal current
+        current = step(*current, *fixed)
+        return current
+
+    return run
+
+
+def plain_step(loss: Callable[..., Any]) -> Callable[..., Any]:
+    def step(params: Any, state: Any, *fixed: Any) -> Any:
+        updates, state = ADAMW.update(jax.grad(loss)(params, *fixed), state, params)
+        return optax.apply_updates(params, updates), state
+
+    return step
+
+
+def wrapped_step(loss: Callable[..., Any], optimizer: Any) -> Callable[..., Any]:
+    def step(params: Any, state: Any, *fixed: Any) -> Any:
+        updates, state = optimizer.update(jds.grad(loss)(params, *fixed), state, params)
+        return jds.apply_updates(params, updates), state
+
+    return step
+
+
+def report(title: str, contenders: dict[str, Callable[[], Any]], rounds: int) -> None:
+    """The median and the worst of five races."""
+    races = [race(contenders, rounds) for _ in range(5)]
+    print(f"{title}; by hand, {statistics.median(x['by hand'] for x in races) * 1e3:.1f} ms")
+    for name in list(contenders)[1:]:
+        ratios = [seconds[name] / seconds["by hand"] for seconds in races]
+        print(f"  {name}: median {statistics.median(ratios):.2f}x, worst {max(ratios):.2f}x")
+
+
+def frozen_base(rounds: int) -> None:
+    width, keys = 2048, jax.random.split(jax.random.key(0), 14)
+    base = [jax.random.normal(key, (width, width)) / width**0.5 for key in keys[2:]]
+    adapter = {"down": jax.random.normal(keys[0], (width, 8)), "up": jnp.zeros((8, width))}
+    x = jax.random.normal(keys[1], (16, width))
+
+    def loss(params: Any, x: jax.Array) -> jax.Array:
+        for weight in params["base"][:-1]:
+            x = jnp.tanh(x @ weight)
+        low_rank = x @ params["adapter"]["down"] @ params["adapter"]["up"]
+        return jnp.mean((x @ params["base"][-1] + low_rank) ** 2)
+
+    params = jds.freeze({"base": base, "adapter": adapter}, "base")
+    free, rest = jds.partition(params)
+    optimizer = jds.wrap_optimizer(ADAMW)
+    by_hand = plain_step(lambda adapter, base, x: loss({"base": base, "adapter": adapter}, x))
+    halves = plain_step(lambda free, rest, x: loss(jds.combine(free, rest), x))
+    whole, start = wrapped_step(loss, optimizer), (params, optimizer.init(params))
+    contenders = {
+        "by hand": stepping(jax.jit(by_hand), adapter, ADAMW.init(adapter), fixed=(base, x)),
+        "partition": stepping(jax.jit(halves), free, ADAMW.init(free), fixed=(rest, x)),
+        "the model, donated": stepping(jax.jit(whole, donate_argnums=0), *start, fixed=(x,)),
+        "the model, copied": stepping(jax.jit(whole), *start, fixed=(x,)),
+    }
+    report(f"an adapter on {jds.explain(params).fixed_size:,} frozen weights", contenders, rounds)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=11)
+    options = parser.parse_args()
+    print_machine()
+    frozen_base(options.rounds)
