@@ -34,7 +34,9 @@ def freeze(obj: T, *names: Any) -> T:
         names: selectors, as for `wrt=`. With none, every buffer is frozen.
 
     Returns:
-        A copy that is used as the original was, with the same key paths and leaf order.
+        A copy with the same attributes, key paths and leaf order. Its treedef no longer matches a
+        plain tree's, and a node may become an instance of a subclass. Code that builds new
+        containers drops the marks, so freeze last.
 
     Examples:
         >>> params = jds.freeze({"encoder": {"w": 2.0}, "head": {"w": 3.0}}, "encoder")

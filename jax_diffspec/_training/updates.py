@@ -110,6 +110,9 @@ def split(
 def ravel(params: T, *, wrt: Any = None) -> tuple[jax.Array, Callable[[ArrayLike], T]]:
     """The tangent buffers as one vector. A gradient ravels in the order of its parameters.
 
+    That is the order of the fields, as `explain` lists them. JAX flattens `split`'s dict and
+    `partition`'s `free` by sorted keys, so a vector made from those has another order.
+
     Args:
         params: the parameters.
         wrt: as for `grad`.
