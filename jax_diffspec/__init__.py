@@ -4,15 +4,15 @@ from . import _legacy, tree
 from ._classes.errors import DiffspecWarning
 from ._classes.no_tangent import NoTangent
 from ._classes.specs import Spec, TangentSpace
+from ._fitting.explanation import Explanation, explain
+from ._fitting.optimizer import wrap_optimizer
+from ._fitting.partitioning import combine, mask, partition
+from ._fitting.transfer import transfer_state
+from ._fitting.updates import apply_updates, ravel, split, zero_tangent
+from ._freezing.freezing import freeze, freeze_numpy, unfreeze
+from ._freezing.stopping import nondifferentiable, stop_constants, stop_gradient
 from ._rules.checking import check_grads
 from ._rules.custom import custom_jvp, custom_vjp
-from ._training.explanation import Explanation, explain
-from ._training.freezing import freeze, freeze_numpy, unfreeze
-from ._training.optimizer import wrap_optimizer
-from ._training.partitioning import combine, mask, partition
-from ._training.stopping import nondifferentiable, stop_constants, stop_gradient
-from ._training.transfer import transfer_state
-from ._training.updates import apply_updates, ravel, split, zero_tangent
 from .ad import grad, hessian, jacfwd, jacobian, jacrev, jvp, linearize, value_and_grad, vjp
 from .registry import field, register, register_tangent_space, spec_of
 

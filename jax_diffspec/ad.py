@@ -10,8 +10,8 @@ from typing import Any, Literal, ParamSpec, TypeVar, overload
 import jax
 import jax.numpy as jnp
 
-from ._core import linear
-from ._core.call import FLOATS, JAX_TYPES, NUMBERS, Call, Mode, take_arguments_apart
+from ._transforms import linear
+from ._transforms.call import FLOATS, JAX_TYPES, NUMBERS, Call, Mode, take_arguments_apart
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar, overload
 from ._classes.attributes import is_pytree_class
 from ._classes.roles import MARKER, Role
 from ._classes.specs import Names, Spec, TangentSpace, as_names
-from ._core import declarations
+from ._trees import declarations
 
 T = TypeVar("T")
 

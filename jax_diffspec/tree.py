@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from ._classes.no_tangent import NoTangent
-from ._core.given import align
-from ._core.leaves import common_dtype
-from ._core.pairing import read, warn_of_other_patterns
-from ._core.selection import parameters
+from ._selecting.selectors import parameters
+from ._tangents.pairing import read, warn_of_other_patterns
+from ._tangents.reading import align
+from ._trees.leaves import common_dtype
 
 __all__ = ["map", "norm", "vdot"]
 

@@ -11,11 +11,16 @@ import jax_diffspec.sparse
 # Each may import those before it.
 LAYERS = [
     "_classes",
+    "_trees",
+    "_selecting",
+    "_tangents",
     "_integrations",
-    "_core",
+    "_spaces",
     "registry",
-    "_training",
+    "_freezing",
+    "_fitting",
     "tree",
+    "_transforms",
     "ad",
     "_rules",
     "_legacy",
@@ -45,6 +50,8 @@ class LayoutTest(parameterized.TestCase):
                 allowed = {"sparse", "_legacy", *jds.__all__}
             else:
                 allowed = LAYERS[: LAYERS.index(path[0]) + 1]
+            if path[0] == "_trees":
+                allowed += ["_integrations", "_spaces"]
             self.assertContainsSubset(ours, allowed, path)
 
     def test_jaxs_internals_stand_in_one_file(self):

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._core.chart_changes import buffers_around
-from .._core.parts import Parts
-from .._core.selection import parameters
+from .._selecting.selectors import parameters
+from .._spaces.conversion import buffers_around
+from .._trees.parts import Parts
 
 Buffers = list[jax.Array]
 OnBuffers = Callable[[Buffers], Buffers]

@@ -16,8 +16,8 @@ from .. import tree
 from .._classes import errors
 from .._classes.no_tangent import NoTangent
 from .._classes.roles import Role
-from .._core.leaves import is_array
-from .._core.parts import Parts, carried, carry, take_apart
+from .._trees.leaves import is_array
+from .._trees.parts import Parts, carried, carry, take_apart
 from .invocation import Invocation
 from .matching import read_from_rule
 from .passing import from_jax, to_jax

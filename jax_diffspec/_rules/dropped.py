@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 
-from .._core.leaves import is_tracer
-from .._core.liveness import reached, when_differentiated
-from .._core.parts import Parts
+from .._trees.leaves import is_tracer
+from .._trees.liveness import reached, when_differentiated
+from .._trees.parts import Parts
 
 Spot = tuple[Parts, int]  # a tree, for its names, and the position of a leaf
 

@@ -9,10 +9,10 @@ from typing import Any
 import jax
 
 from .._classes.roles import Role
-from .._core import changes
-from .._core.leaves import is_array, is_ref, is_tracer
-from .._core.parts import Parts, take_apart
-from .._training.stopping import stop_gradient
+from .._freezing.stopping import stop_gradient
+from .._integrations import nnx_changes as changes
+from .._trees.leaves import is_array, is_ref, is_tracer
+from .._trees.parts import Parts, take_apart
 from .dropped import Spot, warn_of_dropped_derivatives
 from .passing import moving, passing
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 
 from .._classes import errors
 from .._classes.no_tangent import NoTangent
-from .._core.coordinates import groups
-from .._core.given import (
+from .._tangents.coordinates import groups
+from .._tangents.reading import (
     Doubt,
     align,
     check_dtypes,
@@ -19,8 +19,8 @@ from .._core.given import (
     doubtful_structure,
     other_structure,
 )
-from .._core.leaves import dtype_of, is_tracer, shape_of
-from .._core.parts import Parts
+from .._trees.leaves import dtype_of, is_tracer, shape_of
+from .._trees.parts import Parts
 
 
 def read_from_rule(parts: Parts, given: Any, what: str, backward: bool) -> list[Any]:

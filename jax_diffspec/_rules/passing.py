@@ -14,10 +14,10 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from .._classes.no_tangent import NoTangent
-from .._core.chart_changes import buffers_around, leaves_at
-from .._core.leaves import Kind, dtype_of, shape_of
-from .._core.parts import Parts
-from .._core.plan import Plan
+from .._spaces.conversion import buffers_around, leaves_at
+from .._trees.leaves import Kind, dtype_of, shape_of
+from .._trees.parts import Parts
+from .._trees.plan import Plan
 
 
 def passing(parts: Parts, passes: Callable[[Any], bool]) -> Parts:

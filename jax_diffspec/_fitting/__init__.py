@@ -1,0 +1,1 @@
+"""What comes after a gradient: updates, optimizers and other people's solvers."""

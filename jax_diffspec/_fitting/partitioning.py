@@ -1,0 +1,85 @@
+"""Handing the tangent buffers to code that calls `jax.grad` itself."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+
+from .._selecting.selectors import parameters, select
+from .._trees.free_tree import BareTree
+from .rest import Rest, _Others  # noqa: F401 (pickles name both here)
+
+
+def partition(params: Any, *, wrt: Any = None) -> tuple[Any, Any]:
+    """Splits parameters into their tangent buffers and the rest, for other people's solvers.
+
+    Args:
+        params: the parameters.
+        wrt: as for `grad`.
+
+    Returns:
+        `(free, rest)`. `free` is the tree that the inner optimizer of `wrap_optimizer` sees. `rest`
+        is a pytree whose leaves are the other arrays. Python numbers, strings and callables are in
+        its treedef, so `jit` takes it as an argument, and traces again if they change.
+
+    Examples:
+        >>> free, rest = jds.partition({"A": SparseMatrix.fromdense(jnp.eye(2)), "name": "model"})
+        >>> free
+        {'A': {'data': Array([1., 1.], dtype=float32)}, 'name': None}
+    """
+    parts = parameters(params, "params", wrt)
+    return BareTree(parts).of_arrays(), Rest.of(parts)
+
+
+def combine(free: Any, rest: Any) -> Any:
+    """Undoes `partition`.
+
+    Args:
+        free: a tree in the form of the one that `partition` gave.
+        rest: the other result of `partition`.
+
+    Returns:
+        The parameters, as a differentiable function of `free`.
+
+    Examples:
+        >>> free, rest = jds.partition(jds.freeze({"a": 2.0, "b": 3.0}, "b"))
+        >>> def loss(params):
+        ...     return params["a"] * params["b"]
+        >>> jax.grad(lambda free: loss(jds.combine(free, rest)))(free)["b"] is None
+        True
+    """
+    if not isinstance(rest, Rest):
+        raise TypeError(
+            f"combine got a {type(rest).__name__} as rest. Pass the two results of partition, in "
+            "that order."
+        )
+    bare = BareTree(rest.template.filled(rest.arrays))
+    given = [path for path, _ in jax.tree_util.tree_leaves_with_path(free)]
+    if given != list(bare.key_paths()):
+        misfits = sorted(map(jax.tree_util.keystr, bare.key_paths().keys() ^ given)) or ["its root"]
+        raise ValueError(
+            f"free differs at {misfits[0] or 'its root'} from the tree that partition gave with "
+            "this rest. Use the two from one call."
+        )
+    return bare.parts.perturbed(bare.buffers(free))
+
+
+def mask(params: Any, *selectors: Any, wrt: Any = None) -> Any:
+    """Bools in the form of `partition`'s `free`, for optax's `mask=` and labels.
+
+    Args:
+        params: the parameters.
+        selectors: as for `wrt=`. With none, every buffer is chosen.
+        wrt: the one that `wrap_optimizer` is given.
+
+    Returns:
+        A tree that holds `True` for each chosen buffer, and `False` for each other one that trains.
+
+    Examples:
+        >>> jds.mask({"A": SparseMatrix.fromdense(jnp.eye(2)), "bias": 1.0}, "!bias")
+        {'A': {'data': True}, 'bias': False}
+    """
+    parts = parameters(params, "params", wrt)
+    (chosen,) = select([parts], selectors or [True], "mask")
+    return BareTree(parts).holding([parts.plan.leaves[i] in chosen for i in parts.chosen])

@@ -1,0 +1,127 @@
+"""The second result of `partition`: all of the parameters but their tangent buffers."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._trees.leaves import Kind, dtype_of, is_array, kind_of_dtype, shape_of
+from .._trees.parts import Parts
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Rest:
+    """A pytree whose leaves are the arrays that do not train. All else is in its template."""
+
+    def __init__(self, template: Template, arrays: Iterable[Any]) -> None:
+        self.template, self.arrays = template, tuple(arrays)
+
+    @classmethod
+    def of(cls, parts: Parts) -> Rest:
+        template = Template(parts)
+        return cls(template, [parts.leaves[i] for i in template.arrays])
+
+    def tree_flatten(self) -> tuple[Sequence[Any], Template]:
+        return self.arrays, self.template
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Template]:
+        keys = map(jax.tree_util.DictKey, self.template.paths)
+        return list(zip(keys, self.arrays, strict=True)), self.template
+
+    @classmethod
+    def tree_unflatten(cls, template: Template, arrays: Iterable[Any]) -> Rest:
+        return cls(template, arrays)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Rest, (self.template, self.arrays)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Only a pickle of format 2 has a state."""
+        parts = state["parts"]
+        vars(self).update(vars(Rest.of(parts.with_buffers([1.0] * len(parts.chosen)))))
+
+    def __repr__(self) -> str:
+        return f"Rest({', '.join(self.template.paths)})"
+
+
+class Template:
+    """The parameters with a blank in the place of each array.
+
+    It compares by value, so that `jit` does not trace again for each new `partition`.
+    """
+
+    def __init__(self, parts: Parts) -> None:
+        chosen = set(parts.chosen)
+        arrays = (i for i, x in enumerate(parts.leaves) if hasattr(x, "dtype") and is_array(x))
+        self.arrays = tuple(i for i in arrays if i not in chosen)
+        self.paths = parts.choosing(self.arrays).paths
+
+        leaves, others = list(parts.leaves), list(parts.leaves)
+        for i in (*chosen, *self.arrays):
+            leaves[i], others[i] = _blank(shape_of(leaves[i]), dtype_of(leaves[i])), None
+        self.parts = parts.with_leaves(leaves)
+        self._key = parts.plan.outline, chosen, parts.statics, list(map(_comparable, others))
+
+    def filled(self, arrays: Sequence[Any]) -> Parts:
+        """The parameters with these arrays. Their buffers are still blank."""
+        return self.parts.choosing(self.arrays).with_buffers(arrays).choosing(self.parts.chosen)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Template) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self.arrays)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Template, (self.parts,)
+
+
+class _Others:
+    """The template of format 2."""
+
+    plan: Any
+    statics: list[Any]
+    leaves: list[Any]
+    arrays: tuple[int, ...]
+
+    @property
+    def paths(self) -> list[str]:
+        return [self.plan.leaves[i].path for i in self.arrays]
+
+    def filled(self, arrays: Sequence[Any]) -> Parts:
+        parts = Parts("params", self.plan, self.statics, self.leaves, self.arrays)
+        return parts.with_buffers(arrays).tangents()
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    __hash__ = object.__hash__
+
+
+class _Blank(np.ndarray[Any, Any]):
+    """An array that a class's unflatten can read, but that takes no memory, in a pickle either."""
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank, (self.shape, self.dtype)
+
+
+@functools.lru_cache(maxsize=1024)
+def _blank(shape: tuple[Any, ...], dtype: Any) -> Any:
+    is_numeric = kind_of_dtype(dtype) in (Kind.FLOAT, Kind.INTEGER)
+    if not is_numeric or not all(isinstance(size, int) for size in shape):
+        return jax.ShapeDtypeStruct(shape, dtype)
+    return np.broadcast_to(np.ones((), dtype), shape).view(_Blank)
+
+
+def _comparable(leaf: Any) -> Any:
+    if isinstance(leaf, float | complex | np.generic):
+        return type(leaf), repr(leaf)  # NaN equals itself, and -0.0 is not 0.0
+    try:
+        hash(leaf)
+    except TypeError:
+        return id(leaf)
+    return type(leaf), leaf

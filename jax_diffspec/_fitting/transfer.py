@@ -1,0 +1,138 @@
+"""Refitting an optimizer's state to parameters that were unfrozen, frozen or regrown."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .._classes import errors
+from .._classes.roles import Role
+from .._integrations.optax_states import by_name, names, owners
+from .._tangents.coordinates import sources
+from .._trees.leaves import Kind, kind_of, same_values, shape_of
+from .._trees.parts import Parts, take_apart
+from .._trees.plan import Branch
+from .optimizer import Wrapper
+
+
+def transfer_state(optimizer: Any, state: Any, old: Any, new: Any) -> Any:
+    """The state of a wrapped optimizer, refitted from one set of parameters to another.
+
+    Counters are kept, and so is the state of each buffer that both train. Where a class has
+    `coordinates=`, that state follows each entry to its new slot. What is newly trained or regrown
+    starts as `init` would start it. It runs under `jit`.
+
+    Args:
+        optimizer: the result of `wrap_optimizer` that will train `new`.
+        state: the state for `old`, or a checkpoint of it that was restored with no target.
+        old: the parameters that were trained so far.
+        new: the parameters from now on.
+
+    Returns:
+        A state for `new`.
+
+    Examples:
+        >>> import optax
+        >>> optimizer = jds.wrap_optimizer(optax.trace(0.9))
+        >>> old = SparseMatrix([1.0, 2.0], [[0, 0], [0, 1]], (2, 2))
+        >>> _, state = optimizer.update(old, optimizer.init(old))
+        >>> new = SparseMatrix([2.0, 0.0], [[0, 1], [1, 1]], (2, 2))
+        >>> print(jds.transfer_state(optimizer, state, old, new).trace["data"])
+        [2. 0.]
+    """
+    wrapper = getattr(getattr(optimizer, "init", None), "__self__", None)
+    if not isinstance(wrapper, Wrapper):
+        raise TypeError(
+            "transfer_state takes the result of jax_diffspec.wrap_optimizer. Put that outermost."
+        )
+    bare = wrapper.bare_trees(new, "new")[0]
+    before = take_apart(old[0] if isinstance(old, wrapper.lookahead_params) else old, "old")  # type: ignore[index]
+    trained = dict(zip(before.paths, before.buffers, strict=True))
+    moves = _moves(before, bare.parts)
+
+    fresh, treedef = jax.tree_util.tree_flatten_with_path(optimizer.init(new))
+    held, owner = by_name(state), owners([path for path, _ in fresh], bare)
+    paths, buffers, placed = bare.parts.paths, bare.parts.buffers, set(owner.values())
+    # With no leaf of their own, these may be hidden in a vector, as `optax.flatten` makes.
+    hidden = [n for n, path in enumerate(paths) if path in moves and n not in placed]
+
+    def refitted(path: Any, start: Any) -> Any:
+        value, number = held.get(names(path)), owner.get(path)
+        if number is not None and (value is None or paths[number] not in trained):
+            return start
+        if value is None:
+            raise _refusal(path, "the given state has nothing there")
+        if number is not None and paths[number] in moves:
+            shapes = shape_of(trained[paths[number]]), shape_of(buffers[number])
+            return _moved(path, value, start, moves[paths[number]], *shapes)
+        if shape_of(value) != shape_of(start):
+            raise _refusal(path, f"it has shape {shape_of(value)}, and needs {shape_of(start)}")
+        if number is None and any(_could_hold(start, buffers[n]) for n in hidden):
+            raise _refusal(path, f"it does not show where the entries of {paths[hidden[0]]!r} are")
+        return value
+
+    return jax.tree.unflatten(treedef, [refitted(path, start) for path, start in fresh])
+
+
+def _could_hold(leaf: Any, buffer: Any) -> bool:
+    return kind_of(leaf) is Kind.FLOAT and jnp.ndim(leaf) > 0 and leaf.size >= jnp.size(buffer)
+
+
+def _moves(old: Parts, new: Parts) -> dict[str, jax.Array]:
+    """For each buffer whose pattern may have changed, the old slot of each entry, or -1."""
+    earlier = {node.path: node for node in old.plan.branches if node.role is Role.TANGENT}
+    moves: dict[str, jax.Array] = {}
+    for node in new.plan.branches:
+        twin, buffers = earlier.get(node.path), new.choosing(new.plan.positions(under=node))
+        if not (
+            node.spec and twin and twin.spec and buffers.chosen and old.plan.positions(under=twin)
+        ):
+            continue
+        was, now = _structure(old, twin), _structure(new, node)
+        same = [same_values(a, b) for a, b in zip(was, now, strict=False)]
+        if all(same):
+            continue
+        place = errors.place("new", node.path)
+        if node.spec.coordinates and twin.spec.coordinates:
+            ends = twin.spec.coordinates(old.whole(twin)), node.spec.coordinates(new.whole(node))
+            if ends[0].shape[:-2] != ends[1].shape[:-2]:
+                raise ValueError(f"{place} has other batch axes than before. {_CURE}")
+            found = jnp.vectorize(sources, signature="(n,k),(m,k)->(m)")(*ends)
+            moves |= dict.fromkeys(buffers.paths, found)
+        elif False in same:
+            raise ValueError(
+                f"{place} has other structure than before, and its entries cannot be matched, "
+                f"since {node.form.cls.__name__} is registered with no coordinates=. {_CURE}"
+            )
+    return moves
+
+
+def _structure(parts: Parts, node: Branch) -> list[Any]:
+    fields = [x for x in node.children if getattr(x, "role", None) is Role.STRUCTURE]
+    return [parts.leaves[i] for field in fields for i in field.span]
+
+
+def _moved(
+    path: Any, held: Any, start: Any, slots: jax.Array, old: tuple[int, ...], new: tuple[int, ...]
+) -> Any:
+    """`old` and `new` are the shapes of the buffer. The state may have further axes in front."""
+    lead = jnp.ndim(start) - len(new)
+    if lead < 0 or (shape_of(held)[lead:], shape_of(start)[lead:]) != (old, new):
+        if jnp.size(held) == jnp.size(start) == 1:  # it is about the buffer as a whole
+            return held
+        raise _refusal(path, "it has no number for each entry, so it cannot follow them")
+    if not jnp.size(held):
+        return start
+    axis = lead + slots.ndim - 1
+    slots = slots.reshape((1,) * lead + slots.shape + (1,) * (len(new) - slots.ndim))
+    return jnp.where(slots >= 0, jnp.take_along_axis(held, slots, axis, mode="clip"), start)
+
+
+_CURE = "To start a buffer's state afresh, freeze that buffer in old; or call optimizer.init."
+
+
+def _refusal(path: Any, cause: str) -> ValueError:
+    name = jax.tree_util.keystr(path, simple=True, separator=".")
+    return ValueError(f"the state at {name!r} cannot be transferred: {cause}. {_CURE}")

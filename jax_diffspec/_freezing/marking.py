@@ -1,0 +1,131 @@
+"""Putting frozen marks on a tree: which node holds the mark for which buffers."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from .._classes import errors, marks
+from .._classes.attributes import is_namedtuple
+from .._trees.forms import FieldsForm, Form, unmarked
+from .._trees.parts import Parts
+from .._trees.plan import Branch, Chart, Node
+from .._trees.scan import open_node
+from .frozen_types import with_frozen_names
+
+Marks = dict[Branch, set[str]]
+
+
+def keeps_its_type(form: Form) -> bool:
+    return isinstance(form, FieldsForm)
+
+
+def _is_record(form: Form) -> bool:
+    return form.cls is dict or dataclasses.is_dataclass(form.cls) or is_namedtuple(form.cls)
+
+
+# A mark goes to the first of these that has a field with frozen buffers only. The last is for
+# lists, and for classes such as `BCOO`, which other code may know by their exact type.
+_HOLDERS: list[Callable[[Form], bool]] = [keeps_its_type, _is_record, lambda form: True]
+
+
+def present_marks(parts: Parts) -> Marks:
+    return {branch: _names(branch.form) for branch in parts.plan.branches if branch.form.frozen}
+
+
+def _names(form: Form) -> set[str]:
+    return set(form.layout.frozen if isinstance(form, FieldsForm) else form.frozen)
+
+
+def covered_by(parts: Parts, placed: Marks) -> set[int]:
+    """The buffers under these marks, in a tree that was taken apart with its marks ignored."""
+    covered = {i for x in parts.plan.charts if placed.get(x.point) for i in x.tangent.span}
+    for branch, names in placed.items():
+        for name, field in zip(branch.form.names, branch.children, strict=True):
+            if name in names or (keeps_its_type(branch.form) and marks.FROM_ABOVE + name in names):
+                covered.update(field.span)
+    return covered.intersection(parts.plan.tangent)
+
+
+def place_marks(parts: Parts, frozen: set[int], pending: set[int], prefix: str = "") -> Marks:
+    """Marks that cover the buffers in `pending`, and none outside `frozen`."""
+    plan, pending = parts.plan, set(pending)
+    placed: Marks = {}
+    for can_hold in _HOLDERS:
+        for branch in reversed(plan.branches) if pending else ():  # the innermost first
+            if not can_hold(branch.form) or _is_stand_in(parts, branch):
+                continue
+            for name, field in zip(branch.form.names, branch.children, strict=True):
+                if pending.isdisjoint(field.span):
+                    continue
+                if frozen.issuperset(plan.positions(under=field)):
+                    from_above = keeps_its_type(branch.form) and branch is not plan.root
+                    placed.setdefault(branch, set()).add(prefix + name if from_above else name)
+                    pending.difference_update(field.span)
+    if isinstance(plan.root, Chart) and pending and frozen.issuperset(plan.tangent):
+        return {plan.root.point: set(plan.root.point.form.names)}
+    if pending:
+        raise cannot_hold(parts, min(pending), "no node there can hold a mark for it alone")
+    return placed
+
+
+def _is_stand_in(parts: Parts, branch: Branch) -> bool:
+    """Whether the node is part of a zero tangent, which is not in the user's tree."""
+    return branch.span.start in parts.plan.stand_ins
+
+
+def cannot_hold(parts: Parts, position: int, cause: str) -> TypeError:
+    return TypeError(
+        f"{parts.place(position)} cannot be frozen: {cause}. Leave it out with wrt=, or freeze a "
+        "dict or a module that holds it."
+    )
+
+
+def build_marked(
+    parts: Parts, node: Node, value: Any, placed: Marks, shared: dict[int, Any]
+) -> Any:
+    """`value` with these marks, and no others. A subtree that has them already is not copied."""
+    node = node.point if isinstance(node, Chart) else node
+    if not isinstance(node, Branch):
+        return value
+    if node.reference in shared:
+        return shared[node.reference]
+    form, static, before = open_node(value)
+    children = []
+    for child, held in zip(node.children, before, strict=True):
+        children.append(build_marked(parts, child, held, placed, shared))
+    names = placed.get(node, set())
+    unchanged = names == _names(form) and all(map(operator.is_, children, before))
+    if not unchanged or node is parts.plan.root:
+        value = _build_node(errors.place(parts.label, node.path), form, static, children, names)
+    return value if node.reference is None else shared.setdefault(node.reference, value)
+
+
+def _build_node(place: str, form: Form, static: Any, children: list[Any], names: set[str]) -> Any:
+    if isinstance(form, FieldsForm):
+        built = form.flattener.build(form.layout, static, children, None)
+        return marks.mark(built, names, form.marks.guarded if form.marks else ())
+    built = unmarked(form).build(static, children)
+    if not _is_record(form) and _copy_drops_marks(built, children):
+        errors.warn(
+            f"{place} is a {form.cls.__name__}, which drops the "
+            "frozen marks inside it when it is copied or pickled. Convert it to a dict first."
+        )
+    try:
+        return with_frozen_names(built, tuple(sorted(names))) if names else built
+    except TypeError as error:
+        raise TypeError(
+            f"{place} is a {form.cls.__name__}, which cannot hold a "
+            "frozen mark, since it takes no subclass. Leave the buffer out with wrt=."
+        ) from error
+
+
+def _copy_drops_marks(node: Any, children: list[Any]) -> bool:
+    """Flax's `FrozenDict` makes plain dicts of its children."""
+    if all(marks.original_type(type(child)) is type(child) for child in children):
+        return False
+    itself, its_copy = (open_node(x)[2] for x in (node, copy.copy(node)))
+    return list(map(type, itself)) != list(map(type, its_copy))

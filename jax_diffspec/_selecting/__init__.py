@@ -1,0 +1,1 @@
+"""The selector language of `wrt=`, `freeze` and `mask`."""

@@ -1,0 +1,171 @@
+"""Selectors: the one language in which `wrt=`, `freeze` and `mask` choose tangent buffers."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._classes import errors
+from .._classes.marks import original_type
+from .._classes.roles import Role
+from .._trees.parts import Parts, take_apart
+from .._trees.plan import Branch, Chart, Leaf, Node
+from .._trees.scan import is_leaf, open_node
+from .patterns import PathTree
+
+
+def parameters(tree: Any, label: str, wrt: Any = None) -> Parts:
+    """A tree that is to be trained, taken apart and narrowed by `wrt`."""
+    return narrow([take_apart(tree, label)], wrt)[0].checked()
+
+
+def narrow(trees: list[Parts], wrt: Any, one_mask_each: bool = False) -> list[Parts]:
+    """The trees, with the tangent leaves that `wrt` leaves out made constant."""
+    if wrt is None:
+        return trees
+    chosen = select(trees, [wrt], "wrt", one_mask_each)
+    return [
+        parts.narrowed(leaf.span.start for leaf in parts.plan.leaves if leaf not in its_chosen)
+        for parts, its_chosen in zip(trees, chosen, strict=True)
+    ]
+
+
+def select(
+    trees: list[Parts], selectors: Sequence[Any], what: str, one_mask_each: bool = False
+) -> list[set[Leaf]]:
+    """For each tree, the leaves that the selectors choose, taken in order."""
+    leaves = [(n, leaf) for n, parts in enumerate(trees) for leaf in parts.plan.leaves]
+    nodes = [leaf for _, leaf in leaves]
+    paths = functools.cache(lambda: PathTree.of(leaf.path for leaf in nodes))
+    chosen: set[int] = set()
+    for order, selector in enumerate(x for given in selectors for x in _listed(given)):
+        if isinstance(selector, str) and selector.startswith("!") and not paths().match(selector):
+            chosen = set(range(len(nodes))) if order == 0 else chosen
+            chosen -= _by_path(paths(), nodes, selector[1:], what)
+        elif isinstance(selector, str):
+            matches = _by_path(paths(), nodes, selector, what)
+            _require_a_tangent(trees, [nodes[i] for i in sorted(matches)], selector, what)
+            chosen |= matches
+        else:
+            masks = _one_each(selector, len(trees), one_mask_each)
+            found = [_choose(parts, mask, what) for parts, mask in zip(trees, masks, strict=True)]
+            chosen |= {i for i, (n, leaf) in enumerate(leaves) if leaf.span.start in found[n]}
+    by_tree: list[set[Leaf]] = [set() for _ in trees]
+    for n, leaf in (leaves[i] for i in chosen):
+        by_tree[n].add(leaf)
+    return by_tree
+
+
+def _listed(selector: Any) -> Sequence[Any]:
+    """A collection of paths and functions stands for its members."""
+    if isinstance(selector, list | tuple | set | frozenset) and all(
+        isinstance(x, str) or _is_function(x) for x in selector
+    ):
+        if isinstance(selector, list | tuple):
+            return selector
+        return sorted(selector, key=lambda x: str(x).startswith("!"))
+    return [selector]
+
+
+def _is_function(selector: Any) -> bool:
+    """A module of bools is callable too."""
+    return callable(selector) and (is_leaf(selector) or type(selector) is jax.tree_util.Partial)
+
+
+def _by_path(paths: PathTree, leaves: list[Leaf], path: str, what: str) -> set[int]:
+    found = paths.match(path)
+    if not found:
+        known = [leaf.path for leaf in leaves if leaf.role is Role.TANGENT]
+        raise ValueError(
+            f"the {what} path {path!r} matches nothing. {errors.suggest(path, known)} Paths start "
+            "inside the tree; jax_diffspec.explain lists them."
+        )
+    return found
+
+
+def _require_a_tangent(trees: list[Parts], matches: list[Leaf], path: str, what: str) -> None:
+    if any(leaf.role is Role.TANGENT for leaf in matches):
+        return
+    message = (
+        f"the {what} path {path!r} matches no tangent buffer: {matches[0].path!r} is "
+        f"{matches[0].role.value} ({matches[0].why}). A selector can only narrow: drop the path, "
+        "or make the field tangent."
+    )
+    # Released programs select floats that now come declared constant, above all to freeze them.
+    if not any(parts.plan.held_by_libraries.intersection(matches) for parts in trees):
+        raise ValueError(message)
+    if what != "freeze":
+        errors.warn(message)
+
+
+def _one_each(selector: Any, count: int, one_mask_each: bool) -> Sequence[Any]:
+    if not one_mask_each or _is_bool(selector) or _is_function(selector):
+        return [selector] * count
+    if not isinstance(selector, list | tuple) or len(selector) != count:
+        raise ValueError(
+            f"wrt is a {type(selector).__name__}, but argnums is a sequence. Give paths, or a "
+            f"tuple of {count} trees of bools, one for each differentiated argument."
+        )
+    return selector
+
+
+def _choose(parts: Parts, selector: Any, what: str) -> set[int]:
+    if _is_function(selector):
+        return set(_by_function(parts, selector))
+    root = parts.plan.root
+    return set(root.span).difference(_left_out_by_mask(parts, root, selector, what))
+
+
+def _by_function(parts: Parts, accepts: Callable[[str, Any], Any]) -> Iterator[int]:
+    """An object with a tangent space counts as one leaf."""
+    for chart in parts.plan.charts:
+        yield from chart.span if accepts(chart.path, parts.whole(chart.point)) else ()
+    in_charts = {i for chart in parts.plan.charts for i in chart.span}
+    for i in parts.plan.tangent:
+        if i not in in_charts and accepts(parts.plan.leaves[i].path, parts.leaves[i]):
+            yield i
+
+
+def _is_bool(mask: Any) -> bool:
+    return isinstance(mask, bool | np.bool_)
+
+
+def _left_out_by_mask(parts: Parts, node: Node, mask: Any, what: str) -> Iterator[int]:
+    if _is_bool(mask) or not node.span:
+        yield from () if mask else node.span
+    elif isinstance(node, Chart):
+        # A mask made from the primal has the point's form; one made from a gradient, the tangent's.
+        if original_type(type(mask)) is not node.point.form.cls:
+            yield from _left_out_by_mask(parts, node.tangent, mask, what)
+        elif len(list(_left_out_by_mask(parts, node.point, mask, what))) == len(node.point.span):
+            yield from node.span
+    elif isinstance(node, Branch) and not is_leaf(mask):
+        if original_type(type(mask)) is node.form.cls:
+            masks = node.form.match(parts.statics[node.number], mask)
+        else:
+            form, _, masks = open_node(mask)
+            by_name = dict(zip(form.names, masks, strict=True))
+            fits = by_name.keys() == set(node.form.names)
+            masks = [by_name[name] for name in node.form.names] if fits else None
+        if masks is None:
+            raise _misfit(
+                what,
+                node,
+                f"a {type(mask).__name__} of another form",
+                node.form.describe(parts.statics[node.number]),
+            )
+        for child, child_mask in zip(node.children, masks, strict=True):
+            yield from _left_out_by_mask(parts, child, child_mask, what)
+    elif not isinstance(node, Leaf) or node.role is Role.TANGENT:
+        raise _misfit(what, node, repr(mask), "a buffer" if isinstance(node, Leaf) else "a subtree")
+
+
+def _misfit(what: str, node: Node, given: str, wanted: str) -> ValueError:
+    return ValueError(
+        f"{errors.place(what, node.path)} holds {given}, where the argument has {wanted}. Give "
+        "paths as strings, or a prefix of the argument's tree with True or False at its leaves."
+    )

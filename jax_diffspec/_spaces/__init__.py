@@ -1,0 +1,1 @@
+"""Tangent spaces: classes whose tangent is not their buffers."""

@@ -1,0 +1,1 @@
+"""Reading a tangent, a gradient or an update that the user gives."""

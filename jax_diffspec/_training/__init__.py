@@ -1,1 +1,0 @@
-"""What comes after a gradient, and choosing what trains."""

@@ -1,0 +1,1 @@
+"""One call of `grad`, `jvp` or a Jacobian."""

@@ -1,0 +1,54 @@
+"""The bare tree: what an optimizer or an outside solver sees of the parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .forms import unmarked
+from .parts import Parts
+from .plan import Branch, Chart, Node
+
+
+class BareTree:
+    """It has a dict of tangent fields for each declared class, and `None` for other constants.
+
+    Its form is a stored format, since optimizer state repeats it.
+    """
+
+    def __init__(self, parts: Parts) -> None:
+        self.parts = parts
+        self._numbers = {position: n for n, position in enumerate(parts.chosen)}
+        # A dict sorts its keys, so `order` gives the number of the buffer at each leaf.
+        self.order, self.treedef = jax.tree.flatten(self._numbered(parts.plan.root))
+
+    def _numbered(self, node: Node) -> Any:
+        node = node.tangent if isinstance(node, Chart) else node
+        if not isinstance(node, Branch):
+            return self._numbers.get(node.span.start)
+        declaration = node.form.declaration
+        keeps_class = declaration is None or declaration.is_stock_layer
+        fields = {}
+        for position, child in enumerate(node.children):
+            if keeps_class or any(i in self._numbers for i in child.span):
+                fields[position] = self._numbered(child)
+        if keeps_class:
+            return unmarked(node.form).build(self.parts.statics[node.number], [*fields.values()])
+        return {node.form.names[i]: field for i, field in fields.items()} or None
+
+    def holding(self, values: Sequence[Any]) -> Any:
+        """The tree with one of these in the place of each buffer."""
+        return jax.tree.unflatten(self.treedef, [values[n] for n in self.order])
+
+    def of_arrays(self, buffers: Sequence[Any] | None = None) -> Any:
+        return self.holding([*map(jnp.asarray, self.parts.buffers if buffers is None else buffers)])
+
+    def buffers(self, tree: Any) -> list[Any]:
+        by_number = dict(zip(self.order, jax.tree.leaves(tree), strict=True))
+        return [by_number[n] for n in range(len(by_number))]
+
+    def key_paths(self) -> dict[tuple[Any, ...], int]:
+        return dict(jax.tree_util.tree_leaves_with_path(self.holding(range(len(self.order)))))

@@ -1,0 +1,137 @@
+"""The one pass over a user's tree. It lists what is there, and leaves all else to the plan."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+
+from .._classes import errors
+from .._classes.attributes import recast
+from .._classes.marks import original_type
+from .._classes.no_tangent import NoTangent
+from .._spaces.batches import checked_zero
+from .declarations import declaration_of
+from .forms import Form, Opened, Reference, frozen_form, open_fields, open_object, open_pytree
+from .leaves import Kind, hides, is_array_type, is_tracer, kind_of, kind_of_dtype, kind_of_object
+from .own_flatten import open_own
+
+# The scan and the rebuilds use one Python frame a level, and JAX's flatten uses one more.
+MAX_DEPTH = 256
+
+
+def is_leaf(value: Any) -> bool:
+    return value is NoTangent or jax.tree_util.all_leaves((value,))
+
+
+def open_node(node: Any, ignore_marks: bool = False) -> Opened:
+    original = original_type(type(node))
+    if original is not type(node):
+        form, static, children = open_node(recast(node, original))
+        return frozen_form(form, type(node), ignore_marks), static, children
+    declaration = declaration_of(type(node))
+    if declaration is None or declaration.is_stock_layer:
+        return open_pytree(node, declaration)
+    if declaration.flattener is None:
+        return open_own(node, declaration)
+    return open_fields(node, declaration, ignore_marks)
+
+
+class Scan:
+    """A tree as lists.
+
+    Attributes:
+        outline: the form of each node and the kind of each leaf, parents first.
+        nodes: the nodes themselves.
+        statics: the static data of each node.
+        leaves: the leaves. The zero tangent of a class with a tangent space follows its own.
+    """
+
+    def __init__(self, label: str, ignore_marks: bool, opens_objects: bool) -> None:
+        self.label, self.ignore_marks, self.opens_objects = label, ignore_marks, opens_objects
+        self.outline: list[Form | Kind | Reference] = []
+        self.statics: list[Any] = []
+        self.leaves: list[Any] = []
+        self.nodes: list[Any] = []
+        self._numbers: dict[tuple[int, bool], int] = {}
+        self._ancestors: dict[int, str] = {}
+
+    def visit(self, value: Any, name: str, is_tangent: bool) -> None:
+        """`is_tangent` is false under a field that is declared structure or constant."""
+        declaration = declaration_of(type(value))
+        if declaration and declaration.flattener:
+            form, static, children = open_fields(value, declaration, self.ignore_marks)
+        elif not is_leaf(value):
+            form, static, children = open_node(value, self.ignore_marks)
+        elif self.opens_objects and _hides_tracers(value):
+            form, static, children = open_object(value)
+        else:
+            kind = kind_of(value)
+            is_object = is_tangent and kind is Kind.NOT_JAX_TYPE
+            self.outline.append(kind_of_object(value) if is_object else kind)
+            self.leaves.append(value)
+            return
+
+        is_cycle = id(value) in self._ancestors
+        if form.is_reference and not is_cycle and self._is_repeat(value, is_tangent):
+            is_tangent = False
+        self.outline.append(form)
+        self.nodes.append(value)
+        self.statics.append(static)
+        if not children and form.spec is None:
+            return
+        if is_cycle or len(self._ancestors) >= MAX_DEPTH:
+            raise self._too_deep(value, name)
+        self._ancestors[id(value)] = name
+        space = form.space if is_tangent else None
+        inside = is_tangent and space is None
+        for step, child, declared in zip(form.names, children, form.is_tangent):  # noqa: B905
+            cls: type = type(child)
+            if is_array_type(cls):  # the usual case, which is worth saving a call
+                self.outline.append(kind_of_dtype(child.dtype))
+                self.leaves.append(child)
+            else:
+                self.visit(child, step, inside and declared)
+        del self._ancestors[id(value)]
+        if space is not None:
+            self._visit_zero(value, name, form)
+
+    def _is_repeat(self, node: Any, is_tangent: bool) -> bool:
+        """Notes a reference. One that is both fixed and trained counts as two."""
+        key = id(node), is_tangent
+        is_repeat = key in self._numbers
+        self.outline.append(Reference(self._numbers.setdefault(key, len(self._numbers)), is_repeat))
+        return is_repeat
+
+    def _visit_zero(self, point: Any, name: str, form: Form) -> None:
+        zero = checked_zero(form, point, lambda: errors.place(self.label, self._path(name)))
+        start = len(self.outline)
+        if type(zero) is not type(point):
+            self.visit(zero, name, is_tangent=True)
+        added = self.outline[start:]
+        nested = any(getattr(entry, "space", None) for entry in added)
+        if nested or Kind.FLOAT not in added:
+            raise TypeError(
+                f"{errors.place(self.label, self._path(name))}: zero= of {type(point).__name__} "
+                f"returned a {type(zero).__name__} that cannot be a tangent. Return a pytree of "
+                "float or complex arrays, with no class in it that has a tangent space."
+            )
+
+    def _too_deep(self, value: Any, name: str) -> ValueError:
+        if id(value) in self._ancestors:
+            return ValueError(
+                f"{errors.place(self.label, self._path(name))} is a {type(value).__name__} that "
+                "contains itself. A pytree cannot have a cycle: remove the reference back, or keep "
+                "it outside the tree."
+            )
+        return ValueError(
+            f"{errors.place(self.label, self._path(name)[:40] + '...')} is nested deeper than the "
+            f"limit of {MAX_DEPTH} levels. Flatten the chain into a list, or stack it into arrays."
+        )
+
+    def _path(self, name: str) -> str:
+        return ".".join([*self._ancestors.values(), name][1:])
+
+
+def _hides_tracers(leaf: Any) -> bool:
+    return kind_of(leaf) is Kind.NOT_JAX_TYPE and not callable(leaf) and hides(leaf, is_tracer)
