@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import functools
-import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, ParamSpec, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
 
 from ._transforms import linear
-from ._transforms.call import FLOATS, JAX_TYPES, NUMBERS, Call, Mode, take_arguments_apart
+from ._transforms.arguments import FLOATS, JAX_TYPES, NUMBERS, Mode
+from ._transforms.call import transform_of
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -80,7 +79,7 @@ def grad(
     """
     mode = Mode(JAX_TYPES if allow_int else FLOATS)
     options |= {"holomorphic": holomorphic, "allow_int": allow_int, "reduce_axes": reduce_axes}
-    return _transform(jax.grad, mode, fun, argnums, has_aux, keep_structure, wrt, options)
+    return transform_of(jax.grad, mode, fun, argnums, has_aux, keep_structure, wrt, options)
 
 
 @overload
@@ -142,7 +141,9 @@ def value_and_grad(
     """
     mode = Mode(JAX_TYPES if allow_int else FLOATS)
     options |= {"holomorphic": holomorphic, "allow_int": allow_int, "reduce_axes": reduce_axes}
-    return _transform(jax.value_and_grad, mode, fun, argnums, has_aux, keep_structure, wrt, options)
+    return transform_of(
+        jax.value_and_grad, mode, fun, argnums, has_aux, keep_structure, wrt, options
+    )
 
 
 def jacfwd(
@@ -177,7 +178,7 @@ def jacfwd(
     """
     mode = Mode(FLOATS, NUMBERS, filler_dtype=_filler(holomorphic))
     options |= {"holomorphic": holomorphic}
-    return _transform(jax.jacfwd, mode, fun, argnums, has_aux, keep_structure, wrt, options)
+    return transform_of(jax.jacfwd, mode, fun, argnums, has_aux, keep_structure, wrt, options)
 
 
 def jacrev(
@@ -212,7 +213,7 @@ def jacrev(
     """
     mode = Mode(JAX_TYPES if allow_int else FLOATS, FLOATS, filler_dtype=_filler(holomorphic))
     options |= {"holomorphic": holomorphic, "allow_int": allow_int}
-    return _transform(jax.jacrev, mode, fun, argnums, has_aux, keep_structure, wrt, options)
+    return transform_of(jax.jacrev, mode, fun, argnums, has_aux, keep_structure, wrt, options)
 
 
 jacobian = jacrev
@@ -249,7 +250,7 @@ def hessian(
     """
     mode = Mode(FLOATS, FLOATS, order=2, filler_dtype=_filler(holomorphic))
     options |= {"holomorphic": holomorphic}
-    return _transform(jax.hessian, mode, fun, argnums, has_aux, keep_structure, wrt, options)
+    return transform_of(jax.hessian, mode, fun, argnums, has_aux, keep_structure, wrt, options)
 
 
 @overload
@@ -395,29 +396,3 @@ def linearize(
 
 def _filler(holomorphic: bool) -> Any:
     return jnp.complex64 if holomorphic else jnp.float32
-
-
-def _transform(
-    transform: Callable[..., Callable[..., Any]],
-    mode: Mode,
-    fun: Callable[..., Any],
-    argnums: Any,
-    has_aux: bool,
-    keep_structure: bool,
-    wrt: Any,
-    options: dict[str, Any],
-) -> Callable[..., Any]:
-    # JAX checks the options now, and lends its name and docstring.
-    model = transform(fun, argnums, has_aux=has_aux, **options)
-    several = isinstance(argnums, Iterable) and getattr(argnums, "ndim", 1) > 0
-
-    @functools.wraps(model, updated=())
-    def transformed(*args: Any, **kwargs: Any) -> Any:
-        numbers = map(operator.index, argnums if several else [argnums])
-        # A number out of range is left for JAX to refuse.
-        positions = [n % len(args) for n in numbers if -len(args) <= n < len(args)]
-        call = Call(args, take_arguments_apart(args, positions, wrt, several), mode)
-        on_buffers = transform(call.wrap(fun, kwargs, has_aux), argnums, has_aux=True, **options)
-        return call.put_back(on_buffers(*call.shown), has_aux, keep_structure)
-
-    return transformed

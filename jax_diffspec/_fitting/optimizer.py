@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from .._classes.no_tangent import NoTangent
-from .._integrations import nnx
-from .._integrations import nnx_changes as changes
+from .._integrations import nnx, nnx_changes
 from .._integrations.optax_states import without_former_parameters
 from .._selecting.selectors import parameters
 from .._spaces.recentring import recentred
@@ -101,7 +100,7 @@ class Wrapper:
 
 
 def _refuse_shared_halves(params: Any) -> None:
-    fast, slow = ({id(x) for _, x in changes.references({"": half})} for half in params)
+    fast, slow = ({id(x) for _, x in nnx_changes.references({"": half})} for half in params)
     if fast & slow:
         raise ValueError(
             "the fast and the slow parameters share NNX Variables, so they could never differ. "

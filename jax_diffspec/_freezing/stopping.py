@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from .._classes.roles import Role
-from .._integrations import nnx_changes as changes
+from .._integrations import nnx_changes
 from .._selecting.selectors import parameters
 from .._trees.parts import take_apart
 
@@ -72,9 +72,9 @@ def nondifferentiable(fn: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(fn)
     def stopped(*args: Any, **kwargs: Any) -> T:
         positional, keywords = stop_gradient((args, kwargs))
-        watch = changes.Watch({"the arguments": (positional, keywords)})
+        watch = nnx_changes.Watch({"the arguments": (positional, keywords)})
         result = fn(*positional, **{name: keywords[name] for name in kwargs})
-        changes.keep(stop_gradient(watch.changes(result)), {"the arguments": (args, kwargs)})
+        nnx_changes.keep(stop_gradient(watch.changes(result)), {"the arguments": (args, kwargs)})
         return stop_gradient(result)
 
     return stopped

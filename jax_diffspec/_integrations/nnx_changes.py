@@ -8,20 +8,23 @@ from __future__ import annotations
 
 import collections
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from .._classes import errors
 from .._classes.roles import Role
 from .._trees.forms import one_level
-from .._trees.parts import take_apart
+from .._trees.parts import Parts, take_apart
 from .._trees.plan import plan_of
 from .._trees.scan import Scan
 from . import nnx
 
+# By its number, the new value of each changed Variable, and whether the function returned it.
+Changes = dict[int, tuple[Any, bool]]
+
 
 def references(trees: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    """The place and the object of each reference in these labelled trees."""
+    """The place and the object of each Variable and module in these labelled trees."""
     found = []
     for label, tree in trees.items():
         scan = Scan(label, ignore_marks=False, opens_objects=False)
@@ -31,8 +34,38 @@ def references(trees: Mapping[str, Any]) -> list[tuple[str, Any]]:
     return found
 
 
-def can_be_copied(argument: Any) -> bool:
-    """Whether an argument that is not differentiated is a reference, and a tree with no cycle."""
+class Arguments:
+    """The arguments of a transform. `inputs` has those that are differentiated, taken apart."""
+
+    def __init__(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], inputs: Mapping[int, Parts]
+    ) -> None:
+        self.kwargs, self.differentiated = kwargs, set(inputs)
+        self.mutable: dict[Any, Any] = {}  # by position or keyword
+        given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+        for key, value in given.items():
+            if key in inputs:
+                if inputs[key].plan.references:
+                    self.mutable[key] = value
+            elif _can_be_copied(value):
+                self.mutable[key] = value
+
+    def run(self, fun: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, Changes]:
+        """Calls the function inside the transform, with the inputs that were rebuilt there."""
+        given: dict[Any, Any] = {**dict(enumerate(args)), **self.kwargs}
+        for key in self.mutable.keys() - self.differentiated:
+            # NNX lets a function change only what was made inside its own trace.
+            given[key] = take_apart(given[key], "the argument", Role.CONSTANT).whole()
+        watch = Watch({f"argument {key}": given[key] for key in self.mutable})
+        result = fun(*(given[i] for i in range(len(args))), **{x: given[x] for x in self.kwargs})
+        return result, watch.changes(result)
+
+    def keep(self, changes: Changes) -> None:
+        keep(changes, {f"argument {key}": value for key, value in self.mutable.items()})
+
+
+def _can_be_copied(argument: Any) -> bool:
+    """Whether an argument that is not differentiated is NNX's, and a tree with no cycle."""
     if not nnx.is_reference(type(argument)):
         return False
     try:
@@ -41,29 +74,22 @@ def can_be_copied(argument: Any) -> bool:
         return False
 
 
-def copy_in_this_trace(argument: Any) -> Any:
-    """NNX lets a function change only what was made inside its own trace."""
-    return take_apart(argument, "the argument", Role.CONSTANT).whole()
-
-
 class Watch:
-    """The references that a function is about to get, and what they hold."""
+    """The Variables and modules that a function is about to get, and what they hold."""
 
     def __init__(self, trees: Mapping[str, Any]) -> None:
         self.found = references(trees)
         self.before = [one_level(obj) for _, obj in self.found]
 
-    def changes(self, returned: Any = None) -> dict[int, tuple[Any, bool]]:
-        """By its number, the new value of each Variable, and whether the function returned it."""
+    def changes(self, returned: Any = None) -> Changes:
         if not self.found:
             return {}
         scan = Scan("the output", ignore_marks=False, opens_objects=False)
         scan.visit(returned, "", is_tangent=False)
         handed_back = set(map(id, scan.nodes))
         changed = {}
-        for number, ((place, obj), (names, held, _)) in enumerate(
-            zip(self.found, self.before, strict=True)
-        ):
+        for number, (place, obj) in enumerate(self.found):
+            names, held, _ = self.before[number]
             names_now, held_now, _ = one_level(obj)
             if names == names_now and all(map(operator.is_, held, held_now)):
                 continue
@@ -85,7 +111,7 @@ class Watch:
                 )
 
 
-def keep(changes: Mapping[int, tuple[Any, bool]], originals: Mapping[str, Any]) -> None:
+def keep(changes: Changes, originals: Mapping[str, Any]) -> None:
     found = references(originals) if changes else []
     appearances = collections.Counter(id(obj) for _, obj in found)
     for number, (value, handed_back) in changes.items():

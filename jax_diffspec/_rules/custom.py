@@ -16,8 +16,9 @@ from .. import tree
 from .._classes import errors
 from .._classes.no_tangent import NoTangent
 from .._classes.roles import Role
+from .._trees.carrier import Carrier, carry
 from .._trees.leaves import is_array
-from .._trees.parts import Parts, carried, carry, take_apart
+from .._trees.parts import Parts, take_apart
 from .invocation import Invocation
 from .matching import read_from_rule
 from .passing import from_jax, to_jax
@@ -203,23 +204,23 @@ class custom_vjp(_CustomFunction[T]):
             raise AttributeError(f"{self._name} has no rules yet. Give it them with defvjp.")
         call = Invocation(self.fun, self._name, takes_refs=True)
 
-        def forward(values: Any) -> tuple[list[Any], Parts]:
-            bare = [[value.value for value in group] for group in values] if symbolic else values
-            inputs = call.inputs(bare)
-            shown = list(inputs)
-            for i in call.diff if symbolic else ():
-                shown[i] = _as_vjp_primals(call.rests[i].with_buffers(values[i]))
-            out, residuals = call.pair(
-                call.run(fwd, *call.arguments(shown)), "forward", "residuals"
-            )
+        def forward(values: Any) -> tuple[list[Any], Carrier]:
+            arrays = [[value.value for value in group] for group in values] if symbolic else values
+            inputs = call.inputs(arrays)
+            for_rule = list(inputs)
+            if symbolic:
+                for i in call.diff:
+                    for_rule[i] = _as_vjp_primals(call.rests[i].with_buffers(values[i]))
+            returned = call.run(fwd, *call.arguments(for_rule))
+            out, residuals = call.pair(returned, "forward", "residuals")
             output = call.leave(out, inputs)
             kept = [p.without_values() if i in call.diff else p for i, p in enumerate(inputs)]
-            # One carrier for all, so that the primal's own indices are still recognised as such.
+            # They travel together, so that the primal's own indices are still recognised as such.
             saved = take_apart(residuals, "the residuals", Role.CONSTANT)
             return output.buffers, carry(saved, output.without_values(), *kept)
 
-        def backward(saved: Parts, raw: list[Any]) -> tuple[list[list[Any]]]:
-            residuals, output, *inputs = carried(saved)
+        def backward(saved: Carrier, raw: list[Any]) -> tuple[list[list[Any]]]:
+            residuals, output, *inputs = saved.unpack()
             assert call.output is not None
             cotangent = from_jax(output, call.output.chosen, raw, cotangent=True)
             given = bwd(*call.arguments(inputs, call.nondiff), residuals.whole(), cotangent)

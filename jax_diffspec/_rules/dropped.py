@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from .._trees.leaves import is_tracer
-from .._trees.liveness import reached, when_differentiated
+from .._trees.liveness import reached, warn_of_dropped_derivative, when_differentiated
 from .._trees.parts import Parts
 
 Spot = tuple[Parts, int]  # a tree, for its names, and the position of a leaf
@@ -38,14 +38,13 @@ def warn_of_dropped_derivatives(
             return None
 
     def report(values: list[Any], moves: list[bool]) -> None:
-        for number, (parts, position) in fixed_inputs.items():
+        for number, spot in fixed_inputs.items():
             if moves[number] and reach(values, [number]) != set():
-                parts.warn_of_dropped_derivative(position)
+                warn_of_dropped_derivative(*spot)
         moved = [n for n, flag in enumerate(moves) if flag and n not in fixed_inputs]
         if fixed_outputs and moved:
             for number in sorted(fixed_outputs.keys() & (reach(values, moved) or ())):
-                parts, position = fixed_outputs[number]
-                parts.warn_of_dropped_derivative(position)
+                warn_of_dropped_derivative(*fixed_outputs[number])
         watch(values)  # for an outer transform
 
     def watch(values: list[Any]) -> None:

@@ -10,7 +10,7 @@ import jax
 
 from .._classes.roles import Role
 from .._freezing.stopping import stop_gradient
-from .._integrations import nnx_changes as changes
+from .._integrations import nnx_changes
 from .._trees.leaves import is_array, is_ref, is_tracer
 from .._trees.parts import Parts, take_apart
 from .dropped import Spot, warn_of_dropped_derivatives
@@ -40,7 +40,7 @@ class Invocation:
         self.nondiff = sorted(n % len(args) for n in nondiff)
         self.diff = [i for i in range(len(args)) if i not in self.nondiff]
         inputs = [self._enter(i, arg) for i, arg in enumerate(args)]
-        self.rests = [parts.rest for parts in inputs]
+        self.rests = [parts.without_buffers() for parts in inputs]
         values = [parts.stopped(self._fixed(i)).buffers for i, parts in enumerate(inputs)]
         results = flat(values)
 
@@ -94,7 +94,7 @@ class Invocation:
         """The output of the function or of a rule, with its passed leaves chosen."""
         parts = take_apart(out, f"the output of {self.name}", ignore_marks=True).checked()
         passed = passing(parts, is_array)
-        first = self.output = self.output or passed.rest
+        first = self.output = self.output or passed.without_buffers()
         if (passed.paths, moving(passed.plan)) != (first.paths, moving(first.plan)):
             raise TypeError(
                 f"{self.name} returns arrays at {first.paths}, but its rule returns them at "
@@ -115,7 +115,7 @@ class Invocation:
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         has_references = any(rest.plan.references for rest in self.rests)
-        watch = changes.Watch({"the arguments": args} if has_references else {})
+        watch = nnx_changes.Watch({"the arguments": args} if has_references else {})
         result = function(*args)
         watch.warn_of_changes(f"the custom function {self.name}", result)
         return result

@@ -20,13 +20,14 @@ from .patterns import PathTree
 
 def parameters(tree: Any, label: str, wrt: Any = None) -> Parts:
     """A tree that is to be trained, taken apart and narrowed by `wrt`."""
-    return narrow([take_apart(tree, label)], wrt)[0].checked()
+    parts = take_apart(tree, label)
+    if wrt is not None:
+        (parts,) = narrow([parts], wrt)
+    return parts.checked()
 
 
 def narrow(trees: list[Parts], wrt: Any, one_mask_each: bool = False) -> list[Parts]:
     """The trees, with the tangent leaves that `wrt` leaves out made constant."""
-    if wrt is None:
-        return trees
     chosen = select(trees, [wrt], "wrt", one_mask_each)
     return [
         parts.narrowed(leaf.span.start for leaf in parts.plan.leaves if leaf not in its_chosen)

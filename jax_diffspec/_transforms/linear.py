@@ -11,9 +11,11 @@ import numpy as np
 
 from .._classes.roles import Role
 from .._tangents.reading import read_derivative
+from .._trees.carrier import Carrier, carry
 from .._trees.leaves import dtype_of, is_array, same_values, shape_of
-from .._trees.parts import Parts, carried, carry, take_apart
-from .call import JAX_TYPES, OUTPUT, Call, Mode, Shown, take_arguments_apart
+from .._trees.parts import Parts, take_apart
+from .arguments import JAX_TYPES, OUTPUT, Buffers, Mode, take_arguments_apart
+from .call import Call
 from .options import for_buffers, refuse_unsaved_arguments
 
 _MODE = Mode(JAX_TYPES, JAX_TYPES)
@@ -28,17 +30,16 @@ def push(
     options: dict[str, Any],
 ) -> tuple[Any, ...]:
     inputs = take_arguments_apart(primals, range(len(primals)))
-    call = Call(primals, inputs, _MODE, all(map(_is_in_jaxs_form, inputs.values(), tangents)))
-    shown = call.shown if isinstance(primals, list) else tuple(call.shown)
-    if any(type(x) is Shown for x in shown):
-        tangents = _show_tangents(list(inputs.values()), tangents, jax.tree.structure(shown))
-    out, dot, carrier = jax.jvp(
-        call.wrap(fun, {}, has_aux), shown, tangents, has_aux=True, **options
-    )
-    aux, output = call.unload(carrier)
-    if output:
-        dot = output.derivative(dot.buffers, keep_structure)
-        out = output.with_buffers(out.buffers).whole()
+    may_pass = all(map(_is_in_jaxs_form, inputs.values(), tangents))
+    call = Call(primals, {}, inputs, _MODE, has_aux, may_pass)
+    for_jax = call.for_jax if isinstance(primals, list) else tuple(call.for_jax)
+    if not call.passes:
+        tangents = _tangents_for_jax(list(inputs.values()), tangents, jax.tree.structure(for_jax))
+    out, dot, extras = jax.jvp(call.wrap(fun), for_jax, tangents, has_aux=True, **options)
+    aux = call.unpack(extras)
+    if type(out) is Buffers:
+        dot = call.output.derivative(dot.arrays, keep_structure)
+        out = call.output.with_buffers(out.arrays).whole()
     return (out, dot, aux) if has_aux else (out, dot)
 
 
@@ -51,59 +52,63 @@ def linearized(
     options: dict[str, Any],
 ) -> tuple[Any, ...]:
     """`transform` is `jax.vjp` or `jax.linearize`."""
-    call = Call(primals, take_arguments_apart(primals, range(len(primals))), _MODE)
-    wrapped = call.wrap(fun, {}, has_aux) if callable(fun) else fun
-    if any(type(x) is Shown for x in call.shown):
+    call = Call(primals, {}, take_arguments_apart(primals, range(len(primals))), _MODE, has_aux)
+    wrapped = call.wrap(fun) if callable(fun) else fun
+    if not call.passes:
         options = for_buffers(options, primals, call.inputs.values())
-    out, linear, carrier = transform(wrapped, *call.shown, has_aux=True, **options)
-    aux, output = call.unload(carrier)
-    if output:
+    out, linear, extras = transform(wrapped, *call.for_jax, has_aux=True, **options)
+    aux = call.unpack(extras)
+    if type(out) is Buffers:
         refuse_unsaved_arguments(options)
-        out = output.with_buffers(out.buffers).whole()
-        apply = functools.partial(_pull_back, keep_structure)
+        out = call.output.with_buffers(out.arrays).whole()
         if transform is jax.linearize:
-            apply = functools.partial(_push_forward, keep_structure, jax.tree.structure(call.shown))
-        trees = (parts.without_values() for parts in (output, *call.inputs.values()))
+            treedef = jax.tree.structure(call.for_jax)
+            apply = functools.partial(_push_forward, keep_structure, treedef)
+        else:
+            apply = functools.partial(_pull_back, keep_structure)
+        trees = [parts.without_values() for parts in (call.output, *call.inputs.values())]
         linear = jax.tree_util.Partial(apply, linear, carry(*trees))
     return (out, linear, aux) if has_aux else (out, linear)
 
 
-def _pull_back(keep_structure: bool, pullback: Any, trees: Parts, *cotangents: Any) -> Any:
+def _pull_back(keep_structure: bool, pullback: Any, trees: Carrier, *cotangents: Any) -> Any:
     if len(cotangents) != 1:
         raise TypeError(
             f"a pullback takes one cotangent, shaped like the output, but got {len(cotangents)}. "
             "If the function returns a tuple, pass one tuple."
         )
-    output, *inputs = carried(trees)
-    results = pullback(Shown(read_derivative(output, cotangents[0], "the cotangent"), OUTPUT))
-    floats = ([x for x in jax.tree.leaves(r) if x.dtype != jax.float0] for r in results)
-    return tuple(p.derivative(x, keep_structure) for p, x in zip(inputs, floats, strict=True))
+    output, *inputs = trees.unpack()
+    results = pullback(Buffers(read_derivative(output, cotangents[0], "the cotangent"), OUTPUT))
+    derivatives = []
+    for parts, result in zip(inputs, results, strict=True):
+        floats = [x for x in jax.tree.leaves(result) if x.dtype != jax.float0]
+        derivatives.append(parts.derivative(floats, keep_structure))
+    return tuple(derivatives)
 
 
 def _push_forward(
-    keep_structure: bool, shown: Any, linear: Any, trees: Parts, *tangents: Any
+    keep_structure: bool, treedef: Any, linear: Any, trees: Carrier, *tangents: Any
 ) -> Any:
-    output, *inputs = carried(trees)
-    return output.derivative(
-        linear(*_show_tangents(inputs, tangents, shown)).buffers, keep_structure
-    )
+    output, *inputs = trees.unpack()
+    result = linear(*_tangents_for_jax(inputs, tangents, treedef))
+    return output.derivative(result.arrays, keep_structure)
 
 
-def _show_tangents(inputs: list[Parts], tangents: Sequence[Any], shown: Any) -> Any:
-    """The tangents in the treedef `shown`, with `float0` for any integer that JAX was shown."""
+def _tangents_for_jax(inputs: list[Parts], tangents: Sequence[Any], treedef: Any) -> Any:
+    """The tangents in the treedef of JAX's primals, with `float0` for any integer among those."""
     if len(tangents) != len(inputs):
         raise TypeError(
             f"got {len(tangents)} tangents for {len(inputs)} primals. Give one for each primal, "
             "and NoTangent for one that does not move."
         )
     leaves = []
-    for i, (parts, treedef) in enumerate(zip(inputs, shown.children(), strict=True)):
+    for i, (parts, argument) in enumerate(zip(inputs, treedef.children(), strict=True)):
         buffers = read_derivative(parts, tangents[i], f"tangent {i}")
-        if treedef.num_leaves > len(buffers):
+        if argument.num_leaves > len(buffers):
             zeros = [np.zeros(shape_of(leaf), jax.float0) for leaf in parts.leaves]
             buffers = parts.with_leaves(zeros).with_buffers(buffers).leaves
         leaves += buffers
-    return shown.unflatten(leaves)
+    return treedef.unflatten(leaves)
 
 
 def _is_in_jaxs_form(parts: Parts, tangent: Any) -> bool:

@@ -11,7 +11,9 @@ from typing import Any
 import jax
 from jax.custom_derivatives import SymbolicZero
 
+from .._classes import errors
 from .leaves import Kind, kind_of
+from .parts import Parts
 
 
 def when_differentiated(values: list[Any], report: Callable[[list[Any], list[bool]], None]) -> None:
@@ -48,6 +50,15 @@ def reached(
 
     jax.eval_shape(lambda *varied: jax.jvp(run, varied, varied), *(values[n] for n in moved))
     return found
+
+
+def warn_of_dropped_derivative(parts: Parts, position: int) -> None:
+    why = "frozen" if position in parts.plan.frozen else parts.plan.leaves[position].why
+    errors.warn(
+        f"{parts.place(position)} carries a derivative, which is dropped here, since it is "
+        f"not a tangent ({why}). Declare the field tangent, or unfreeze it; or, if that is "
+        "meant, pass the tree through jax_diffspec.stop_constants."
+    )
 
 
 def _moves(tangent: Any) -> bool:

@@ -6,7 +6,7 @@ Every transform, update and rule is a thin layer on `Parts`.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -21,7 +21,6 @@ from .forms import Shape
 from .leaves import (
     Kind,
     is_array,
-    is_ref,
     is_tracer,
     refusal,
     shape_and_dtype,
@@ -34,26 +33,14 @@ from .scan import Scan
 Move = Callable[[Chart, Any, Any], Any]
 
 
-@jax.tree_util.register_pytree_node_class
 class Parts:
-    """A tree that was taken apart. Its `buffers` are the chosen leaves: at first, the tangent ones.
-
-    As a pytree, it shows JAX only those. The rest compares by identity, so no cache mistakes two.
-    """
+    """A tree that was taken apart. Its `buffers` are the chosen leaves: at first, the tangents."""
 
     def __init__(
-        self,
-        label: str,
-        plan: Plan,
-        statics: list[Any],
-        leaves: list[Any],
-        chosen: Sequence[int],
-        repeats: Mapping[int, int] | None = None,
+        self, label: str, plan: Plan, statics: list[Any], leaves: list[Any], chosen: Sequence[int]
     ) -> None:
         self.label = label  # what errors call the tree
         self.plan, self.statics, self.leaves, self.chosen = plan, statics, leaves, chosen
-        self.repeats = repeats or {}  # leaves that take the value of a chosen one
-        self._rest: Parts | None = None
 
     @property
     def buffers(self) -> list[Any]:
@@ -76,8 +63,8 @@ class Parts:
     def place(self, position: int) -> str:
         return errors.place(self.label, self.plan.leaves[position].path)
 
-    def choosing(self, positions: Sequence[int], repeats: Mapping[int, int] | None = None) -> Parts:
-        return Parts(self.label, self.plan, self.statics, self.leaves, positions, repeats)
+    def choosing(self, positions: Sequence[int]) -> Parts:
+        return Parts(self.label, self.plan, self.statics, self.leaves, positions)
 
     def tangents(self) -> Parts:
         return self.choosing(self.plan.tangent)
@@ -87,31 +74,17 @@ class Parts:
         return Parts(self.label, plan, self.statics, self.leaves, plan.tangent)
 
     def with_leaves(self, leaves: list[Any]) -> Parts:
-        return Parts(self.label, self.plan, self.statics, leaves, self.chosen, self.repeats)
+        return Parts(self.label, self.plan, self.statics, leaves, self.chosen)
 
     def with_buffers(self, buffers: Iterable[Any]) -> Parts:
         leaves = list(self.leaves)
         for position, buffer in zip(self.chosen, buffers, strict=True):
             leaves[position] = buffer
-        for position, first in self.repeats.items():
-            leaves[position] = leaves[first]
         return self.with_leaves(leaves)
 
-    @property
-    def rest(self) -> Parts:
-        """The parts with no buffers. It can outlive their trace, if they are its only tracers."""
-        if self._rest is None:
-            self._rest = self.with_buffers([None] * len(self.chosen))
-        return self._rest
-
-    def tree_flatten(self) -> tuple[list[Any], Parts]:
-        return self.buffers, self.rest
-
-    @classmethod
-    def tree_unflatten(cls, rest: Parts, buffers: Iterable[Any]) -> Parts:
-        parts = rest.with_buffers(buffers)
-        parts._rest = rest
-        return parts
+    def without_buffers(self) -> Parts:
+        """It can outlive the trace of the buffers, if they are its only tracers."""
+        return self.with_buffers([None] * len(self.chosen))
 
     def whole(self, node: Node | None = None) -> Any:
         """The tree, or one node of it, around these leaves."""
@@ -198,14 +171,6 @@ class Parts:
         values = (jax.lax.stop_gradient(x) if is_array(x) else x for x in traced.buffers)
         return self.with_leaves(traced.with_buffers(values).leaves)
 
-    def warn_of_dropped_derivative(self, position: int) -> None:
-        why = "frozen" if position in self.plan.frozen else self.plan.leaves[position].why
-        errors.warn(
-            f"{self.place(position)} carries a derivative, which is dropped here, since it is "
-            f"not a tangent ({why}). Declare the field tangent, or unfreeze it; or, if that is "
-            "meant, pass the tree through jax_diffspec.stop_constants."
-        )
-
     def checked(self) -> Parts:
         """Itself, unless a tangent's place holds what cannot be differentiated."""
         if self.plan.refused:
@@ -269,22 +234,3 @@ def _warn_of_aliases(label: str, plan: Plan, nodes: list[Any]) -> None:
         for twin in tangent.get(id(node), ()):
             if twin.span.start in owner.span and plan.positions(under=twin) and is_alias(node):
                 errors.warn_of_alias(errors.place(label, constant.path), twin.path, type(node))
-
-
-def carry(*trees: Parts) -> Parts:
-    """A pytree of the distinct JAX arrays in these trees, in which they can cross a transform.
-
-    Other leaves come through as the same objects, and so does an array that stands in two places.
-    """
-    with_all_leaves = [parts.choosing(range(len(parts.leaves))) for parts in trees]
-    carrier = take_apart(with_all_leaves, "the carried trees", Role.CONSTANT)
-    first, repeats = dict[int, int](), dict[int, int]()
-    for position, leaf in enumerate(carrier.leaves):
-        is_jax_value = is_tracer(leaf) or isinstance(leaf, jax.Array) or is_ref(leaf)
-        if is_jax_value and first.setdefault(id(leaf), position) != position:
-            repeats[position] = first[id(leaf)]
-    return carrier.choosing(list(first.values()), repeats)
-
-
-def carried(carrier: Parts) -> list[Parts]:
-    return [parts.tangents() for parts in carrier.whole()]
