@@ -5,14 +5,20 @@ from ._classes.errors import DiffspecWarning
 from ._classes.no_tangent import NoTangent
 from ._classes.specs import Spec, TangentSpace
 from ._fitting.explanation import Explanation, explain
+from ._fitting.flat import ravel, split
 from ._fitting.optimizer import wrap_optimizer
 from ._fitting.partitioning import combine, mask, partition
 from ._fitting.transfer import transfer_state
-from ._fitting.updates import apply_updates, ravel, split, zero_tangent
+from ._fitting.updates import apply_updates, zero_tangent
 from ._freezing.freezing import freeze, freeze_numpy, unfreeze
 from ._freezing.stopping import nondifferentiable, stop_constants, stop_gradient
+from ._integrations.equinox import EquinoxLayers
+from ._integrations.jax_sparse import JaxSparse
+from ._integrations.nnx import NnxObjects
 from ._rules.checking import check_grads
 from ._rules.custom import custom_jvp, custom_vjp
+from ._spaces.space import TangentSpaces
+from ._trees.node_kinds import NODE_KINDS
 from .ad import grad, hessian, jacfwd, jacobian, jacrev, jvp, linearize, value_and_grad, vjp
 from .registry import field, register, register_tangent_space, spec_of
 
@@ -59,6 +65,7 @@ __all__ = [
     "zero_tangent",
 ]
 
+NODE_KINDS.extend([TangentSpaces(), JaxSparse(), EquinoxLayers(), NnxObjects()])
 _legacy.keep_old_paths(__name__)
 
 

@@ -50,8 +50,6 @@ class LayoutTest(parameterized.TestCase):
                 allowed = {"sparse", "_legacy", *jds.__all__}
             else:
                 allowed = LAYERS[: LAYERS.index(path[0]) + 1]
-            if path[0] == "_trees":
-                allowed += ["_integrations", "_spaces"]
             self.assertContainsSubset(ours, allowed, path)
 
     def test_jaxs_internals_stand_in_one_file(self):

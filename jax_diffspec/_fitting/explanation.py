@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, overload
 
 from .._selecting.selectors import parameters
 from .._trees.leaves import dtype_of, is_array, shape_of
+from .._trees.plan import own_span
 
 _WIDTH = 80
 
@@ -99,7 +100,7 @@ def explain(tree: Any, wrt: Any = None) -> Explanation:
             path = f"{branch.path}.{name}" if branch.path else name
             assert branch.form.declaration is not None
             why = branch.form.declaration.roles.named[name].why
-            rows.append((branch.span.stop, 0, Row(path, None, None, "static", why)))
+            rows.append((own_span(branch).stop, 0, Row(path, None, None, "static", why)))
     return Explanation(tuple(row for *_, row in sorted(rows, key=lambda item: item[:2])))
 
 

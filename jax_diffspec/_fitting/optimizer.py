@@ -100,7 +100,7 @@ class Wrapper:
 
 
 def _refuse_shared_halves(params: Any) -> None:
-    fast, slow = ({id(x) for _, x in nnx_changes.references({"": half})} for half in params)
+    fast, slow = ({id(x) for _, x in nnx_changes.objects_in({"": half})} for half in params)
     if fast & slow:
         raise ValueError(
             "the fast and the slow parameters share NNX Variables, so they could never differ. "

@@ -8,7 +8,7 @@ import jax
 
 from .._selecting.selectors import parameters, select
 from .._trees.free_tree import BareTree
-from .rest import Rest, _Others  # noqa: F401 (pickles name both here)
+from .rest import Rest
 
 
 def partition(params: Any, *, wrt: Any = None) -> tuple[Any, Any]:

@@ -80,28 +80,6 @@ class Template:
         return Template, (self.parts,)
 
 
-class _Others:
-    """The template of format 2."""
-
-    plan: Any
-    statics: list[Any]
-    leaves: list[Any]
-    arrays: tuple[int, ...]
-
-    @property
-    def paths(self) -> list[str]:
-        return [self.plan.leaves[i].path for i in self.arrays]
-
-    def filled(self, arrays: Sequence[Any]) -> Parts:
-        parts = Parts("params", self.plan, self.statics, self.leaves, self.arrays)
-        return parts.with_buffers(arrays).tangents()
-
-    def __eq__(self, other: object) -> bool:
-        return self is other
-
-    __hash__ = object.__hash__
-
-
 class _Blank(np.ndarray[Any, Any]):
     """An array that a class's unflatten can read, but that takes no memory, in a pickle either."""
 

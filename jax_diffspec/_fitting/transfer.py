@@ -13,7 +13,6 @@ from .._integrations.optax_states import by_name, names, owners
 from .._tangents.coordinates import sources
 from .._trees.leaves import Kind, kind_of, same_values, shape_of
 from .._trees.parts import Parts, take_apart
-from .._trees.plan import Branch
 from .optimizer import Wrapper
 
 
@@ -86,11 +85,11 @@ def _moves(old: Parts, new: Parts) -> dict[str, jax.Array]:
     moves: dict[str, jax.Array] = {}
     for node in new.plan.branches:
         twin, buffers = earlier.get(node.path), new.choosing(new.plan.positions(under=node))
-        if not (
-            node.spec and twin and twin.spec and buffers.chosen and old.plan.positions(under=twin)
-        ):
+        if twin is None or node.spec is None or twin.spec is None:
             continue
-        was, now = _structure(old, twin), _structure(new, node)
+        if not buffers.chosen or not old.plan.positions(under=twin):
+            continue
+        was, now = old.choosing(twin.structure).buffers, new.choosing(node.structure).buffers
         same = [same_values(a, b) for a, b in zip(was, now, strict=False)]
         if all(same):
             continue
@@ -107,11 +106,6 @@ def _moves(old: Parts, new: Parts) -> dict[str, jax.Array]:
                 f"since {node.form.cls.__name__} is registered with no coordinates=. {_CURE}"
             )
     return moves
-
-
-def _structure(parts: Parts, node: Branch) -> list[Any]:
-    fields = [x for x in node.children if getattr(x, "role", None) is Role.STRUCTURE]
-    return [parts.leaves[i] for field in fields for i in field.span]
 
 
 def _moved(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,7 +11,7 @@ from .._classes.marks import FROM_ABOVE
 from .._selecting.selectors import select
 from .._trees.leaves import is_tracer
 from .._trees.parts import Parts, take_apart
-from .._trees.plan import Branch, Chart
+from .._trees.plan import Branch, own_span
 from .marking import (
     Marks,
     build_marked,
@@ -75,15 +74,12 @@ def unfreeze(obj: T, *names: Any) -> T:
     fields, root = _own_fields(parts, names), parts.plan.root
     if fields is not None and isinstance(root, Branch):
         kept[root] = kept.get(root, set()) - fields
-        under = (
-            x for name, x in zip(root.form.names, root.children, strict=True) if name in fields
-        )
-        return _rebuild(obj, parts, kept, frozen.difference(*(x.span for x in under)))
+        under = {i for name, field in root.fields if name in fields for i in field.span}
+        return _rebuild(obj, parts, kept, frozen - under)
     chosen = _selected(parts, names, "unfreeze")
     for branch, its_names in kept.items():
-        children = dict(zip(branch.form.names, branch.children, strict=True))
-        its_names -= {x for x, field in children.items() if not chosen.isdisjoint(field.span)}
-    if not names or isinstance(root, Chart):
+        its_names -= {name for name, field in branch.fields if not chosen.isdisjoint(field.span)}
+    if not names or root.stand_in:
         kept = {}
     return _rebuild(obj, parts, kept, frozen - chosen)
 
@@ -105,19 +101,16 @@ def freeze_numpy(tree: T) -> T:
     parts = _without_marks(tree)
     kept, frozen = _marks_and_buffers(parts)
     free = set(parts.chosen) - frozen
-    # The leaves that show what a buffer is: itself, or the point that it stands in for.
-    shown_by: dict[int, Sequence[int]] = {i: [i] for i in free}
-    for chart in parts.plan.charts:
-        shown_by |= {i: chart.point.span for i in chart.span if i in free}
-    for position, shown in shown_by.items():
-        arrays = [parts.leaves[i] for i in shown if hasattr(parts.leaves[i], "dtype")]
-        if any(map(is_tracer, arrays)):
+    for node in parts.plan.movers:
+        buffers = free.intersection(node.span)
+        arrays = [parts.leaves[i] for i in own_span(node) if hasattr(parts.leaves[i], "dtype")]
+        if buffers and any(map(is_tracer, arrays)):
             raise TypeError(
-                f"{parts.place(position)} is a tracer, which no longer shows whether it was a "
+                f"{parts.place(min(buffers))} is a tracer, which no longer shows whether it was a "
                 "NumPy array. Call freeze_numpy once, outside jit and the other transforms."
             )
         if arrays and all(isinstance(array, np.ndarray | np.generic) for array in arrays):
-            frozen.add(position)
+            frozen |= buffers
     return _rebuild(tree, parts, kept, frozen, prefix="")
 
 
@@ -140,7 +133,7 @@ def _own_fields(parts: Parts, selectors: tuple[Any, ...]) -> set[str] | None:
     """Plain names, or none, on a class that `register` flattens mean whole fields of it."""
     root = parts.plan.root
     plain = all(isinstance(x, str) and x.isidentifier() for x in selectors)
-    if not (plain and isinstance(root, Branch) and keeps_its_type(root.form)):
+    if not plain or not isinstance(root, Branch) or root.stand_in or not keeps_its_type(root.form):
         return None
     tangent = [x for x, free in zip(root.form.names, root.form.is_tangent, strict=True) if free]
     unknown = [name for name in selectors if name not in tangent]

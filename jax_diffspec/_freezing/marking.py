@@ -12,7 +12,7 @@ from .._classes import errors, marks
 from .._classes.attributes import is_namedtuple
 from .._trees.forms import FieldsForm, Form, unmarked
 from .._trees.parts import Parts
-from .._trees.plan import Branch, Chart, Node
+from .._trees.plan import Branch, Node
 from .._trees.scan import open_node
 from .frozen_types import with_frozen_names
 
@@ -42,9 +42,11 @@ def _names(form: Form) -> set[str]:
 
 def covered_by(parts: Parts, placed: Marks) -> set[int]:
     """The buffers under these marks, in a tree that was taken apart with its marks ignored."""
-    covered = {i for x in parts.plan.charts if placed.get(x.point) for i in x.tangent.span}
+    covered: set[int] = set()
     for branch, names in placed.items():
-        for name, field in zip(branch.form.names, branch.children, strict=True):
+        if names and branch.stand_in:
+            covered.update(branch.span)
+        for name, field in branch.fields:
             if name in names or (keeps_its_type(branch.form) and marks.FROM_ABOVE + name in names):
                 covered.update(field.span)
     return covered.intersection(parts.plan.tangent)
@@ -55,26 +57,22 @@ def place_marks(parts: Parts, frozen: set[int], pending: set[int], prefix: str =
     plan, pending = parts.plan, set(pending)
     placed: Marks = {}
     for can_hold in _HOLDERS:
-        for branch in reversed(plan.branches) if pending else ():  # the innermost first
-            if not can_hold(branch.form) or _is_stand_in(parts, branch):
+        for branch in reversed(plan.branches):  # the innermost first
+            if not pending or not can_hold(branch.form) or branch.span.start in plan.in_stand_ins:
                 continue
-            for name, field in zip(branch.form.names, branch.children, strict=True):
+            for name, field in branch.fields:
                 if pending.isdisjoint(field.span):
                     continue
                 if frozen.issuperset(plan.positions(under=field)):
                     from_above = keeps_its_type(branch.form) and branch is not plan.root
                     placed.setdefault(branch, set()).add(prefix + name if from_above else name)
                     pending.difference_update(field.span)
-    if isinstance(plan.root, Chart) and pending and frozen.issuperset(plan.tangent):
-        return {plan.root.point: set(plan.root.point.form.names)}
+    # With no node above it, a root that has a stand-in is marked in all its fields.
+    if pending and plan.root in plan.with_stand_ins and frozen.issuperset(plan.tangent):
+        return {root: set(root.form.names) for root in plan.with_stand_ins}
     if pending:
         raise cannot_hold(parts, min(pending), "no node there can hold a mark for it alone")
     return placed
-
-
-def _is_stand_in(parts: Parts, branch: Branch) -> bool:
-    """Whether the node is part of a zero tangent, which is not in the user's tree."""
-    return branch.span.start in parts.plan.stand_ins
 
 
 def cannot_hold(parts: Parts, position: int, cause: str) -> TypeError:
@@ -88,11 +86,10 @@ def build_marked(
     parts: Parts, node: Node, value: Any, placed: Marks, shared: dict[int, Any]
 ) -> Any:
     """`value` with these marks, and no others. A subtree that has them already is not copied."""
-    node = node.point if isinstance(node, Chart) else node
     if not isinstance(node, Branch):
         return value
-    if node.reference in shared:
-        return shared[node.reference]
+    if node.first in shared:
+        return shared[node.first]
     form, static, before = open_node(value)
     children = []
     for child, held in zip(node.children, before, strict=True):
@@ -101,7 +98,7 @@ def build_marked(
     unchanged = names == _names(form) and all(map(operator.is_, children, before))
     if not unchanged or node is parts.plan.root:
         value = _build_node(errors.place(parts.label, node.path), form, static, children, names)
-    return value if node.reference is None else shared.setdefault(node.reference, value)
+    return shared.setdefault(node.first, value)
 
 
 def _build_node(place: str, form: Form, static: Any, children: list[Any], names: set[str]) -> Any:

@@ -2,6 +2,7 @@
 
 from .._classes.roles import EVERY_FIELD
 from .._classes.specs import Spec
+from .._trees.node_kinds import NodeKind
 
 _CONSTANTS = {
     ("equinox", "Dropout"): ("p",),
@@ -13,6 +14,7 @@ _CONSTANTS = {
 }
 
 
-def builtin_spec(cls: type) -> Spec | None:
-    constants = _CONSTANTS.get((str(cls.__module__).partition(".")[0], cls.__name__))
-    return Spec(None, constant=constants) if constants else None
+class EquinoxLayers(NodeKind):
+    def spec(self, cls: type) -> Spec | None:
+        constants = _CONSTANTS.get((str(cls.__module__).partition(".")[0], cls.__name__))
+        return Spec(None, constant=constants) if constants else None

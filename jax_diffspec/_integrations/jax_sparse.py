@@ -1,11 +1,16 @@
 """Declarations for the types of `jax.experimental.sparse`, made without importing it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from .._classes.specs import Spec
+from .._trees.forms import Shape, one_level
+from .._trees.leaves import shape_of
+from .._trees.node_kinds import NodeKind
+from .._trees.own_flatten import OwnForm, OwnStatic
 
 
 def _in_range(indices: jax.Array, sizes: tuple[int, ...]) -> jax.Array:
@@ -45,13 +50,35 @@ _SPECS = {
 }
 
 
-def builtin_spec(cls: type) -> Spec | None:
-    ours = str(cls.__module__).startswith("jax.experimental.sparse")
-    return _SPECS.get(cls.__name__) if ours else None
+class JaxSparseForm(OwnForm):
+    """`BCOO` and its kin, whose treedef holds the whole shape and flags about the indices."""
+
+    def static_of(self, node: Any, treedef: Any) -> OwnStatic:
+        data_rank = len(shape_of(node.data))
+        return OwnStatic(treedef, {"shape": node.shape, "data_rank": data_rank})
+
+    def build(self, static: Any, children: Sequence[Any]) -> Any:
+        return static.treedef.unflatten(children)
+
+    def build_derivative(
+        self, static: Any, children: Sequence[Any], lead: Shape, guard: bool
+    ) -> Any:
+        block = static.treedef.unflatten(children)
+        if type(block).__name__ in ("BCOO", "BCSR"):  # their shape has batch and dense axes too
+            trailing = shape_of(block.data)[len(lead) + static.attributes["data_rank"] :]
+            block.shape = (*lead, *block.shape, *trailing)
+        return block
+
+    def children_of(self, static: Any, other: Any) -> Sequence[Any] | None:
+        shape = tuple(static.attributes["shape"])
+        fits = tuple(other.shape[len(other.shape) - len(shape) :]) == shape
+        return one_level(other)[1] if fits else None
 
 
-def reshape_block(block: Any, lead: tuple[int, ...], data_rank: int) -> None:
-    """Gives a new Jacobian block its shape: `BCOO` and `BCSR` keep batch and dense axes in it."""
-    if type(block).__name__ in ("BCOO", "BCSR"):
-        trailing = getattr(block.data, "shape", ())[len(lead) + data_rank :]
-        block.shape = (*lead, *block.shape, *trailing)
+class JaxSparse(NodeKind):
+    def spec(self, cls: type) -> Spec | None:
+        is_theirs = str(cls.__module__).startswith("jax.experimental.sparse")
+        return _SPECS.get(cls.__name__) if is_theirs else None
+
+    def form_type(self, cls: type) -> Any:
+        return JaxSparseForm if self.spec(cls) else None

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from .._classes.specs import Spec
+from .._trees.node_kinds import NodeKind
 
 _STATE = ("BatchStat", "Cache", "Intermediate", "MetricState", "RngState", "OptState")
 _SPECS = dict.fromkeys(_STATE, Spec(None, constant=("value",)))
@@ -16,13 +17,17 @@ def _is_theirs(cls: type) -> bool:
     return str(cls.__module__).startswith("flax.nnx")
 
 
-def builtin_spec(cls: type) -> Spec | None:
-    return _SPECS.get(cls.__name__) if _is_theirs(cls) else None
-
-
-def is_reference(cls: type) -> bool:
-    """Whether one instance in two places is one thing, as a Variable or a module is."""
+def is_object(cls: type) -> bool:
+    """Whether it is the class of a Variable or a module."""
     return any(x.__name__ in ("Variable", "Pytree") and _is_theirs(x) for x in cls.__mro__)
+
+
+class NnxObjects(NodeKind):
+    def spec(self, cls: type) -> Spec | None:
+        return _SPECS.get(cls.__name__) if _is_theirs(cls) else None
+
+    def keeps_identity(self, cls: type) -> bool:
+        return is_object(cls)
 
 
 def is_variable(obj: Any) -> bool:

@@ -23,13 +23,13 @@ from . import nnx
 Changes = dict[int, tuple[Any, bool]]
 
 
-def references(trees: Mapping[str, Any]) -> list[tuple[str, Any]]:
+def objects_in(trees: Mapping[str, Any]) -> list[tuple[str, Any]]:
     """The place and the object of each Variable and module in these labelled trees."""
     found = []
     for label, tree in trees.items():
         scan = Scan(label, ignore_marks=False, opens_objects=False)
         scan.visit(tree, "", is_tangent=False)
-        branches = plan_of(tuple(scan.outline), Role.CONSTANT, None).references
+        branches = plan_of(tuple(scan.outline), Role.CONSTANT, None).identities
         found += [(errors.place(label, x.path), scan.nodes[x.number]) for x in branches]
     return found
 
@@ -45,7 +45,7 @@ class Arguments:
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         for key, value in given.items():
             if key in inputs:
-                if inputs[key].plan.references:
+                if inputs[key].plan.identities:
                     self.mutable[key] = value
             elif _can_be_copied(value):
                 self.mutable[key] = value
@@ -66,10 +66,10 @@ class Arguments:
 
 def _can_be_copied(argument: Any) -> bool:
     """Whether an argument that is not differentiated is NNX's, and a tree with no cycle."""
-    if not nnx.is_reference(type(argument)):
+    if not nnx.is_object(type(argument)):
         return False
     try:
-        return bool(references({"": argument}))
+        return bool(objects_in({"": argument}))
     except ValueError:
         return False
 
@@ -78,7 +78,7 @@ class Watch:
     """The Variables and modules that a function is about to get, and what they hold."""
 
     def __init__(self, trees: Mapping[str, Any]) -> None:
-        self.found = references(trees)
+        self.found = objects_in(trees)
         self.before = [one_level(obj) for _, obj in self.found]
 
     def changes(self, returned: Any = None) -> Changes:
@@ -112,7 +112,7 @@ class Watch:
 
 
 def keep(changes: Changes, originals: Mapping[str, Any]) -> None:
-    found = references(originals) if changes else []
+    found = objects_in(originals) if changes else []
     appearances = collections.Counter(id(obj) for _, obj in found)
     for number, (value, handed_back) in changes.items():
         place, variable = found[number]

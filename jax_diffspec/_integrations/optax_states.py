@@ -48,8 +48,7 @@ def without_former_parameters(
     state: Any, plan: Plan, init: Callable[[Any], Any], params: Any
 ) -> Any:
     """Stored state may have entries for what other libraries hold fixed, or share."""
-    declarations = (branch.form.declaration for branch in plan.branches)
-    if not plan.shares and not any(x and x.is_stock_layer for x in declarations):
+    if not plan.repeats and not plan.stock_layers:
         return state
     form = jax.eval_shape(init, params)  # JAX caches this
     if len(jax.tree.leaves(form)) >= len(jax.tree.leaves(state)):

@@ -1,4 +1,4 @@
-"""One call of a custom function: what JAX's rule is shown, and what the user's is."""
+"""One call of a custom function: what JAX's rule gets, and what the user's does."""
 
 from __future__ import annotations
 
@@ -11,10 +11,11 @@ import jax
 from .._classes.roles import Role
 from .._freezing.stopping import stop_gradient
 from .._integrations import nnx_changes
+from .._spaces.conversion import moving
 from .._trees.leaves import is_array, is_ref, is_tracer
 from .._trees.parts import Parts, take_apart
 from .dropped import Spot, warn_of_dropped_derivatives
-from .passing import moving, passing
+from .passing import passing
 
 
 class Invocation:
@@ -65,7 +66,7 @@ class Invocation:
             return passing(parts, is_tracer)
         # A rule is written for the class, so it gets zeros for a frozen field.
         parts = take_apart(arg, label, ignore_marks=True)
-        if parts.plan.shares:  # the marks part a Variable that is frozen in one place only
+        if parts.plan.repeats:  # the marks part a Variable that is frozen in one place only
             parts = take_apart(take_apart(arg, label).whole(), label, ignore_marks=True)
         if self.takes_refs and parts.plan.refused:
             parts = parts.narrowed(i for i in parts.chosen if is_ref(parts.leaves[i]))
@@ -114,8 +115,8 @@ class Invocation:
         return primal
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
-        has_references = any(rest.plan.references for rest in self.rests)
-        watch = nnx_changes.Watch({"the arguments": args} if has_references else {})
+        may_change = any(rest.plan.identities for rest in self.rests)
+        watch = nnx_changes.Watch({"the arguments": args} if may_change else {})
         result = function(*args)
         watch.warn_of_changes(f"the custom function {self.name}", result)
         return result

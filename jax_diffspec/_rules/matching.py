@@ -41,7 +41,7 @@ def _match_structure(
     if coordinates:
         given = [i for i in node.span if found[i] is not NoTangent]
         returned = parts.choosing(given).with_buffers(found[i] for i in given)
-        ours, theirs = (coordinates(tree.build_derivative(node)) for tree in (parts, returned))
+        ours, theirs = (coordinates(tree.as_derivative(node)) for tree in (parts, returned))
         ok = _move_entries(found, buffers, ours, theirs, message)
         message = (
             f"{errors.place(what, parts.plan.leaves[doubt.positions[0]].path)} differs from the "

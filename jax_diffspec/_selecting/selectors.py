@@ -12,8 +12,9 @@ import numpy as np
 from .._classes import errors
 from .._classes.marks import original_type
 from .._classes.roles import Role
+from .._trees.leaves import Kind
 from .._trees.parts import Parts, take_apart
-from .._trees.plan import Branch, Chart, Leaf, Node
+from .._trees.plan import Branch, Leaf, Node, own_span
 from .._trees.scan import is_leaf, open_node
 from .patterns import PathTree
 
@@ -97,7 +98,8 @@ def _require_a_tangent(trees: list[Parts], matches: list[Leaf], path: str, what:
         "or make the field tangent."
     )
     # Released programs select floats that now come declared constant, above all to freeze them.
-    if not any(parts.plan.held_by_libraries.intersection(matches) for parts in trees):
+    held = {x.plan.leaves[i] for x in trees for layer in x.plan.stock_layers for i in layer.span}
+    if not any(leaf in held and leaf.kind is Kind.FLOAT for leaf in matches):
         raise ValueError(message)
     if what != "freeze":
         errors.warn(message)
@@ -122,47 +124,49 @@ def _choose(parts: Parts, selector: Any, what: str) -> set[int]:
 
 
 def _by_function(parts: Parts, accepts: Callable[[str, Any], Any]) -> Iterator[int]:
-    """An object with a tangent space counts as one leaf."""
-    for chart in parts.plan.charts:
-        yield from chart.span if accepts(chart.path, parts.whole(chart.point)) else ()
-    in_charts = {i for chart in parts.plan.charts for i in chart.span}
-    for i in parts.plan.tangent:
-        if i not in in_charts and accepts(parts.plan.leaves[i].path, parts.leaves[i]):
-            yield i
+    for node in parts.plan.movers:
+        if accepts(node.path, parts.whole(node)):
+            yield from node.span
 
 
 def _is_bool(mask: Any) -> bool:
     return isinstance(mask, bool | np.bool_)
 
 
-def _left_out_by_mask(parts: Parts, node: Node, mask: Any, what: str) -> Iterator[int]:
+def _left_out_by_mask(parts: Parts, node: Node, mask: Any, what: str) -> list[int]:
     if _is_bool(mask) or not node.span:
-        yield from () if mask else node.span
-    elif isinstance(node, Chart):
-        # A mask made from the primal has the point's form; one made from a gradient, the tangent's.
-        if original_type(type(mask)) is not node.point.form.cls:
-            yield from _left_out_by_mask(parts, node.tangent, mask, what)
-        elif len(list(_left_out_by_mask(parts, node.point, mask, what))) == len(node.point.span):
-            yield from node.span
-    elif isinstance(node, Branch) and not is_leaf(mask):
-        if original_type(type(mask)) is node.form.cls:
-            masks = node.form.match(parts.statics[node.number], mask)
-        else:
-            form, _, masks = open_node(mask)
-            by_name = dict(zip(form.names, masks, strict=True))
-            fits = by_name.keys() == set(node.form.names)
-            masks = [by_name[name] for name in node.form.names] if fits else None
-        if masks is None:
-            raise _misfit(
-                what,
-                node,
-                f"a {type(mask).__name__} of another form",
-                node.form.describe(parts.statics[node.number]),
-            )
-        for child, child_mask in zip(node.children, masks, strict=True):
-            yield from _left_out_by_mask(parts, child, child_mask, what)
-    elif not isinstance(node, Leaf) or node.role is Role.TANGENT:
-        raise _misfit(what, node, repr(mask), "a buffer" if isinstance(node, Leaf) else "a subtree")
+        return [] if mask else list(node.span)
+    if isinstance(node, Leaf):
+        if node.role is Role.TANGENT:
+            raise _misfit(what, node, repr(mask), "a buffer")
+        return []
+    # A mask that was made from a gradient has the form of the stand-in.
+    if node.stand_in and original_type(type(mask)) is not node.form.cls:
+        return _left_out_by_mask(parts, node.stand_in, mask, what)
+    left_out = []
+    for child, its_mask in zip(node.children, _masks_of(parts, node, mask, what), strict=True):
+        left_out += _left_out_by_mask(parts, child, its_mask, what)
+    if node.stand_in and len(left_out) == len(own_span(node)):  # it moves as a whole, or not at all
+        return list(node.span)
+    return left_out
+
+
+def _masks_of(parts: Parts, node: Branch, mask: Any, what: str) -> Sequence[Any]:
+    """The mask of each child. Any node with the same names may hold them, such as a dict."""
+    if is_leaf(mask):
+        raise _misfit(what, node, repr(mask), "a subtree")
+    static = parts.statics[node.number]
+    if original_type(type(mask)) is node.form.cls:
+        masks = node.form.match(static, mask)
+    else:
+        form, _, children = open_node(mask)
+        by_name = dict(zip(form.names, children, strict=True))
+        fits = by_name.keys() == set(node.form.names)
+        masks = [by_name[name] for name in node.form.names] if fits else None
+    if masks is None:
+        given = f"a {type(mask).__name__} of another form"
+        raise _misfit(what, node, given, node.form.describe(static))
+    return masks
 
 
 def _misfit(what: str, node: Node, given: str, wanted: str) -> ValueError:

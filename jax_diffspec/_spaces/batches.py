@@ -11,32 +11,34 @@ import jax
 
 from .._classes import errors
 from .._classes.specs import TangentSpace
-from .._trees.forms import Form
 from .._trees.leaves import is_array, is_complex, shape_and_dtype, shape_of
 
 
-def over_batch(space: TangentSpace, function: Callable[..., Any], point: Any, *others: Any) -> Any:
-    """One of the space's functions, mapped over the batch axes of the point."""
-    for _ in space.batch_shape(point) if space.batch_shape else ():
-        function = jax.vmap(function)
-    return function(point, *others)
+class Batches:
+    """Caches key on it by identity, since the declared functions need not be hashable."""
 
+    def __init__(self, space: TangentSpace) -> None:
+        self.space = space
 
-def checked_zero(form: Form, point: Any, place: Callable[[], str]) -> Any:
-    space = form.space
-    assert space is not None
-    if space.batch_shape:
-        _check_batch_axes(space.batch_shape(point), point, place)
-        return over_batch(space, space.zero, point)
-    zero = space.zero(point)
-    size = _overlooked_axis(form, point, zero)
-    if size:
-        errors.warn(
-            f"{place()} looks like a batch of {size} {type(point).__name__}, but zero= gives one "
-            "tangent, which would move them all together. Give register_tangent_space a "
-            "batch_shape=; if this is one element, batch_shape=lambda x: ()."
-        )
-    return zero
+    def map(self, function: Callable[..., Any], point: Any, *others: Any) -> Any:
+        """One of the space's functions, mapped over the batch axes of the point."""
+        if self.space.batch_shape:
+            for _ in self.space.batch_shape(point):
+                function = jax.vmap(function)
+        return function(point, *others)
+
+    def zero(self, point: Any, place: Callable[[], str]) -> Any:
+        if self.space.batch_shape:
+            _check_batch_axes(self.space.batch_shape(point), point, place)
+            return self.map(self.space.zero, point)
+        zero = self.space.zero(point)
+        if size := _overlooked_axis(self, point, zero):
+            errors.warn(
+                f"{place()} looks like a batch of {size} {type(point).__name__}, but zero= gives "
+                "one tangent, which would move them all together. Give register_tangent_space a "
+                "batch_shape=; if this is one element, batch_shape=lambda x: ()."
+            )
+        return zero
 
 
 def _check_batch_axes(batch: Any, point: Any, place: Callable[[], str]) -> None:
@@ -55,7 +57,7 @@ def _check_batch_axes(batch: Any, point: Any, place: Callable[[], str]) -> None:
             )
 
 
-def _overlooked_axis(form: Form, point: Any, zero: Any) -> int | None:
+def _overlooked_axis(batches: Batches, point: Any, zero: Any) -> int | None:
     """The size of a first axis that every buffer has, if a slice along it is a whole element."""
     (leaves, treedef), tangents = jax.tree.flatten(point), jax.tree.leaves(zero)
     shapes = [shape_of(leaf) for leaf in leaves]
@@ -67,17 +69,16 @@ def _overlooked_axis(form: Form, point: Any, zero: Any) -> int | None:
     if (size, size) in shapes or _numbers(leaves) < size * _numbers(tangents):
         return None
     slices = tuple(jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in map(shape_and_dtype, leaves))
-    is_element = _is_element(form, treedef, slices, tuple(map(shape_of, tangents)))
+    is_element = _is_element(batches, treedef, slices, tuple(map(shape_of, tangents)))
     return size if is_element else None
 
 
 @functools.lru_cache(maxsize=256)
-def _is_element(form: Form, treedef: Any, slices: Any, tangent_shapes: Any) -> bool:
+def _is_element(batches: Batches, treedef: Any, slices: Any, tangent_shapes: Any) -> bool:
     def move(leaves: Any) -> tuple[list[Any], list[Any]]:
-        assert form.space is not None
         point = jax.tree.unflatten(treedef, leaves)
-        zero = form.space.zero(point)
-        return jax.tree.leaves(zero), jax.tree.leaves(form.space.retract(point, zero))
+        zero = batches.space.zero(point)
+        return jax.tree.leaves(zero), jax.tree.leaves(batches.space.retract(point, zero))
 
     try:
         zero, moved = jax.eval_shape(move, slices)

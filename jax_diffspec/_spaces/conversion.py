@@ -1,72 +1,112 @@
-"""Passing between the raw buffers of a tree and its tangent buffers.
+"""Passing between the leaves of a point and its tangent, for outputs and custom rules.
 
-The two differ only where the tree holds a class with a tangent space.
+In a tree with no tangent space, each of these functions changes nothing.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 
 from .._classes import errors
+from .._classes.no_tangent import NoTangent
 from .._tangents.reading import align, check_shapes, zeros_for_missing
-from .._trees.leaves import dtype_of, is_tracer
+from .._trees.leaves import Kind, dtype_of, is_tracer, shape_of
 from .._trees.parts import Parts
-from . import moving as charts
-from .batches import over_batch
+from .._trees.plan import Branch, Node, Plan, own_span
+from .space import Space, like_point
+
+
+def _spaces(plan: Plan) -> Iterator[tuple[Space, Branch, Node]]:
+    """Each tangent space, with the nodes of its point and of its tangent."""
+    for point in plan.with_stand_ins:
+        assert isinstance(point.form.stand_in, Space) and point.stand_in
+        yield point.form.stand_in, point, point.stand_in
+
+
+def moving(plan: Plan) -> list[int]:
+    """The leaves through which derivatives really flow: a tangent space's are its point's."""
+    positions = set(plan.tangent) - plan.in_stand_ins
+    for point in plan.with_stand_ins:
+        positions.update(i for i in own_span(point) if plan.leaves[i].kind is Kind.FLOAT)
+    return sorted(positions)
 
 
 def buffers_around(base: Parts, moved: Parts) -> list[Any]:
     """The buffers of `moved`, with tangent spaces centred on `base`."""
-    if not base.plan.charts:
+    if not base.plan.with_stand_ins:
         return moved.buffers
     found, what = list(moved.leaves), "the result of local="
-    for chart in base.plan.charts:
-        if chart.space.local is None:
-            name = chart.point.form.cls.__name__
-            raise TypeError(
-                f"{errors.place(base.label, chart.path)} is a {name}, whose tangent space "
-                f"has no local=, so a change in it cannot be written as a tangent. Pass "
-                f"local=(x, y) -> tangent to register_tangent_space, or use arrays made from it."
-            )
-        ends = base.whole(chart.point), moved.whole(chart.point)
-        tangent = over_batch(chart.space, chart.space.local, *ends)
-        span = chart.tangent.span
-        found[span.start : span.stop] = align(base, tangent, what, under=chart.tangent)
+    for space, point, tangent in _spaces(base.plan):
+        step = space.local(
+            base.whole(point), moved.whole(point), errors.place(base.label, point.path)
+        )
+        found[tangent.span.start : tangent.span.stop] = align(base, step, what, under=tangent)
     buffers = zeros_for_missing(base, check_shapes(base, found, what))
     return [jnp.asarray(b, dtype_of(like)) for b, like in zip(buffers, base.buffers, strict=True)]
 
 
 def leaves_at(base: Parts, buffers: Sequence[Any]) -> Parts:
-    """The inverse of `buffers_around`: the raw leaves of the tree at these buffers."""
+    """The inverse of `buffers_around`: the tree with each point moved by its tangent."""
     parts = base.with_buffers(buffers)
-    for chart in base.plan.charts:
-        point = base.whole(chart.point)
-        moved = charts.perturb(chart, point, parts.whole(chart.tangent))
-        moved = charts.like_point(chart, point, moved, "perturb")
-        raw = (i for i in chart.point.span if jax.tree.leaves(base.leaves[i]))
-        for position, leaf in zip(raw, jax.tree.leaves(moved), strict=True):
-            parts.leaves[position] = leaf
+    for space, point, tangent in _spaces(base.plan):
+        start = base.whole(point)
+        moved = space.perturb(start, parts.whole(tangent), point.path)
+        moved = like_point(start, moved, "perturb", point.path)
+        positions = [i for i in own_span(point) if jax.tree.leaves(base.leaves[i])]
+        parts = parts.choosing(positions).with_buffers(jax.tree.leaves(moved))
     return parts
+
+
+def convert(parts: Parts, vector: list[Any], to_tangents: bool, transpose: bool) -> list[Any]:
+    """Applies the derivative of `buffers_around`, or else of `leaves_at`; or its transpose."""
+    if not parts.plan.with_stand_ins:
+        return vector
+    # The change is linear in plain buffers, so their values, which may be gone, do not matter.
+    parts = parts.with_buffers(map(_zeros, parts.buffers))
+    points = parts.choosing(moving(parts.plan))
+    leaves, tangents = [jnp.asarray(leaf) for leaf in points.buffers], parts.buffers
+
+    def change(values: list[Any]) -> list[Any]:
+        if to_tangents:
+            return buffers_around(parts, points.with_buffers(values).tangents())
+        return leaves_at(parts, values).choosing(points.chosen).buffers
+
+    source, target = (leaves, tangents) if to_tangents else (tangents, leaves)
+    pairs = zip(vector, target if transpose else source, strict=True)
+    vector = [_zeros(like) if _is_zero(x) else x for x, like in pairs]
+    if transpose:
+        return list(jax.vjp(change, source)[1](vector)[0])
+    return list(jax.jvp(change, (source,), (vector,))[1])
+
+
+def _is_zero(value: Any) -> bool:
+    return value is NoTangent or isinstance(value, SymbolicZero)
+
+
+def _zeros(like: Any) -> jax.Array:
+    if isinstance(like, jax.Array):
+        return jnp.zeros_like(like)
+    return jnp.zeros(shape_of(like), dtype_of(like))
 
 
 def output_buffers(parts: Parts, order: int) -> list[Any]:
     """What to differentiate, `order` times, for the derivative of an output."""
-    leaves = list(parts.leaves)
-    for chart in parts.plan.charts:
-        traced = [i for i in chart.point.span if is_tracer(leaves[i])]
-        for position, leaf in zip(traced, _hold([leaves[i] for i in traced], order), strict=True):
-            leaves[position] = leaf
-    return buffers_around(parts.with_leaves(leaves), parts)
+    centres = parts
+    for point in parts.plan.with_stand_ins:
+        traced = centres.choosing([i for i in own_span(point) if is_tracer(parts.leaves[i])])
+        centres = traced.with_buffers(_hold(traced.buffers, order)).tangents()
+    return buffers_around(centres, parts)
 
 
 def _hold(values: list[Any], order: int) -> list[Any]:
     """Stops the `order` innermost derivatives only.
 
-    The centre of an output's chart is fixed for the transform that reports it, but an enclosing
+    The origin of an output's tangent is fixed for the transform that reports it, but an enclosing
     transform must see it move, which `stop_gradient` would prevent.
     """
     if order == 0 or not values:

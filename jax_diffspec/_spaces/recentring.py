@@ -23,7 +23,7 @@ _UNSHIFTABLE = ("LookaheadState", "MomoState", "MomoAdamState")
 
 def recentred(init: Any, bare: BareTree, params: Any, steps: Any, state: Any) -> Any:
     """The state after an update, which gave `steps` for the bare `params`."""
-    moving = [n for n, i in enumerate(bare.parts.chosen) if i in bare.parts.plan.stand_ins]
+    moving = [n for n, i in enumerate(bare.parts.chosen) if i in bare.parts.plan.in_stand_ins]
     if not moving:
         return state
     found = [type(x).__name__ for x in _nodes(state, _UNSHIFTABLE)]

@@ -12,7 +12,7 @@ from .._classes.no_tangent import NoTangent
 from .._classes.roles import Role
 from .._trees.leaves import dtype_of, is_array, is_complex, is_placeholder, same_values, shape_of
 from .._trees.parts import Parts
-from .._trees.plan import Branch, Chart, Leaf, Node
+from .._trees.plan import Branch, Node
 from .._trees.scan import is_leaf, open_node
 
 
@@ -33,7 +33,7 @@ def align(
     pending = [(under or plan.root, given)]
     while pending:
         node, value = pending.pop()
-        node = node.tangent if isinstance(node, Chart) else node
+        node = node.stand_in or node
         if value is NoTangent or node.role is Role.CONSTANT:
             continue
         strict = node.role is Role.TANGENT
@@ -76,10 +76,11 @@ class Doubt(NamedTuple):
 
 
 def doubtful_structure(parts: Parts, found: list[Any]) -> Iterator[Doubt]:
-    for node in parts.plan.branches if parts.plan.structure else ():
+    if not parts.plan.structure:
+        return
+    for node in parts.plan.branches:
         if node.spec and node.role is Role.TANGENT:
-            fields = [x for x in node.children if getattr(x, "role", None) is Role.STRUCTURE]
-            given = [i for field in fields for i in field.span if found[i] is not NoTangent]
+            given = [i for i in node.structure if found[i] is not NoTangent]
             same = {i: same_values(parts.leaves[i], found[i]) for i in given}
             if differing := [i for i in given if same[i] is False]:
                 yield Doubt(node, differing, differs=True)
@@ -128,7 +129,7 @@ def zeros_for_missing(parts: Parts, buffers: list[Any]) -> list[Any]:
     return [jnp.zeros_like(primal) if buffer is NoTangent else buffer for primal, buffer in pairs]
 
 
-def _misfit(parts: Parts, node: Leaf | Branch, value: Any, what: str) -> TreeMismatchError:
+def _misfit(parts: Parts, node: Node, value: Any, what: str) -> TreeMismatchError:
     wanted = (
         node.form.describe(parts.statics[node.number]) if isinstance(node, Branch) else "an array"
     )

@@ -33,7 +33,7 @@ def _by_buffer(name: str, parts: Parts, flags: Any) -> list[Any]:
             continue
         if is_leaf(flag):
             found |= dict.fromkeys(node.span, flag)
-        elif isinstance(node, Branch):
+        elif isinstance(node, Branch) and not node.stand_in:
             pending += zip(node.children, _children(name, flag, parts.whole(node)), strict=True)
         else:
             raise TypeError(f"{name}= needs one bool for {errors.place(parts.label, node.path)}.")

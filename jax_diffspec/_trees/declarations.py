@@ -18,7 +18,7 @@ from .._classes.flatten import Flattener
 from .._classes.marks import original_type
 from .._classes.roles import FieldRoles, Role, has_markers, resolve
 from .._classes.specs import Spec, TangentSpace, reads_alike
-from .._integrations import stock_spec
+from .node_kinds import ask
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -84,6 +84,12 @@ def declare(cls: type, spec: Spec | TangentSpace, replace: bool) -> None:
         stale = earlier is not None or any(heir in _in_use for heir in _family(cls))
     if stale:
         jax.clear_caches()  # roles are not in the treedef, so `jit` would keep using the old ones
+
+
+def stock_spec(cls: type) -> Spec | None:
+    """The declaration that a class of another library comes with."""
+    spec: Spec | None = ask(lambda kind: kind.spec(cls))
+    return spec
 
 
 def _stated(cls: type) -> Spec | TangentSpace | None:

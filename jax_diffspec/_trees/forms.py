@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
@@ -13,9 +13,8 @@ from .._classes import errors, marks
 from .._classes.attributes import assemble, recast, stored
 from .._classes.flatten import Layout
 from .._classes.roles import Reason, Role
-from .._classes.specs import TangentSpace
-from .._integrations import nnx
 from .declarations import Declaration
+from .node_kinds import StandIn, ask
 
 Shape = tuple[int, ...]
 Names = tuple[str, ...]
@@ -32,24 +31,27 @@ class Form:
 
     def __init__(self, cls: type, names: Names, declaration: Declaration | None = None) -> None:
         self.cls, self.names, self.declaration = cls, names, declaration
-        self.spec = declaration.spec if declaration else None
-        self.space = self.spec if isinstance(self.spec, TangentSpace) else None
+        self.spec = spec = declaration.spec if declaration else None
+        self.stand_in: StandIn | None = ask(lambda kind: spec and kind.stand_in(cls, spec))
+        self.keeps_identity = bool(ask(lambda kind: kind.keeps_identity(cls)))
         self.frozen: Names = ()
-        self.is_reference = nnx.is_reference(cls)
         # The role of each child, where the class or a mark gives it one.
         self.reasons: list[Reason | None] = [None] * len(names)
         self.is_tangent = [True] * len(names)
 
     def declare(self, chosen: Names) -> None:
-        if self.declaration and not self.space:
+        if self.declaration and not self.stand_in:
             self._set_reasons([self.declaration.roles.of(name, chosen) for name in self.names])
 
     def freeze(self, frozen: Names, ignore_marks: bool) -> None:
         self.frozen = frozen
         if frozen and not ignore_marks:
-            self.space = None
-            children = zip(self.names, self.reasons, self.is_tangent, strict=True)
-            self._set_reasons([_FROZEN if free and x in frozen else y for x, y, free in children])
+            self.stand_in = None
+            reasons = list(self.reasons)
+            for n, name in enumerate(self.names):
+                if name in frozen and self.is_tangent[n]:
+                    reasons[n] = _FROZEN
+            self._set_reasons(reasons)
 
     def _set_reasons(self, reasons: list[Reason | None]) -> None:
         self.reasons = reasons
@@ -88,13 +90,6 @@ class Form:
         if self.declaration is None or self.declaration.is_stock_layer:
             return ()
         return tuple(x for x in self.declaration.spec.static if x not in self.names)
-
-
-class Reference(NamedTuple):
-    """It stands before the form of a node that is one object, wherever it appears."""
-
-    number: int  # the same at each appearance
-    is_repeat: bool
 
 
 Opened = tuple[Form, Any, Sequence[Any]]  # a node's form, static data and children

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from .forms import unmarked
 from .parts import Parts
-from .plan import Branch, Chart, Node
+from .plan import Branch, Node
 
 
 class BareTree:
@@ -26,7 +26,7 @@ class BareTree:
         self.order, self.treedef = jax.tree.flatten(self._numbered(parts.plan.root))
 
     def _numbered(self, node: Node) -> Any:
-        node = node.tangent if isinstance(node, Chart) else node
+        node = node.stand_in or node
         if not isinstance(node, Branch):
             return self._numbers.get(node.span.start)
         declaration = node.form.declaration

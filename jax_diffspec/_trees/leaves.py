@@ -1,14 +1,9 @@
-"""What kind of thing a leaf is, and why some cannot be differentiated."""
+"""What kind of thing a leaf is."""
 
 from __future__ import annotations
 
-import collections
-import dataclasses
 import enum
 import functools
-import math
-import types
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -16,13 +11,10 @@ import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 
-from .._classes.attributes import stored
 from .._classes.no_tangent import NoTangent
-from .declarations import declared_base
 
 _REF: Any = getattr(jax, "Ref", None) or vars(jax.experimental)["MutableArray"]
-_ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
-_SHARED_BY_ALL = (types.ModuleType, type, enum.Enum)
+ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 
 
 class Kind(enum.StrEnum):
@@ -40,7 +32,7 @@ class Kind(enum.StrEnum):
 @functools.lru_cache(maxsize=256)
 def is_array_type(cls: type) -> bool:
     """A quick answer for concrete arrays: `isinstance` on JAX's classes is slow."""
-    return issubclass(cls, _ARRAYS) and not issubclass(cls, jax.core.Tracer)
+    return issubclass(cls, ARRAYS) and not issubclass(cls, jax.core.Tracer)
 
 
 def kind_of(leaf: Any) -> Kind:
@@ -73,13 +65,6 @@ def kind_of_dtype(dtype: Any) -> Kind:
     if dtype == np.bool_ or jnp.issubdtype(dtype, jnp.integer):
         return Kind.INTEGER
     return Kind.NOT_JAX_TYPE
-
-
-def kind_of_object(leaf: Any) -> Kind:
-    """The kind of a leaf that JAX does not know, where it stands in a tangent's place."""
-    if refusal(leaf):
-        return Kind.REFUSED
-    return Kind.CALLABLE_WITH_FLOATS if callable(leaf) and holds_floats(leaf) else Kind.NOT_JAX_TYPE
 
 
 def is_ref(leaf: Any) -> bool:
@@ -141,72 +126,3 @@ def same_values(a: Any, b: Any) -> bool | None:
         return bool(np.array_equal(a, b, equal_nan=True))
     with jax.ensure_compile_time_eval():
         return bool(jnp.all(a == b))
-
-
-def hides(obj: Any, test: Callable[[Any], bool], depth: float = math.inf) -> bool:
-    """Whether an object that JAX takes for a leaf has an array inside that passes the test."""
-    level, seen = [obj], set()
-    while level and depth >= 0:
-        inside: list[Any] = []
-        for value in level:
-            if isinstance(value, _ARRAYS):
-                if test(value):
-                    return True
-            elif id(value) not in seen and not isinstance(value, _SHARED_BY_ALL):
-                seen.add(id(value))
-                inside += _contents(value)
-        level, depth = inside, depth - 1
-    return False
-
-
-def _contents(obj: Any) -> Iterable[Any]:
-    if isinstance(obj, list | tuple | collections.deque) and obj:
-        return obj
-    return (obj if isinstance(obj, dict) else stored(obj)).values()
-
-
-def holds_floats(obj: Any) -> bool:
-    """Near the surface only: an object such as a logger leads on to the whole program."""
-    return hides(obj, lambda array: kind_of(array) is Kind.FLOAT, depth=4)
-
-
-def subclass_refusal(cls: type) -> str | None:
-    base = declared_base(cls)
-    if base is None:
-        return None
-    return (
-        f"is a {cls.__name__}, an unregistered subclass of the registered class {base.__name__}. "
-        f"Call jax_diffspec.register on {cls.__name__} too: with no options, it inherits the roles."
-    )
-
-
-def refusal(leaf: Any) -> str | None:
-    """Why a leaf that is no array cannot pass as a constant, with the cure; else `None`."""
-    name = type(leaf).__name__
-    if reason := subclass_refusal(type(leaf)):
-        return reason
-    if is_ref(leaf):
-        return (
-            "holds a jax.Ref, whose gradient must go to another Ref. Pass its value, ref[...], "
-            "or keep the Ref in a constant field or an argument that is not differentiated."
-        )
-    if type(leaf).__module__.startswith("scipy.sparse") and hasattr(leaf, "tocoo"):
-        return (
-            f"holds a SciPy sparse matrix ({name}), which JAX cannot differentiate. Convert it "
-            "with jax_diffspec.sparse.SparseMatrix.from_scipy."
-        )
-    if isinstance(leaf, (type, *_ARRAYS)):
-        return None
-    if kind_of(leaf) is Kind.OTHER_JAX_TYPE or hasattr(leaf, "__array__"):
-        return (
-            f"holds a {name}, which is not a JAX or NumPy array. Convert it with jnp.asarray, or "
-            "keep it in a constant field or an argument that is not differentiated."
-        )
-    has_fields = dataclasses.is_dataclass(leaf) or hasattr(leaf, "__attrs_attrs__")
-    if has_fields or (not callable(leaf) and holds_floats(leaf)):
-        what = "dataclass" if dataclasses.is_dataclass(leaf) else "class"
-        return (
-            f"holds an instance of the {what} {name}, which is not a pytree, so its fields would "
-            f"get no derivative. Declare it with jax_diffspec.register({name})."
-        )
-    return None

@@ -15,16 +15,16 @@ from .._classes.attributes import assemble, stored
 from .._classes.cached import stored_without_caches
 from .._classes.flatten import holds_array
 from .._classes.roles import Role
-from .._integrations import jax_sparse
 from .declarations import Declaration
 from .forms import Form, Names, Opened, Shape, one_level
 from .leaves import Kind, is_tracer, kind_of, same_values
+from .node_kinds import ask
 
 _MAX_FORMS = 4096
 
 
 @dataclasses.dataclass(slots=True)
-class _Static:
+class OwnStatic:
     treedef: Any
     # Those that hold no child, to build with if the unflatten fails.
     attributes: dict[str, Any] = dataclasses.field(compare=False)
@@ -52,7 +52,7 @@ class OwnForm(Form):
             if name in names and not roles.named[name].inherited:
                 raise errors.static_is_a_child(cls, name)
 
-    def static_of(self, node: Any, treedef: Any) -> _Static:
+    def static_of(self, node: Any, treedef: Any) -> OwnStatic:
         for name in self.absent:
             if getattr(node, name) is not None:
                 raise ValueError(
@@ -60,10 +60,11 @@ class OwnForm(Form):
                     "flatten does not give that field as a child. Make it one, or drop it from "
                     "the declaration."
                 )
-        others = (
-            item for item in stored_without_caches(node).items() if item[0] not in self.storage
-        )
-        return _Static(treedef, {name: value for name, value in others if not holds_array(value)})
+        others = {}
+        for name, value in stored_without_caches(node).items():
+            if name not in self.storage and not holds_array(value):
+                others[name] = value
+        return OwnStatic(treedef, others)
 
     def build(self, static: Any, children: Sequence[Any]) -> Any:
         return self._restore(static.treedef.unflatten(children), children)
@@ -120,29 +121,6 @@ def _alters_values(treedef: Any, children: Sequence[Any], name: str, child: Any)
         return False
 
 
-class JaxSparseForm(OwnForm):
-    """`BCOO` and its kin, whose treedef holds the whole shape and flags about the indices."""
-
-    def static_of(self, node: Any, treedef: Any) -> _Static:
-        data_rank = len(getattr(node.data, "shape", ()))
-        return _Static(treedef, {"shape": node.shape, "data_rank": data_rank})
-
-    def build(self, static: Any, children: Sequence[Any]) -> Any:
-        return static.treedef.unflatten(children)
-
-    def build_derivative(
-        self, static: Any, children: Sequence[Any], lead: Shape, guard: bool
-    ) -> Any:
-        block = static.treedef.unflatten(children)
-        jax_sparse.reshape_block(block, lead, static.attributes["data_rank"])
-        return block
-
-    def children_of(self, static: Any, other: Any) -> Sequence[Any] | None:
-        shape = tuple(static.attributes["shape"])
-        fits = tuple(other.shape[len(other.shape) - len(shape) :]) == shape
-        return one_level(other)[1] if fits else None
-
-
 _forms: collections.OrderedDict[Any, OwnForm] = collections.OrderedDict()
 
 
@@ -157,7 +135,7 @@ def open_own(node: Any, declaration: Declaration) -> Opened:
     if (form is None or not unnamed) and holds_array(treedef.node_data()[1]):
         raise errors.array_in_static(type(node), "the static part of the flatten")
     if form is None:
-        make = JaxSparseForm if jax_sparse.builtin_spec(type(node)) else OwnForm
+        make = ask(lambda kind: kind.form_type(type(node))) or OwnForm
         form = _forms[key] = make(node, declaration, chosen)
         if len(_forms) > _MAX_FORMS:
             _forms.popitem(last=False)
@@ -207,8 +185,8 @@ def _run_probe(
     """For each tagged child, the declared field that shows it and the attribute that it was in."""
     try:
         tagged, tags = probe()
-        shown = {id(getattr(tagged, name, None)): name for name in fields}
+        field_of = {id(getattr(tagged, name, None)): name for name in fields}
     except Exception:  # the class cannot bear tags; the caller says which field was not found
         return {}
     pairs = zip(range(count), tags, strict=False)
-    return {i: (shown.get(id(tag)), tag._source) for i, tag in pairs if isinstance(tag, _Tag)}
+    return {i: (field_of.get(id(tag)), tag._source) for i, tag in pairs if isinstance(tag, _Tag)}

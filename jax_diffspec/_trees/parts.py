@@ -6,7 +6,7 @@ Every transform, update and rule is a thin layer on `Parts`.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -16,21 +16,13 @@ from .._classes import errors
 from .._classes.flatten import is_alias
 from .._classes.no_tangent import NoTangent
 from .._classes.roles import Role
-from .._spaces import moving as charts
 from .forms import Shape
-from .leaves import (
-    Kind,
-    is_array,
-    is_tracer,
-    refusal,
-    shape_and_dtype,
-    shape_of,
-    subclass_refusal,
-)
-from .plan import Branch, Chart, Leaf, Node, Plan, plan_of
+from .leaves import Kind, is_array, is_tracer, shape_and_dtype, shape_of
+from .plan import Branch, Node, Plan, own_span, plan_of
+from .refusals import refusal, subclass_refusal
 from .scan import Scan
 
-Move = Callable[[Chart, Any, Any], Any]
+_TANGENT = Role.TANGENT  # an enum's member is slow to look up
 
 
 class Parts:
@@ -88,79 +80,75 @@ class Parts:
 
     def whole(self, node: Node | None = None) -> Any:
         """The tree, or one node of it, around these leaves."""
-        return self._build(node or self.plan.root, None, {})
+        return self._build(node or self.plan.root, {})
 
     def perturbed(self, buffers: Iterable[Any]) -> Any:
         """The tree as a differentiable function of its buffers."""
-        return self.with_buffers(buffers)._build(self.plan.root, charts.perturb, {})
+        return self.with_buffers(buffers)._build_moved(self.plan.tangent, is_update=False)
 
     def moved(self, buffers: Sequence[Any]) -> Any:
         """The tree after an update; a buffer given as `NoTangent` stays as it is."""
         given = {i: x for i, x in zip(self.chosen, buffers, strict=True) if x is not NoTangent}
-
-        def move(chart: Chart, point: Any, tangent: Any) -> Any:
-            still = given.keys().isdisjoint(chart.span)
-            return point if still else charts.retract(chart, point, tangent)
-
-        return (
-            self.choosing(list(given)).with_buffers(given.values())._build(self.plan.root, move, {})
-        )
+        parts = self.choosing(list(given)).with_buffers(given.values())
+        return parts._build_moved(given, is_update=True)
 
     def derivative(self, buffers: Sequence[Any], keep_structure: bool, lead: Shape = ()) -> Any:
         """A derivative in the user's classes; `lead` is the axes that a Jacobian block adds."""
         leaves: list[Any] = [NoTangent] * len(self.leaves)
         for position, buffer in zip(self.chosen, buffers, strict=True):
             leaves[position] = buffer
-        for position in self.plan.structure if keep_structure else ():
-            leaf = self.leaves[position]
-            stack = lead and is_array(leaf)
-            leaves[position] = jnp.broadcast_to(leaf, lead + shape_of(leaf)) if stack else leaf
-        return self.with_leaves(leaves).build_derivative(self.plan.root, lead, keep_structure)
+        if keep_structure:
+            for position in self.plan.structure:
+                leaf = self.leaves[position]
+                if lead and is_array(leaf):
+                    leaf = jnp.broadcast_to(leaf, lead + shape_of(leaf))
+                leaves[position] = leaf
+        return self.with_leaves(leaves).as_derivative(self.plan.root, lead, keep_structure)
 
-    def _build(self, node: Node, move: Move | None, built: dict[int, Any]) -> Any:
-        """`built` has the references that were built so far, so that they stay shared."""
-        if type(node) is Branch:
-            if node.reference in built:
-                return built[node.reference]
-            if node.only_leaves:
-                children = self.leaves[node.span.start : node.span.stop]
-            else:
-                children = []
-                for child in node.children:  # a comprehension would cost a second frame a level
-                    children.append(self._build(child, move, built))
-            value = node.form.build(self.statics[node.number], children)
-            return value if node.reference is None else built.setdefault(node.reference, value)
-        if type(node) is Chart:
-            point = self._build(node.point, None, built)
-            if move is None or not self.plan.positions(under=node):
-                return point
-            return move(node, point, self._build(node.tangent, None, built))
-        return self.leaves[node.span.start]
-
-    def build_derivative(self, node: Node, lead: Shape = (), guard: bool = False) -> Any:
+    def as_derivative(self, node: Node, lead: Shape = (), guard: bool = False) -> Any:
         """One node around these leaves, as a derivative has it."""
-        return self._build_derivative(node, lead, guard, {})
+        return self._build(node, {}, lead, guard)
 
-    def _build_derivative(self, node: Node, lead: Shape, guard: bool, built: dict[int, Any]) -> Any:
-        if type(node) is Chart:
-            node = node.tangent
+    def _build_moved(self, moving: Iterable[int], is_update: bool) -> Any:
+        """The tree, in which each node is moved by its stand-in, if that has a moving leaf."""
+        built: dict[int, Any] = {}
+        moving = self.plan.in_stand_ins.intersection(moving) if self.plan.with_stand_ins else set()
+        for node in self.plan.with_stand_ins:
+            assert node.stand_in and node.form.stand_in
+            if not moving.isdisjoint(node.span):
+                move = node.form.stand_in.retract if is_update else node.form.stand_in.perturb
+                point, tangent = self._build(node, built), self._build(node.stand_in, built)
+                built[node.first] = move(point, tangent, node.path)
+        return self._build(self.plan.root, built)
+
+    def _build(
+        self, node: Node, built: dict[int, Any], lead: Shape | None = None, guard: bool = False
+    ) -> Any:
+        """With a `lead`, it builds a derivative. `built` has nodes that must not be built again."""
+        if lead is not None:
+            node = node.stand_in or node
         if type(node) is not Branch:
             return self.leaves[node.span.start]
-        if node.reference in built:
-            return built[node.reference]
+        if node.first in built:
+            return built[node.first]
         if node.only_leaves:
-            children = self.leaves[node.span.start : node.span.stop]
+            children = self.leaves[node.span.start : node.span.start + len(node.children)]
         else:
             children = []
-            for child in node.children:
-                children.append(self._build_derivative(child, lead, guard, built))
-        guard = guard and node.role is Role.TANGENT
-        value = node.form.build_derivative(self.statics[node.number], children, lead, guard)
-        return value if node.reference is None else built.setdefault(node.reference, value)
+            for child in node.children:  # a comprehension would cost a second frame a level
+                children.append(self._build(child, built, lead, guard))
+        form, static = node.form, self.statics[node.number]
+        if lead is None:
+            value = form.build(static, children)
+        else:
+            value = form.build_derivative(static, children, lead, guard and node.role is _TANGENT)
+        if form.keeps_identity:
+            built[node.first] = value
+        return value
 
     def without_values(self) -> Parts:
-        """Only what it takes to build and read derivatives: structure, and each chart's point."""
-        needed = {*self.plan.structure, *(i for c in self.plan.charts for i in c.point.span)}
+        """Only what it takes to build and read derivatives, and a shape for each other array."""
+        needed = set(self.plan.structure).union(*map(own_span, self.plan.with_stand_ins))
         leaves = enumerate(self.leaves)
         return self.with_leaves([x if i in needed else shape_and_dtype(x) for i, x in leaves])
 
@@ -178,7 +166,7 @@ class Parts:
             raise TypeError(f"{errors.place(self.label, node.path)} {self._refusal(node)}")
         return self
 
-    def _refusal(self, node: Leaf | Branch) -> str | None:
+    def _refusal(self, node: Node) -> str | None:
         if isinstance(node, Branch):
             return subclass_refusal(node.form.cls)
         leaf = self.leaves[node.span.start]
@@ -201,7 +189,7 @@ def take_apart(
     scan = Scan(label, ignore_marks, opens_objects=role is Role.CONSTANT)
     scan.visit(tree, "", is_tangent=role is Role.TANGENT)
     plan = plan_of(tuple(scan.outline), role, None)
-    if plan.constant_fields:
+    if plan.constant_subtrees:
         _warn_of_aliases(label, plan, scan.nodes)
     return Parts(label, plan, scan.statics, scan.leaves, plan.tangent)
 
@@ -225,11 +213,12 @@ def _unique(paths: list[str]) -> list[str]:
 
 
 def _warn_of_aliases(label: str, plan: Plan, nodes: list[Any]) -> None:
+    """Of one object in both a constant and a tangent field of an instance."""
     tangent: dict[int, list[Branch]] = {}
     for branch in plan.branches:
         if branch.role is Role.TANGENT and branch.span:
             tangent.setdefault(id(nodes[branch.number]), []).append(branch)
-    for owner, constant in plan.constant_fields:
+    for owner, constant in plan.constant_subtrees:
         node = nodes[constant.number]
         for twin in tangent.get(id(node), ()):
             if twin.span.start in owner.span and plan.positions(under=twin) and is_alias(node):

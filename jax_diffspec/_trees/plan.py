@@ -8,15 +8,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Iterator
+from typing import ClassVar
 
 from .._classes.roles import Role
-from .._classes.specs import Spec, TangentSpace
+from .._classes.specs import Spec
 from .declarations import declared_base
-from .forms import Form, Reference
+from .forms import Form
 from .leaves import Kind
-
-Entry = Form | Kind | Reference
-Outline = tuple[Entry, ...]
+from .scan import Entry, Repeat
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -26,66 +25,79 @@ class Leaf:
     role: Role
     why: str
     kind: Kind
+    stand_in: ClassVar[None] = None
 
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Branch:
     path: str
-    span: range
     role: Role  # tangent where the node's own declaration, or its leaves' kinds, decide
     form: Form
     number: int  # its position in the list of static data
-    children: list[Node]
-    only_leaves: bool
-    reference: int | None
+    first: int  # the same, or for a repeat the number of the node that it repeats
+    children: list[Node] = dataclasses.field(default_factory=list)
+    only_leaves: bool = False
+    stand_in: Node | None = None  # what a derivative has in its place, if not its own form
+    span: range = range(0)
 
     @property
     def spec(self) -> Spec | None:
         return self.form.spec if isinstance(self.form.spec, Spec) else None
 
+    @property
+    def fields(self) -> Iterator[tuple[str, Node]]:
+        return zip(self.form.names, self.children, strict=True)
 
-@dataclasses.dataclass(slots=True, eq=False)
-class Chart:
-    """An instance of a class with a tangent space, and the zero tangent that stands in for it."""
-
-    path: str
-    span: range
-    space: TangentSpace
-    point: Branch
-    tangent: Leaf | Branch
+    @property
+    def structure(self) -> list[int]:
+        """The leaves of its own structure fields."""
+        return [i for field in self.children if field.role is Role.STRUCTURE for i in field.span]
 
 
-Node = Leaf | Branch | Chart
+Node = Leaf | Branch
+
+
+def own_span(node: Node) -> range:
+    """The leaves of a node that are in the user's tree, and not in its stand-in."""
+    return range(node.span.start, node.stand_in.span.start) if node.stand_in else node.span
 
 
 class Plan:
-    """`left_out` is the positions of the leaves that `wrt=` excludes, if it was given."""
+    """The nodes of a tree.
 
-    def __init__(self, outline: Outline, role: Role, left_out: frozenset[int] | None) -> None:
+    Attributes:
+        left_out: the positions of the leaves that `wrt=` excludes, if it was given.
+        tangent: the positions of the tangent leaves.
+        structure: the positions of the structure leaves.
+        with_stand_ins: the nodes that have a stand-in.
+        identities: the nodes that keep their identity, where each first appears.
+        repeats: their later appearances.
+        refused: what cannot be differentiated as it stands, and must not pass for a constant.
+        plain: whether nothing of ours is in the tree, so that it may follow JAX's own rules.
+    """
+
+    def __init__(
+        self, outline: tuple[Entry, ...], role: Role, left_out: frozenset[int] | None
+    ) -> None:
         self.outline, self.role, self.left_out = outline, role, left_out
         self.leaves: list[Leaf] = []
         self.branches: list[Branch] = []
-        self.charts: list[Chart] = []
-        self.constant_fields: list[tuple[Branch, Branch]] = []  # an owner, and a subtree in one
-        self.references: list[Branch] = []  # where each first appears
         self.root = self._node(iter(outline), "", role, "", in_field=False)
 
         self.tangent, self.structure = self.positions(), self.positions(Role.STRUCTURE)
-        self.stand_ins = {i for chart in self.charts for i in chart.tangent.span}
         self.kinds = {leaf.kind for leaf in self.leaves}
-        undeclared = [
-            b for b in self.branches if b.role is Role.TANGENT and _lacks_declaration(b.form)
+        self.with_stand_ins = [x for x in self.branches if x.stand_in]
+        self.repeats = [x for x in self.branches if x.first != x.number]
+        self.identities = [
+            x for x in self.branches if x.form.keeps_identity and x.first == x.number
         ]
-        # With no declaration, `NoTangent` or `wrt=` in it, a tree may follow JAX's own rules.
-        declared = any(branch.form.spec or branch.form.frozen for branch in self.branches)
-        self.plain = not (declared or undeclared or Kind.NO_TANGENT in self.kinds)
-        self.shares = sum(x.reference is not None for x in self.branches) > len(self.references)
-        self.plain &= left_out is None and not self.shares
-        # What cannot be differentiated as it stands, and must not pass for a constant.
-        self.refused: list[Leaf | Branch] = [
-            *undeclared,
-            *(self.leaves[i] for i in self.tangent if self.leaves[i].kind is not Kind.FLOAT),
-        ]
+
+        undeclared = [x for x in self.branches if _lacks_declaration(x)]
+        not_floats = [self.leaves[i] for i in self.tangent if self.leaves[i].kind is not Kind.FLOAT]
+        self.refused: list[Node] = [*undeclared, *not_floats]
+        declared = any(x.form.spec or x.form.frozen for x in self.branches)
+        ours = declared or undeclared or self.repeats or Kind.NO_TANGENT in self.kinds
+        self.plain = not ours and left_out is None
 
     def narrowed(self, left_out: frozenset[int]) -> Plan:
         return plan_of(self.outline, self.role, left_out)
@@ -94,56 +106,71 @@ class Plan:
         return [i for i in (under or self.root).span if self.leaves[i].role is role]
 
     @functools.cached_property
-    def frozen(self) -> set[int]:
-        """The leaves under a mark, even if the scan was told to ignore marks."""
-        fields = (
-            child
-            for branch in self.branches
-            for name, child in zip(branch.form.names, branch.children, strict=True)
-            if name in branch.form.frozen
-        )
-        return {i for child in fields for i in child.span}
+    def in_stand_ins(self) -> set[int]:
+        """The leaves that are not in the user's tree."""
+        return {i for x in self.branches if x.stand_in for i in x.stand_in.span}
 
     @functools.cached_property
-    def held_by_libraries(self) -> set[Leaf]:
-        """The floats in the classes of other libraries that come declared."""
-        layers = (
-            x for x in self.branches if x.form.declaration and x.form.declaration.is_stock_layer
-        )
-        inside = (self.leaves[i] for layer in layers for i in layer.span)
-        return {leaf for leaf in inside if leaf.kind is Kind.FLOAT}
+    def movers(self) -> list[Node]:
+        """What an update moves in the user's tree: tangent leaves, and nodes with a stand-in."""
+        leaves = [self.leaves[i] for i in self.tangent if i not in self.in_stand_ins]
+        return [*self.with_stand_ins, *leaves]
+
+    @functools.cached_property
+    def frozen(self) -> set[int]:
+        """The leaves under a mark, even if the scan was told to ignore marks."""
+        frozen: set[int] = set()
+        for branch in self.branches:
+            for name, field in branch.fields:
+                if name in branch.form.frozen:
+                    frozen.update(field.span)
+        return frozen
 
     @functools.cached_property
     def fixed_floats(self) -> list[int]:
         """The floats that a declaration or a mark keeps from carrying a derivative."""
-        firsts = set(self.references)
-        repeats = (x for x in self.branches if x.reference is not None and x not in firsts)
-        moving = {i for chart in self.charts for i in chart.span}.union(self.tangent) - self.frozen
-        moving |= {i for branch in repeats for i in branch.span}
+        moving = {i for node in self.movers for i in node.span} - self.frozen
+        moving |= {i for node in self.repeats for i in node.span}
         return [i for i, x in enumerate(self.leaves) if x.kind is Kind.FLOAT and i not in moving]
+
+    @functools.cached_property
+    def stock_layers(self) -> list[Branch]:
+        """The instances of other libraries' classes that come declared."""
+        return [
+            x for x in self.branches if x.form.declaration and x.form.declaration.is_stock_layer
+        ]
+
+    @functools.cached_property
+    def constant_subtrees(self) -> list[tuple[Branch, Branch]]:
+        """Each node that is declared constant, after the instance whose field it is."""
+        found = []
+        for owner in self.branches:
+            for (name, field), reason in zip(owner.fields, owner.form.reasons, strict=True):
+                if owner.role is not Role.TANGENT or name in owner.form.frozen:
+                    continue
+                is_constant = reason and reason.role in (Role.CONSTANT, Role.STATIC)
+                if is_constant and isinstance(field, Branch) and field.span:
+                    found.append((owner, field))
+        return found
 
     def _node(
         self, entries: Iterator[Entry], path: str, role: Role, why: str, in_field: bool
     ) -> Node:
         """`in_field` says that the node stands directly in a field that was given a role."""
-        form, reference = next(entries), None
+        form, first = next(entries), len(self.branches)
         if isinstance(form, Kind):
             return self._leaf(form, path, role, why, in_field)
-        if isinstance(form, Reference):
-            reference, form = form, next(entries)
+        if isinstance(form, Repeat):
+            first, form = form.first, next(entries)
+            if role is Role.TANGENT:
+                role, why = Role.CONSTANT, f"shared with {self.branches[first].path}"
         assert isinstance(form, Form)
+        stand_in = form.stand_in if role is Role.TANGENT else None
+        if stand_in:
+            role, why = Role.CONSTANT, stand_in.why_constant
 
-        if reference and reference.is_repeat and role is Role.TANGENT:
-            role, why = Role.CONSTANT, f"shared with {self.references[reference.number].path}"
-        space = form.space if role is Role.TANGENT else None
-        if space:
-            role, why = Role.CONSTANT, f"moved by {form.cls.__name__}'s retract"
-        start = len(self.leaves)
-        branch = Branch(path, range(0), role, form, len(self.branches), [], False, None)
+        branch, start = Branch(path, role, form, len(self.branches), first), len(self.leaves)
         self.branches.append(branch)
-        if reference:
-            branch.reference = reference.number
-            self.references += [] if reference.is_repeat else [branch]
         for name, reason in zip(form.names, form.reasons, strict=True):
             its_path = f"{path}.{name}" if path else name
             if reason is None or role is not Role.TANGENT:
@@ -151,19 +178,12 @@ class Plan:
             else:
                 its_role = Role.CONSTANT if reason.role is Role.STATIC else reason.role
                 child = self._node(entries, its_path, its_role, reason.why, in_field=True)
-                if its_role is Role.CONSTANT and isinstance(child, Branch) and child.span:
-                    self.constant_fields += [] if name in form.frozen else [(branch, child)]
             branch.children.append(child)
+        if stand_in:
+            branch.stand_in = self._node(entries, path, Role.TANGENT, stand_in.why_tangent, False)
         branch.span = range(start, len(self.leaves))
         branch.only_leaves = all(isinstance(child, Leaf) for child in branch.children)
-        if not space:
-            return branch
-
-        why = f"tangent space of {form.cls.__name__}"
-        tangent = self._node(entries, path, Role.TANGENT, why, in_field=False)
-        assert not isinstance(tangent, Chart)
-        self.charts.append(Chart(path, range(start, len(self.leaves)), space, branch, tangent))
-        return self.charts[-1]
+        return branch
 
     def _leaf(self, kind: Kind, path: str, role: Role, why: str, in_field: bool) -> Leaf:
         position = len(self.leaves)
@@ -181,5 +201,8 @@ class Plan:
 plan_of = functools.lru_cache(maxsize=64)(Plan)
 
 
-def _lacks_declaration(form: Form) -> bool:
-    return form.spec is None and declared_base(form.cls) is not None
+def _lacks_declaration(branch: Branch) -> bool:
+    """Whether it is an unregistered subclass of a registered class, in a tangent's place."""
+    if branch.role is not Role.TANGENT or branch.form.spec:
+        return False
+    return declared_base(branch.form.cls) is not None

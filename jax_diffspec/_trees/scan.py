@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -10,14 +10,24 @@ from .._classes import errors
 from .._classes.attributes import recast
 from .._classes.marks import original_type
 from .._classes.no_tangent import NoTangent
-from .._spaces.batches import checked_zero
 from .declarations import declaration_of
-from .forms import Form, Opened, Reference, frozen_form, open_fields, open_object, open_pytree
-from .leaves import Kind, hides, is_array_type, is_tracer, kind_of, kind_of_dtype, kind_of_object
+from .forms import Form, Opened, frozen_form, open_fields, open_object, open_pytree
+from .leaves import Kind, is_array_type, is_tracer, kind_of, kind_of_dtype
+from .node_kinds import StandIn
 from .own_flatten import open_own
+from .refusals import hides, kind_of_object
 
 # The scan and the rebuilds use one Python frame a level, and JAX's flatten uses one more.
 MAX_DEPTH = 256
+
+
+class Repeat(NamedTuple):
+    """It stands before the form of a node that keeps its identity, and has appeared before."""
+
+    first: int  # the number of that node
+
+
+Entry = Form | Kind | Repeat
 
 
 def is_leaf(value: Any) -> bool:
@@ -44,16 +54,16 @@ class Scan:
         outline: the form of each node and the kind of each leaf, parents first.
         nodes: the nodes themselves.
         statics: the static data of each node.
-        leaves: the leaves. The zero tangent of a class with a tangent space follows its own.
+        leaves: the leaves. Those of a node's stand-in follow its own.
     """
 
     def __init__(self, label: str, ignore_marks: bool, opens_objects: bool) -> None:
         self.label, self.ignore_marks, self.opens_objects = label, ignore_marks, opens_objects
-        self.outline: list[Form | Kind | Reference] = []
+        self.outline: list[Entry] = []
         self.statics: list[Any] = []
         self.leaves: list[Any] = []
         self.nodes: list[Any] = []
-        self._numbers: dict[tuple[int, bool], int] = {}
+        self._firsts: dict[tuple[int, bool], int] = {}
         self._ancestors: dict[int, str] = {}
 
     def visit(self, value: Any, name: str, is_tangent: bool) -> None:
@@ -73,7 +83,7 @@ class Scan:
             return
 
         is_cycle = id(value) in self._ancestors
-        if form.is_reference and not is_cycle and self._is_repeat(value, is_tangent):
+        if form.keeps_identity and not is_cycle and self._is_repeat(value, is_tangent):
             is_tangent = False
         self.outline.append(form)
         self.nodes.append(value)
@@ -83,8 +93,8 @@ class Scan:
         if is_cycle or len(self._ancestors) >= MAX_DEPTH:
             raise self._too_deep(value, name)
         self._ancestors[id(value)] = name
-        space = form.space if is_tangent else None
-        inside = is_tangent and space is None
+        stand_in = form.stand_in if is_tangent else None
+        inside = is_tangent and stand_in is None
         for step, child, declared in zip(form.names, children, form.is_tangent):  # noqa: B905
             cls: type = type(child)
             if is_array_type(cls):  # the usual case, which is worth saving a call
@@ -93,29 +103,26 @@ class Scan:
             else:
                 self.visit(child, step, inside and declared)
         del self._ancestors[id(value)]
-        if space is not None:
-            self._visit_zero(value, name, form)
+        if stand_in:
+            self._visit_stand_in(value, name, stand_in)
 
     def _is_repeat(self, node: Any, is_tangent: bool) -> bool:
-        """Notes a reference. One that is both fixed and trained counts as two."""
-        key = id(node), is_tangent
-        is_repeat = key in self._numbers
-        self.outline.append(Reference(self._numbers.setdefault(key, len(self._numbers)), is_repeat))
-        return is_repeat
+        """Notes a repeat in the outline. A node that is both fixed and trained counts as two."""
+        first = self._firsts.setdefault((id(node), is_tangent), len(self.nodes))
+        if first < len(self.nodes):
+            self.outline.append(Repeat(first))
+        return first < len(self.nodes)
 
-    def _visit_zero(self, point: Any, name: str, form: Form) -> None:
-        zero = checked_zero(form, point, lambda: errors.place(self.label, self._path(name)))
-        start = len(self.outline)
-        if type(zero) is not type(point):
+    def _visit_stand_in(self, node: Any, name: str, stand_in: StandIn) -> None:
+        def place() -> str:
+            return errors.place(self.label, self._path(name))
+
+        zero, start = stand_in.zero(node, place), len(self.outline)
+        if type(zero) is not type(node):
             self.visit(zero, name, is_tangent=True)
         added = self.outline[start:]
-        nested = any(getattr(entry, "space", None) for entry in added)
-        if nested or Kind.FLOAT not in added:
-            raise TypeError(
-                f"{errors.place(self.label, self._path(name))}: zero= of {type(point).__name__} "
-                f"returned a {type(zero).__name__} that cannot be a tangent. Return a pytree of "
-                "float or complex arrays, with no class in it that has a tangent space."
-            )
+        if Kind.FLOAT not in added or any(isinstance(x, Form) and x.stand_in for x in added):
+            raise stand_in.refusal(zero, place())
 
     def _too_deep(self, value: Any, name: str) -> ValueError:
         if id(value) in self._ancestors:
