@@ -85,9 +85,9 @@ def _reduce(obj: Any, own_reducer: Callable[[Any], Any] | None = None) -> Any:
     marks = marks_of(obj)
     if marks is NO_MARKS:
         return own_reducer(obj) if own_reducer else obj.__reduce_ex__(4)
-    bare = recast(obj, type(obj))
-    getattr(bare, "__dict__", {}).pop(MARKS, None)
-    return mark, (copy.copy(bare), marks.frozen, tuple(marks.guarded))
+    unmarked = recast(obj, type(obj))
+    getattr(unmarked, "__dict__", {}).pop(MARKS, None)
+    return mark, (copy.copy(unmarked), marks.frozen, tuple(marks.guarded))
 
 
 class _Shared(NamedTuple):

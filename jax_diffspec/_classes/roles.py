@@ -45,9 +45,10 @@ class FieldRoles:
             return ()
         cls = type(obj)
         names = tuple(x for choose in self.choosers for x in as_names(cls, "tangent", choose(obj)))
-        own = {x: y.role for x, y in self.named.items() if x in names and not y.inherited}
-        for name, role in own.items() if self.closed_by is cls else ():
-            refuse_two_roles(cls, **{"tangent": (name,), role.value: (name,)})
+        if self.closed_by is cls:
+            for name, reason in self.named.items():
+                if name in names and not reason.inherited:
+                    refuse_two_roles(cls, **{"tangent": (name,), reason.role.value: (name,)})
         return names
 
     def of(self, name: str, chosen: tuple[str, ...]) -> Reason | None:
@@ -86,13 +87,12 @@ def hidden_by_closing(cls: type, specs: Mapping[type, Spec]) -> dict[str, Reason
     """The fields that the closed form of `cls` makes constant, against a marker or a base."""
     own = resolve(cls, specs)
     roles = dict(resolve(cls, {**specs, cls: Spec(None)}).named)
-    for base in (base for base in cls.__mro__[1:] if base in specs):
-        if specs[base].tangent is None:
-            as_base = resolve(base, specs)
-            for name in known_fields(base) or ():
-                if as_base.of(name, ()) is None:
-                    roles.setdefault(name, Reason(Role.TANGENT, f"inherited from {base.__name__}"))
-        break
+    base = next((base for base in cls.__mro__[1:] if base in specs), None)
+    if base is not None and specs[base].tangent is None:
+        as_base = resolve(base, specs)
+        for name in known_fields(base) or ():
+            if as_base.of(name, ()) is None:
+                roles.setdefault(name, Reason(Role.TANGENT, f"inherited from {base.__name__}"))
     harmless = {Role.CONSTANT, Role.TANGENT} if own.choosers else {Role.CONSTANT}
     return {x: y for x, y in roles.items() if x not in own.named and y.role not in harmless}
 
@@ -104,19 +104,21 @@ def has_markers(cls: type) -> bool:
 
 
 def _keywords(owner: type, spec: Spec) -> dict[str, Reason]:
-    options = {role: getattr(spec, role.value) for role in Role}
-    return {
-        name: Reason(role, f"declared by {owner.__name__}")
-        for role, names in options.items()
-        for name in (names if isinstance(names, tuple) else ())
-    }
+    reasons: dict[str, Reason] = {}
+    for role in Role:
+        names = getattr(spec, role.value)
+        if isinstance(names, tuple):  # `tangent` may be a function, or `None`
+            reasons |= dict.fromkeys(names, Reason(role, f"declared by {owner.__name__}"))
+    return reasons
 
 
 def _markers(owner: type) -> Iterator[tuple[str, Reason]]:
     """The markers on the fields that this very class defines."""
+    if not dataclasses.is_dataclass(owner):
+        return
     bases = [base for base in owner.__mro__[1:] if dataclasses.is_dataclass(base)]
     inherited = {id(field) for base in bases for field in dataclasses.fields(base)}
-    for field in dataclasses.fields(owner) if dataclasses.is_dataclass(owner) else ():
+    for field in dataclasses.fields(owner):
         if id(field) in inherited:
             continue
         if MARKER in field.metadata:

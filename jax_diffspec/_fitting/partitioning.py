@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from .._selecting.selectors import parameters, select
-from .._trees.free_tree import BareTree
+from .._trees.free_tree import FreeTree
 from .rest import Rest
 
 
@@ -29,7 +29,7 @@ def partition(params: Any, *, wrt: Any = None) -> tuple[Any, Any]:
         {'A': {'data': Array([1., 1.], dtype=float32)}, 'name': None}
     """
     parts = parameters(params, "params", wrt)
-    return BareTree(parts).of_arrays(), Rest.of(parts)
+    return FreeTree(parts).of_arrays(parts.buffers), Rest.of(parts)
 
 
 def combine(free: Any, rest: Any) -> Any:
@@ -54,15 +54,15 @@ def combine(free: Any, rest: Any) -> Any:
             f"combine got a {type(rest).__name__} as rest. Pass the two results of partition, in "
             "that order."
         )
-    bare = BareTree(rest.template.filled(rest.arrays))
+    tree = FreeTree(rest.template.filled(rest.arrays))
     given = [path for path, _ in jax.tree_util.tree_leaves_with_path(free)]
-    if given != list(bare.key_paths()):
-        misfits = sorted(map(jax.tree_util.keystr, bare.key_paths().keys() ^ given)) or ["its root"]
+    if given != list(tree.key_paths()):
+        misfits = sorted(map(jax.tree_util.keystr, tree.key_paths().keys() ^ given)) or ["its root"]
         raise ValueError(
             f"free differs at {misfits[0] or 'its root'} from the tree that partition gave with "
             "this rest. Use the two from one call."
         )
-    return bare.parts.perturbed(bare.buffers(free))
+    return tree.parts.perturbed(tree.buffers(free))
 
 
 def mask(params: Any, *selectors: Any, wrt: Any = None) -> Any:
@@ -82,4 +82,4 @@ def mask(params: Any, *selectors: Any, wrt: Any = None) -> Any:
     """
     parts = parameters(params, "params", wrt)
     (chosen,) = select([parts], selectors or [True], "mask")
-    return BareTree(parts).holding([parts.plan.leaves[i] in chosen for i in parts.chosen])
+    return FreeTree(parts).holding([parts.plan.leaves[i] in chosen for i in parts.chosen])

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from .._classes import errors
 from .._classes.roles import Role
-from .._integrations.optax_states import by_name, names, owners
+from .._integrations.optax import by_name, halves, names, owners
 from .._tangents.coordinates import sources
 from .._trees.leaves import Kind, kind_of, same_values, shape_of
 from .._trees.parts import Parts, take_apart
@@ -46,14 +46,14 @@ def transfer_state(optimizer: Any, state: Any, old: Any, new: Any) -> Any:
         raise TypeError(
             "transfer_state takes the result of jax_diffspec.wrap_optimizer. Put that outermost."
         )
-    bare = wrapper.bare_trees(new, "new")[0]
-    before = take_apart(old[0] if isinstance(old, wrapper.lookahead_params) else old, "old")  # type: ignore[index]
+    free_tree = wrapper.free_trees(new, "new")[0]
+    before = take_apart(halves(old)[0], "old")
     trained = dict(zip(before.paths, before.buffers, strict=True))
-    moves = _moves(before, bare.parts)
+    moves = _moves(before, free_tree.parts)
 
     fresh, treedef = jax.tree_util.tree_flatten_with_path(optimizer.init(new))
-    held, owner = by_name(state), owners([path for path, _ in fresh], bare)
-    paths, buffers, placed = bare.parts.paths, bare.parts.buffers, set(owner.values())
+    held, owner = by_name(state), owners([path for path, _ in fresh], free_tree)
+    paths, buffers, placed = free_tree.parts.paths, free_tree.parts.buffers, set(owner.values())
     # With no leaf of their own, these may be hidden in a vector, as `optax.flatten` makes.
     hidden = [n for n, path in enumerate(paths) if path in moves and n not in placed]
 

@@ -1,6 +1,6 @@
 """Optimizers that remember parameters, on a tangent space.
 
-There an optimizer is shown zero at every step, since the origin moves with the point. So a position
+There an optimizer sees zero at every step, since the origin moves with the point. So a position
 that it has stored must move back by each step.
 """
 
@@ -12,32 +12,29 @@ import jax
 import jax.numpy as jnp
 
 from .._classes import errors
-from .._integrations.optax_states import owners
-from .._trees.free_tree import BareTree
+from .._integrations import optax
+from .._trees.free_tree import FreeTree
 from .._trees.leaves import shape_of
 from .._trees.liveness import reached
 
-# These states depend on past parameters in a way that no shift can mend.
-_UNSHIFTABLE = ("LookaheadState", "MomoState", "MomoAdamState")
 
-
-def recentred(init: Any, bare: BareTree, params: Any, steps: Any, state: Any) -> Any:
-    """The state after an update, which gave `steps` for the bare `params`."""
-    moving = [n for n, i in enumerate(bare.parts.chosen) if i in bare.parts.plan.in_stand_ins]
+def recentred(init: Any, tree: FreeTree, params: Any, steps: Any, state: Any) -> Any:
+    """The state after an update, which gave `steps` for the free tree `params`."""
+    moving = [n for n, i in enumerate(tree.parts.chosen) if i in tree.parts.plan.in_stand_ins]
     if not moving:
         return state
-    found = [type(x).__name__ for x in _nodes(state, _UNSHIFTABLE)]
-    if found:
-        _warn(bare, moving[0], found[0])
+    if tied := optax.tied_to_past_parameters(state):
+        _warn(tree, moving[0], type(tied[0]).__name__)
         return state
 
     pairs, treedef = jax.tree_util.tree_flatten_with_path(state)
-    leaves, owner = [leaf for _, leaf in pairs], owners([path for path, _ in pairs], bare)
-    shown, step = bare.buffers(params), bare.buffers(steps)
-    from_init = reached(lambda x: jax.tree.leaves(init(bare.holding(x))), shown, moving)
-    # L-BFGS starts with zeros, and only `update` stores the parameters.
-    stored = [x.params for x in _nodes(state, ("ScaleByLBFGSState",))]
-    copies = {id(leaf) for leaf in jax.tree.leaves([stored, [shown[n] for n in moving]])}
+    leaves = [leaf for _, leaf in pairs]
+    owner = optax.owners([path for path, _ in pairs], tree)
+    origin, step = tree.buffers(params), tree.buffers(steps)
+    # A position is a leaf that `init` computes from the parameters, or a copy of them.
+    from_init = reached(lambda x: jax.tree.leaves(init(tree.holding(x))), origin, moving)
+    stored = [optax.stored_parameters(state), [origin[n] for n in moving]]
+    copies = {id(leaf) for leaf in jax.tree.leaves(stored)}
     for number, (path, leaf) in enumerate(pairs):
         if number not in from_init and id(leaf) not in copies:
             continue
@@ -45,20 +42,13 @@ def recentred(init: Any, bare: BareTree, params: Any, steps: Any, state: Any) ->
         if n is not None and shape_of(leaf) == shape_of(step[n]):
             leaves[number] = leaf - step[n].astype(leaf.dtype) if n in moving else leaf
         elif jnp.ndim(leaf) > 0:
-            _warn(bare, moving[0], jax.tree_util.keystr(path, simple=True, separator="."))
+            _warn(tree, moving[0], jax.tree_util.keystr(path, simple=True, separator="."))
     return jax.tree.unflatten(treedef, leaves)
 
 
-def _nodes(state: Any, types: tuple[str, ...]) -> list[Any]:
-    def is_wanted(node: Any) -> bool:
-        return type(node).__name__ in types
-
-    return list(filter(is_wanted, jax.tree.leaves(state, is_wanted)))
-
-
-def _warn(bare: BareTree, number: int, state_name: str) -> None:
+def _warn(tree: FreeTree, number: int, state_name: str) -> None:
     errors.warn(
-        f"{bare.parts.place(bare.parts.chosen[number])} has a tangent space, whose origin moves at "
+        f"{tree.parts.place(tree.parts.chosen[number])} has a tangent space, whose origin moves at "
         f"each step, but the optimizer remembers parameters in {state_name}, where they cannot "
         "follow. Run it unwrapped on the free tree of jax_diffspec.partition, whose origin stays."
     )

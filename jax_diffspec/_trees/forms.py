@@ -86,8 +86,12 @@ class Form:
         return f"a {self.cls.__name__} of {list(self.names)}" + (f" with {aux}" if aux else "")
 
     @property
+    def is_stock_layer(self) -> bool:
+        return self.declaration is not None and self.declaration.is_stock_layer
+
+    @property
     def static_names(self) -> Names:
-        if self.declaration is None or self.declaration.is_stock_layer:
+        if self.declaration is None or self.is_stock_layer:
             return ()
         return tuple(x for x in self.declaration.spec.static if x not in self.names)
 

@@ -1,4 +1,4 @@
-"""The bare tree: what an optimizer or an outside solver sees of the parameters."""
+"""The free tree: what an optimizer or an outside solver sees of the parameters."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .parts import Parts
 from .plan import Branch, Node
 
 
-class BareTree:
+class FreeTree:
     """It has a dict of tangent fields for each declared class, and `None` for other constants.
 
     Its form is a stored format, since optimizer state repeats it.
@@ -29,8 +29,7 @@ class BareTree:
         node = node.stand_in or node
         if not isinstance(node, Branch):
             return self._numbers.get(node.span.start)
-        declaration = node.form.declaration
-        keeps_class = declaration is None or declaration.is_stock_layer
+        keeps_class = node.form.declaration is None or node.form.is_stock_layer
         fields = {}
         for position, child in enumerate(node.children):
             if keeps_class or any(i in self._numbers for i in child.span):
@@ -43,8 +42,8 @@ class BareTree:
         """The tree with one of these in the place of each buffer."""
         return jax.tree.unflatten(self.treedef, [values[n] for n in self.order])
 
-    def of_arrays(self, buffers: Sequence[Any] | None = None) -> Any:
-        return self.holding([*map(jnp.asarray, self.parts.buffers if buffers is None else buffers)])
+    def of_arrays(self, buffers: Sequence[Any]) -> Any:
+        return self.holding([jnp.asarray(buffer) for buffer in buffers])
 
     def buffers(self, tree: Any) -> list[Any]:
         by_number = dict(zip(self.order, jax.tree.leaves(tree), strict=True))

@@ -88,9 +88,8 @@ class Plan:
         self.kinds = {leaf.kind for leaf in self.leaves}
         self.with_stand_ins = [x for x in self.branches if x.stand_in]
         self.repeats = [x for x in self.branches if x.first != x.number]
-        self.identities = [
-            x for x in self.branches if x.form.keeps_identity and x.first == x.number
-        ]
+        firsts = [x for x in self.branches if x.first == x.number]
+        self.identities = [x for x in firsts if x.form.keeps_identity]
 
         undeclared = [x for x in self.branches if _lacks_declaration(x)]
         not_floats = [self.leaves[i] for i in self.tangent if self.leaves[i].kind is not Kind.FLOAT]
@@ -136,9 +135,7 @@ class Plan:
     @functools.cached_property
     def stock_layers(self) -> list[Branch]:
         """The instances of other libraries' classes that come declared."""
-        return [
-            x for x in self.branches if x.form.declaration and x.form.declaration.is_stock_layer
-        ]
+        return [x for x in self.branches if x.form.is_stock_layer]
 
     @functools.cached_property
     def constant_subtrees(self) -> list[tuple[Branch, Branch]]:

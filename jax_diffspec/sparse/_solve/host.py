@@ -65,8 +65,9 @@ def _stop() -> None:
     global _process_of_worker
     # A callback that comes while the interpreter shuts down aborts the process. A device runs its
     # programs in order, so this waits for those whose results nobody awaited.
-    for device in jax.local_devices() if _used.is_set() else ():
-        (jax.device_put(np.zeros(1 << 16, np.float32), device) + 1).block_until_ready()
+    if _used.is_set():
+        for device in jax.local_devices():
+            (jax.device_put(np.zeros(1 << 16, np.float32), device) + 1).block_until_ready()
     # SuperLU raises an error if the interpreter has to clean up after its thread.
     with _turn:
         _process_of_worker = None

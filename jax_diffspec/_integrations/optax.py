@@ -1,0 +1,128 @@
+"""What is particular to optax: `lookahead`, extra arguments, and the layout of states."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from .._trees.free_tree import FreeTree
+from .._trees.plan import Plan
+from . import nnx_changes
+
+KeyPath = tuple[Any, ...]
+
+
+def library() -> Any:
+    try:
+        import optax
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            "wrap_optimizer needs optax, an optional extra. Run: pip install optax"
+        ) from error
+    return optax
+
+
+def halves(params: Any) -> list[Any]:
+    """The parameters; for `lookahead`, the fast ones, which have a gradient, and the slow."""
+    return list(params) if isinstance(params, library().LookaheadParams) else [params]
+
+
+def joined(trees: list[Any]) -> Any:
+    """Undoes `halves`."""
+    return trees[0] if len(trees) == 1 else library().LookaheadParams(*trees)
+
+
+def refuse_shared_halves(params: Any) -> None:
+    if not isinstance(params, library().LookaheadParams):
+        return
+    fast, slow = ({id(x) for _, x in nnx_changes.objects_in({"": half})} for half in params)
+    if fast & slow:
+        raise ValueError(
+            "the fast and the slow parameters share NNX Variables, so they could never differ. "
+            "Give LookaheadParams(model, nnx.clone(model))."
+        )
+
+
+def extra_argument(
+    name: str,
+    value: Any,
+    to_params: Callable[[Any], Any],
+    to_free_gradient: Callable[[Any, str], Any],
+) -> Any:
+    """An extra argument of `update`, written for the user's parameters, for the free tree."""
+    if name == "grad":
+        return to_free_gradient(value, "grad=")
+    if name not in ("value_fn", "obj_fn", "grad_fn") or value is None:
+        return value
+
+    @functools.wraps(value, updated=())  # a line search reads the signature
+    def of_free_tree(free: Any, *args: Any, **kwargs: Any) -> Any:
+        result = value(to_params(free), *args, **kwargs)
+        return to_free_gradient(result, "the result of grad_fn") if name == "grad_fn" else result
+
+    return of_free_tree
+
+
+def stored_parameters(state: Any) -> list[Any]:
+    """The copies that only `update` stores, which `init` therefore does not reveal."""
+    return [node.params for node in _nodes(state, library().ScaleByLBFGSState)]
+
+
+def tied_to_past_parameters(state: Any) -> list[Any]:
+    """The states that depend on past parameters in a way that no shift of them can mend."""
+    optax = library()
+    return _nodes(state, optax.LookaheadState, optax.contrib.MomoState, optax.contrib.MomoAdamState)
+
+
+def _nodes(state: Any, *types: type) -> list[Any]:
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, types))
+    return [node for node in nodes if isinstance(node, types)]
+
+
+def owners(paths: list[KeyPath], free_tree: FreeTree) -> dict[KeyPath, int]:
+    """The number of the buffer for each of these paths that lies in a copy of the free tree."""
+    return _owners(paths, free_tree.key_paths(), depth=0)
+
+
+def _owners(paths: list[KeyPath], buffers: dict[KeyPath, int], depth: int) -> dict[KeyPath, int]:
+    def owner(path: KeyPath) -> int | None:
+        # `sm3` keeps a list for each buffer.
+        in_list = 0 < depth < len(path) and isinstance(path[-1], jax.tree_util.SequenceKey)
+        return buffers.get(path[depth:], buffers.get(path[depth:-1]) if in_list else None)
+
+    found = {path: number for path in paths if (number := owner(path)) is not None}
+    if len(found) == len(paths):
+        return found
+    found = {}
+    deeper = (path for path in paths if len(path) > depth)
+    for _, group in itertools.groupby(deeper, key=lambda path: path[depth]):
+        found |= _owners(list(group), buffers, depth + 1)
+    return found
+
+
+def by_name(state: Any) -> dict[tuple[str, ...], Any]:
+    """The leaves by the names of their steps, which a checkpoint keeps where it loses types."""
+    return {names(path): leaf for path, leaf in jax.tree_util.tree_leaves_with_path(state)}
+
+
+def names(path: KeyPath) -> tuple[str, ...]:
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
+
+
+def without_former_parameters(
+    state: Any, plan: Plan, init: Callable[[Any], Any], params: Any
+) -> Any:
+    """Stored state may have entries for what other libraries hold fixed, or share."""
+    if not plan.repeats and not plan.stock_layers:
+        return state
+    form = jax.eval_shape(init, params)  # JAX caches this
+    if len(jax.tree.leaves(form)) >= len(jax.tree.leaves(state)):
+        return state
+    held = by_name(state)
+    if not by_name(form).keys() <= held.keys():
+        return state
+    return jax.tree_util.tree_map_with_path(lambda path, _: held[names(path)], form)
