@@ -30,8 +30,8 @@ _Getter = Callable[[Any], tuple[Any, ...]]
 
 
 # How to flatten an instance with the same attributes as an earlier one: the keys of its
-# `__dict__`, its layout, and getters of its children and its static values.
-_Shortcut = tuple[frozenset[str], Layout, _Getter, _Getter]
+# `__dict__`, its layout, and a getter of its children and then its static values.
+_Shortcut = tuple[frozenset[str], Layout, _Getter]
 
 
 class Flattener:
@@ -65,9 +65,10 @@ class Flattener:
         marked = obj.__jds_marks__
         frozen = marked.frozen if marked else None
         try:
-            keys, layout, get_children, get_static = self.shortcuts[frozen]
+            keys, layout, get_values = self.shortcuts[frozen]
             alike = not self.has_dict or obj.__dict__.keys() == keys
-            children, static = get_children(obj), get_static(obj)
+            values, count = get_values(obj), len(layout.children)
+            children, static = values[:count], values[count:]
             hash(static)
         except (KeyError, AttributeError, TypeError):  # the last: perhaps an array in `static`
             alike = False
@@ -101,11 +102,10 @@ class Flattener:
             if holds_array(getattr(obj, name)):
                 raise errors.array_in_static(self.cls, f"the static field {name!r}")
         layout = Layout(children, static, frozen or ())
-        get_children, get_static = _getter(children), _getter(static)
         if held.keys() >= set(self.slots):
             keys = frozenset(vars(obj) if self.has_dict else ())
-            self.shortcuts[frozen] = keys, layout, get_children, get_static
-        return get_children(obj), (layout, get_static(obj))
+            self.shortcuts[frozen] = keys, layout, _getter(children + static)
+        return _getter(children)(obj), (layout, _getter(static)(obj))
 
     def _warn_of_aliases(self, obj: Any, fields: dict[str, Any]) -> None:
         """`jit` parts an alias before any transform sees it. Every flatten would be too often."""
@@ -137,15 +137,20 @@ class Flattener:
     def build(
         self, layout: Layout, static: Any, children: Iterable[Any], marked: marks.Marks | None
     ) -> Any:
-        attributes = zip(layout.children + layout.static, (*children, *static))  # noqa: B905 (slow)
         obj: Any
         if self.has_descriptors:
-            obj = assemble(self.cls, attributes)
-        else:
-            obj = object.__new__(self.cls)
-            obj.__dict__.update(attributes)
+            names = layout.children + layout.static
+            obj = assemble(self.cls, zip(names, (*children, *static), strict=True))
+            if marked:
+                object.__setattr__(obj, marks.MARKS, marked)
+            return obj
+        # Every transform builds each node twice, and `zip` would double the time of that.
+        obj = object.__new__(self.cls)
+        attributes, values = obj.__dict__, (*children, *static)
+        for n, name in enumerate(layout.children + layout.static):
+            attributes[name] = values[n]
         if marked:
-            object.__setattr__(obj, marks.MARKS, marked)
+            attributes[marks.MARKS] = marked
         return obj
 
 

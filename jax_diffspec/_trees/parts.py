@@ -132,7 +132,7 @@ class Parts:
         if node.first in built:
             return built[node.first]
         if node.only_leaves:
-            children = self.leaves[node.span.start : node.span.start + len(node.children)]
+            children = self.leaves[node.only_leaves]
         else:
             children = []
             for child in node.children:  # a comprehension would cost a second frame a level

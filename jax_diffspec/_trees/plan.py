@@ -36,7 +36,7 @@ class Branch:
     number: int  # its position in the list of static data
     first: int  # the same, or for a repeat the number of the node that it repeats
     children: list[Node] = dataclasses.field(default_factory=list)
-    only_leaves: bool = False
+    only_leaves: slice | None = None  # where its children are, if all are leaves
     stand_in: Node | None = None  # what a derivative has in its place, if not its own form
     span: range = range(0)
 
@@ -179,7 +179,8 @@ class Plan:
         if stand_in:
             branch.stand_in = self._node(entries, path, Role.TANGENT, stand_in.why_tangent, False)
         branch.span = range(start, len(self.leaves))
-        branch.only_leaves = all(isinstance(child, Leaf) for child in branch.children)
+        if all(isinstance(child, Leaf) for child in branch.children):
+            branch.only_leaves = slice(start, start + len(branch.children))
         return branch
 
     def _leaf(self, kind: Kind, path: str, role: Role, why: str, in_field: bool) -> Leaf:

@@ -82,7 +82,8 @@ class Scan:
             self.leaves.append(value)
             return
 
-        is_cycle = id(value) in self._ancestors
+        address, ancestors = id(value), self._ancestors
+        is_cycle = address in ancestors
         if form.keeps_identity and not is_cycle and self._is_repeat(value, is_tangent):
             is_tangent = False
         self.outline.append(form)
@@ -90,19 +91,18 @@ class Scan:
         self.statics.append(static)
         if not children and form.spec is None:
             return
-        if is_cycle or len(self._ancestors) >= MAX_DEPTH:
+        if is_cycle or len(ancestors) >= MAX_DEPTH:
             raise self._too_deep(value, name)
-        self._ancestors[id(value)] = name
+        ancestors[address] = name
         stand_in = form.stand_in if is_tangent else None
-        inside = is_tangent and stand_in is None
-        for step, child, declared in zip(form.names, children, form.is_tangent):  # noqa: B905
+        for n, child in enumerate(children):
             cls: type = type(child)
             if is_array_type(cls):  # the usual case, which is worth saving a call
                 self.outline.append(kind_of_dtype(child.dtype))
                 self.leaves.append(child)
             else:
-                self.visit(child, step, inside and declared)
-        del self._ancestors[id(value)]
+                self.visit(child, form.names[n], is_tangent and form.is_tangent[n] and not stand_in)
+        del ancestors[address]
         if stand_in:
             self._visit_stand_in(value, name, stand_in)
 
