@@ -1,9 +1,11 @@
 import ast
+import graphlib
 import importlib.metadata
 import importlib.util
+import sys
 
 from absl.testing import parameterized
-from support import ROOT
+from support import ROOT, Frozen, sample, sample_loss
 
 import jax_diffspec as jds
 import jax_diffspec.sparse
@@ -51,6 +53,30 @@ class LayoutTest(parameterized.TestCase):
             else:
                 allowed = LAYERS[: LAYERS.index(path[0]) + 1]
             self.assertContainsSubset(ours, allowed, path)
+
+    def test_there_is_no_import_circle(self):
+        imports = {".".join(path).removesuffix(".__init__"): names for path, names in modules()}
+        graph = graphlib.TopologicalSorter()
+        for module, names in imports.items():
+            for name in (x.removeprefix("jax_diffspec.") for x in names if "jax_diffspec." in x):
+                graph.add(module, name if name in imports else name.rpartition(".")[0])
+        self.assertContainsSubset(["_trees.parts", "sparse._matrix"], graph.static_order())
+
+    def test_a_warm_gradient_runs_few_functions(self):
+        gradient, tree, called = jds.grad(sample_loss), sample(Frozen), []
+        gradient(tree)
+
+        def note(frame, event, _):
+            if event == "call" and frame.f_globals["__name__"].startswith("jax_diffspec"):
+                called.append(frame.f_code)
+
+        sys.setprofile(note)
+        try:
+            gradient(tree)
+        finally:
+            sys.setprofile(None)
+        self.assertLessEqual(len(set(called)), 35)
+        self.assertEqual([code.co_name for code in called].count("take_apart"), 1)
 
     def test_jaxs_internals_stand_in_one_file(self):
         inner = ("jax._src", "jax.extend", "jax.interpreters")

@@ -11,7 +11,7 @@ import pytest
 import stored_model
 from absl.testing import parameterized
 from stored_trees import DENSE, OPTIMIZER, frozen_trees, partitioned, step
-from support import ROOT, close, identical, orbax, trees_close
+from support import ROOT, close, identical, orbax, python, trees_close
 
 import jax_diffspec as jds
 from jax_diffspec.sparse import SparseMatrix
@@ -52,6 +52,12 @@ class HalvesTest(parameterized.TestCase):
         rebuilt = load("rest_treedefs.pickle")[name].unflatten(jax.tree.leaves(rest))
         for one in (rest, rebuilt, pickle.loads(pickle.dumps(rest))):
             identical(jds.combine(free, one), tree)
+
+    def test_a_pickle_is_the_first_to_import_the_package(self):
+        path = RELEASED / "rest_treedefs.pickle"
+        script = f"import pickle; print(len(pickle.load(open({str(path)!r}, 'rb'))))"
+        result = python("-c", script, PYTHONPATH=str(ROOT / "tests"))
+        self.assertEqual(result.stdout, "5\n", result.stderr)
 
     def test_rest_passes_through_jit(self):
         free, rest = load("halves.pickle")["space"]

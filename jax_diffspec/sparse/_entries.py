@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from . import _sums as sums
 
 Shape = tuple[int, int]
+Matrix = Any  # a `SparseMatrix`, in the modules that its own methods call
 
 
 def is_stored(indices: Any, shape: Shape) -> jax.Array:

@@ -24,6 +24,7 @@ from . import _entries as entries
 from . import _indexing as indexing
 from ._layout import auto_sharded, keeping_concrete, over_batch, over_blocks, sharding_of
 from ._product import matmul as products
+from ._product import terms
 
 
 def _coordinates(matrix: SparseMatrix) -> jax.Array:
@@ -213,9 +214,8 @@ class SparseMatrix:
     def __matmul__(self, other: ArrayLike) -> jax.Array: ...
     def __matmul__(self, other: Any) -> Any:
         if isinstance(other, SparseMatrix):
-            from ._product.planned import plan_product  # which imports this module
-
-            return plan_product(self, other)(self, other)
+            plan = terms.plan_of(self, other)
+            return unchecked(*terms.product(plan, (self.shape, other.shape), self, other))
         if not _is_operand(other, "@"):
             return NotImplemented
         return products.matmul(self.data, self.indices, other, self.shape, from_left=False)

@@ -1,0 +1,127 @@
+"""The product of two sparse matrices: planned on the host, and then a gather and a sum in JAX."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .. import _capacity as capacity
+from .. import _checks as checks
+from .. import _patterns as patterns
+from .. import _sums as sums
+from .._entries import Matrix, Shape
+from .._layout import auto_sharded, keeping_concrete, over_batch
+from .tuning import hide_constant
+
+_CURE = "Make a new one with plan_product."
+
+
+class Plan(NamedTuple):
+    """The patterns of the two matrices, and then the arrays of `patterns.Terms`."""
+
+    a_indices: jax.Array
+    b_indices: jax.Array
+    left: jax.Array
+    right: jax.Array
+    target: jax.Array
+    indices: jax.Array
+
+
+def plan_of(A: Matrix, B: Matrix) -> Plan:
+    _refuse_jacobians(A, B)
+    if A.shape[1] != B.shape[0]:
+        raise ValueError(
+            f"the shapes in {A.shape} @ {B.shape} do not match. Give the second {A.shape[1]} rows."
+        )
+    a, b = _one_pattern(A, "first"), _one_pattern(B, "second")
+    terms = patterns.product(a, A.shape, b, B.shape)
+    with jax.ensure_compile_time_eval():
+        return Plan(*map(jnp.array, (a, b, *terms)))  # copies, which no donation can delete
+
+
+def product(
+    plan: Plan, shapes: tuple[Shape, Shape], A: Matrix, B: Matrix
+) -> tuple[Any, Any, Shape]:
+    """The buffers and the shape of `A @ B`, by a plan that was made for these `shapes`."""
+    _refuse_jacobians(A, B)
+    to_compare = [
+        *_unverified(A, shapes[0], plan.a_indices, "first"),
+        *_unverified(B, shapes[1], plan.b_indices, "second"),
+    ]
+    multiply = functools.partial(_multiply, nse=len(plan.indices))
+    data = auto_sharded(multiply, A.data, B.data, (plan.left, plan.right, plan.target), to_compare)
+    with keeping_concrete(plan.indices):
+        indices = jnp.broadcast_to(plan.indices, (*data.shape, 2))
+    return data, indices, (A.shape[0], B.shape[1])
+
+
+@functools.partial(jax.jit, static_argnames="nse")
+def _multiply(a: jax.Array, b: jax.Array, slots: Any, to_compare: Any, nse: int) -> Any:
+    dtype = jnp.result_type(a, b)
+    work = sums.accumulator(dtype)
+    if not nse:
+        return over_batch(lambda a, b: jnp.zeros(0, dtype), (a, b), (1, 1))
+    (left, right, target), to_compare = jax.tree.map(hide_constant, (slots, to_compare))
+    same = [
+        jnp.all(given.ravel() == jnp.broadcast_to(planned, given.shape).ravel())
+        for given, planned in to_compare
+    ]
+
+    def one(a: jax.Array, b: jax.Array) -> jax.Array:
+        def terms(part: slice) -> jax.Array:
+            return sums.pick(a, (left[part],)) * sums.pick(b, (right[part],))
+
+        # Each entry's first term needs no scatter, which is the slow part.
+        data = sums.at(terms(slice(nse, None)), (target,), (nse,), terms(slice(nse))).astype(dtype)
+        message = f"the plan was made for other patterns. {_CURE}"
+        return capacity.only_if(jnp.stack(same).all(), data, message) if same else data
+
+    return over_batch(one, (a.astype(work), b.astype(work)), (1, 1))
+
+
+def _refuse_jacobians(*matrices: Matrix) -> None:
+    for matrix in matrices:
+        if checks.block_rank(matrix.data, matrix.indices):
+            raise ValueError(
+                f"a sparse product got {matrix}, a Jacobian with trailing axes for its input. "
+                "Multiply the matrix itself, inside the function that you differentiate."
+            )
+
+
+def _one_pattern(matrix: Matrix, which: str) -> np.ndarray:
+    indices = checks.concrete(matrix.indices)
+    if indices is None:
+        raise TypeError(
+            f"the {which} matrix of a sparse product has traced indices, on which the size of the "
+            "result depends. Make plan = jax_diffspec.sparse.plan_product(A, B) outside jit, and "
+            "call plan(A, B); or apply them in turn, as in A @ (B @ x)."
+        )
+    each = indices.reshape(np.prod(matrix.batch_shape, dtype=int), matrix.nse, 2)
+    if not len(each) or (each != each[0]).any():
+        raise ValueError(
+            f"the {which} matrix of a sparse product is a batch with no one pattern. Multiply its "
+            "matrices one at a time, or put them all on the union of their patterns."
+        )
+    return each[0]  # type: ignore[no-any-return]
+
+
+def _unverified(matrix: Matrix, shape: Any, planned: jax.Array, which: str) -> list[Any]:
+    """Refuses another pattern. Traced indices come back with the planned ones, to compare later."""
+    if (matrix.shape, matrix.nse) != (shape, len(planned)):
+        raise ValueError(
+            f"the plan was made for a {which} matrix of shape {shape} with nse={len(planned)}, but "
+            f"got {matrix}. {_CURE}"
+        )
+    given, known = checks.concrete(matrix.indices), checks.concrete(planned)
+    if given is None or known is None:
+        return [(matrix.indices, planned)]
+    if (given != known).any():
+        raise ValueError(
+            f"the plan was made for other indices, or another order of them, than the {which} "
+            f"matrix has. {_CURE}"
+        )
+    return []
