@@ -1,13 +1,13 @@
 """Declare which buffers of a pytree carry tangents, and differentiate only those."""
 
-from . import _legacy, tree
+from . import _legacy, constraints, tree
 from ._classes.errors import DiffspecWarning
 from ._classes.no_tangent import NoTangent
 from ._classes.specs import Spec, TangentSpace
 from ._fitting.explanation import Explanation, explain
 from ._fitting.flat import ravel, split
 from ._fitting.optimizer import wrap_optimizer
-from ._fitting.partitioning import combine, mask, partition
+from ._fitting.partitioning import combine, log_jacobian, mask, partition
 from ._fitting.transfer import transfer_state
 from ._fitting.updates import apply_updates, zero_tangent
 from ._freezing.freezing import freeze, freeze_numpy, unfreeze
@@ -33,6 +33,7 @@ __all__ = [
     "apply_updates",
     "check_grads",
     "combine",
+    "constraints",
     "custom_jvp",
     "custom_vjp",
     "explain",
@@ -46,6 +47,7 @@ __all__ = [
     "jacrev",
     "jvp",
     "linearize",
+    "log_jacobian",
     "mask",
     "nondifferentiable",
     "partition",

@@ -7,20 +7,26 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar, overload
 
 from ._classes.attributes import is_pytree_class
-from ._classes.roles import MARKER, Role
+from ._classes.roles import CONSTRAINT, MARKER, Role
 from ._classes.specs import Names, Spec, TangentSpace, as_names
 from ._trees import declarations
 
 T = TypeVar("T")
 
 
-def field(role: Literal["tangent", "structure", "constant", "static"], **options: Any) -> Any:
+def field(
+    role: Literal["tangent", "structure", "constant", "static"] = "tangent",
+    *,
+    constraint: Any = None,
+    **options: Any,
+) -> Any:
     """`dataclasses.field` with a role, for a dataclass, an `equinox.Module` or a `flax.struct`.
 
     A class that is a pytree by itself needs no decorator to go with it.
 
     Args:
         role: `"tangent"`, `"structure"`, `"constant"` or `"static"`.
+        constraint: where the floats in the field may move, from `jax_diffspec.constraints`.
         options: passed on to `dataclasses.field`.
 
     Returns:
@@ -37,9 +43,17 @@ def field(role: Literal["tangent", "structure", "constant", "static"], **options
     """
     if role not in list(Role):
         raise ValueError(
-            f"field got the role {role!r}. Give 'tangent', 'structure', 'constant' or 'static'."
+            f"field got the role {role!r}. Give 'tangent', 'structure', 'constant' or 'static'; "
+            "a constraint goes by keyword, as in field(constraint=positive)."
+        )
+    if constraint is not None and role in ("structure", "static"):
+        raise ValueError(
+            f"field got the constraint {constraint!r} with the role {role!r}, which never moves. "
+            "Drop one of the two."
         )
     metadata = {**(options.pop("metadata", None) or {}), MARKER: role}
+    if constraint is not None:
+        metadata[CONSTRAINT] = constraint
     if role == "static":
         metadata |= {"static": True, "pytree_node": False}  # for JAX and Equinox, and for Flax
     return dataclasses.field(metadata=metadata, **options)

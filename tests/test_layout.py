@@ -13,12 +13,14 @@ import jax_diffspec.sparse
 # Each may import those before it.
 LAYERS = [
     "_classes",
+    "_constraints",
     "_trees",
     "_selecting",
     "_tangents",
     "_integrations",
     "_spaces",
     "registry",
+    "constraints",
     "_freezing",
     "_fitting",
     "tree",

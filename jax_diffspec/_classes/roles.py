@@ -11,6 +11,7 @@ from .attributes import known_fields
 from .specs import Names, Spec, as_names, refuse_two_roles
 
 MARKER = "jax_diffspec_role"  # its key in the metadata of a dataclass field
+CONSTRAINT = "jax_diffspec_constraint"  # and that of the field's constraint
 EVERY_FIELD = "*"  # for another library's class whose children have no fixed names
 
 

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple, overload
 from .._selecting.selectors import parameters
 from .._trees.leaves import dtype_of, is_array, shape_of
 from .._trees.plan import own_span
+from .assigning import assign
+from .coordinates import Coordinates
 
 _WIDTH = 80
 
@@ -40,16 +42,18 @@ class Explanation(Sequence[Row]):
     """
 
     rows: tuple[Row, ...]
+    _not_free: int = 0  # how many fewer coordinates than numbers the constraints leave
+    _held: int = 0  # how many entries of tangent buffers `only` holds fixed
 
     @property
     def trainable_size(self) -> int:
-        """How many numbers are differentiated."""
-        return sum(row.size for row in self.rows if row.role == "tangent")
+        """How many numbers move: the free coordinates, where a buffer has a constraint."""
+        return sum(row.size for row in self.rows if row.role == "tangent") - self._not_free
 
     @property
     def fixed_size(self) -> int:
-        """How many numbers are structure or constant."""
-        return sum(row.size for row in self.rows if row.role != "tangent")
+        """How many numbers are structure or constant, or are held by `only`."""
+        return sum(row.size for row in self.rows if row.role != "tangent") + self._held
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -72,12 +76,13 @@ class Explanation(Sequence[Row]):
         return "\n".join([*lines, total])
 
 
-def explain(tree: Any, wrt: Any = None) -> Explanation:
+def explain(tree: Any, wrt: Any = None, *, constraints: Any = None) -> Explanation:
     """Shows what is differentiated in a tree, and why.
 
     Args:
         tree: the parameters.
         wrt: as for `grad`.
+        constraints: as for `wrap_optimizer`. A buffer's constraint stands in its `why`.
 
     Returns:
         An `Explanation`, with a row for every leaf and static field.
@@ -91,17 +96,27 @@ def explain(tree: Any, wrt: Any = None) -> Explanation:
         trainable: 2   fixed: 1
     """
     parts = parameters(tree, "the tree", wrt)
+    coordinates = Coordinates(parts, assign(parts, constraints))
+    whys, not_free, held = [leaf.why for leaf in parts.plan.leaves], 0, 0
+    for n, only in coordinates.constrained.items():
+        whole = shape_of(coordinates.buffer(n))
+        size, free = math.prod(whole), math.prod(coordinates.likes[n].shape)
+        whys[parts.chosen[n]] = repr(only) if free == size else f"{only!r}: {free:,} free"
+        not_free += size - free
+        held += size - math.prod(only.shape(whole))
+
     rows = []
     for position, (node, leaf) in enumerate(zip(parts.plan.leaves, parts.leaves, strict=True)):
         shape, dtype = (shape_of(leaf), dtype_of(leaf)) if is_array(leaf) else (None, None)
-        rows.append((position, 1, Row(node.path, shape, dtype, node.role.value, node.why)))
+        rows.append((position, 1, Row(node.path, shape, dtype, node.role.value, whys[position])))
     for branch in parts.plan.branches:
         for name in branch.form.static_names:
             path = f"{branch.path}.{name}" if branch.path else name
             assert branch.form.declaration is not None
             why = branch.form.declaration.roles.named[name].why
             rows.append((own_span(branch).stop, 0, Row(path, None, None, "static", why)))
-    return Explanation(tuple(row for *_, row in sorted(rows, key=lambda item: item[:2])))
+    in_order = tuple(row for *_, row in sorted(rows, key=lambda item: item[:2]))
+    return Explanation(in_order, not_free, held)
 
 
 def _cells(row: Row) -> tuple[str, ...]:

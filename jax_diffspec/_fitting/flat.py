@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-import math
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -12,8 +10,11 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from .._selecting.selectors import parameters
-from .._trees.leaves import common_dtype, dtype_of, shape_of
+from .._trees.leaves import common_dtype, shape_of
 from .._trees.parts import Parts
+from .assigning import assign
+from .coordinates import Coordinates
+from .unravel import Unravel
 
 T = TypeVar("T")
 
@@ -42,41 +43,49 @@ def split(
     return dict(zip(parts.names, map(jnp.asarray, parts.buffers), strict=True)), Rebuild(parts)
 
 
-def ravel(params: T, *, wrt: Any = None) -> tuple[jax.Array, Callable[[ArrayLike], T]]:
-    """The tangent buffers as one vector. A gradient ravels in the order of its parameters.
+def ravel(params: T, *, wrt: Any = None, constraints: Any = None) -> tuple[jax.Array, Unravel[T]]:
+    """The tangent buffers as one vector, in free coordinates where they have a constraint.
 
-    That is the order of the fields, as `explain` lists them. JAX flattens `split`'s dict and
+    The order is that of the fields, as `explain` lists them. JAX flattens `split`'s dict and
     `partition`'s `free` by sorted keys, so a vector made from those has another order.
+
+    The gradient of the vector comes from differentiating through `unravel`. A derivative has its
+    primal's class, so `ravel(gradient)` would apply that class's constraints to it too. To flatten
+    a derivative in natural units, in the order of its parameters, pass `constraints=False`.
 
     Args:
         params: the parameters.
         wrt: as for `grad`.
+        constraints: as for `wrap_optimizer`. `False` keeps natural units.
 
     Returns:
-        The vector, and a differentiable function that rebuilds the parameters from one.
+        `(vector, unravel)`. `unravel(vector)` rebuilds the parameters, and is differentiable.
+        `unravel.names` has a name for each entry. `unravel.log_jacobian(vector)` is as
+        `jax_diffspec.log_jacobian`. `unravel.standard_errors(vector, covariance)` gives each
+        buffer's standard error in natural units, in the form of a gradient.
 
     Examples:
-        >>> vector, rebuild = jds.ravel({"b": 3.0, "steps": 7, "w": jnp.ones(2)})
-        >>> print(vector, rebuild(2 * vector)["b"])
-        [3. 1. 1.] 6.0
+        >>> vector, unravel = jds.ravel({"b": 3.0, "steps": 7, "w": jnp.ones(2)})
+        >>> print(vector, unravel(2 * vector)["b"], unravel.names)
+        [3. 1. 1.] 6.0 ['b', 'w[0]', 'w[1]']
     """
     parts = parameters(params, "params", wrt)
-    dtype = common_dtype(parts.buffers)
-    pieces = [jnp.ravel(jnp.asarray(buffer, dtype)) for buffer in parts.buffers]
+    constrained = assign(parts, constraints)
+    free = Coordinates(parts, constrained).start()
+    dtype = common_dtype(free)
+    pieces = [jnp.ravel(jnp.asarray(array, dtype)) for array in free]
     vector = jnp.concatenate(pieces) if pieces else jnp.zeros(0, dtype)
-    return vector, Unravel(parts)
+    return vector, Unravel(parts, constrained)
 
 
-class _Rebuilder:
+class Rebuild:
     def __init__(self, parts: Parts) -> None:
         # Under another name, a tree that holds this function would seem to hide parameters in it.
         self.__parts__ = parts
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.__parts__,)
+        return Rebuild, (self.__parts__,)
 
-
-class Rebuild(_Rebuilder):
     def __call__(self, buffers: Mapping[str, ArrayLike]) -> Any:
         parts = self.__parts__
         paths = parts.names
@@ -91,22 +100,3 @@ class Rebuild(_Rebuilder):
                     f"parameter has {shape_of(buffer)}. Give it that shape, or use jax.vmap."
                 )
         return parts.perturbed([buffers[path] for path in paths])
-
-
-class Unravel(_Rebuilder):
-    def __call__(self, vector: ArrayLike) -> Any:
-        return _unravel(self.__parts__, jnp.asarray(vector))
-
-
-def _unravel(parts: Parts, vector: jax.Array) -> Any:
-    ends = [0, *itertools.accumulate(math.prod(shape_of(buffer)) for buffer in parts.buffers)]
-    if vector.shape != (ends[-1],):
-        raise ValueError(
-            f"the vector has shape {vector.shape}, but the parameters ravel to ({ends[-1]},). "
-            "Give a vector of that shape; for a batch, use jax.vmap."
-        )
-    buffers = []
-    for like, (start, stop) in zip(parts.buffers, itertools.pairwise(ends), strict=True):
-        piece = vector[start:stop].reshape(shape_of(like))
-        buffers.append((piece if jnp.iscomplexobj(like) else piece.real).astype(dtype_of(like)))
-    return parts.perturbed(buffers)

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
 
 from .._integrations import nnx
 from .._integrations import optax as optax_support
@@ -11,19 +15,22 @@ from .._selecting.selectors import parameters
 from .._spaces.recentring import recentred
 from .._tangents.reading import check_shapes
 from .._trees.free_tree import FreeTree
+from .assigning import assign
+from .coordinates import Coordinates
 from .gradient_shapes import (
     check_state_kept_its_shapes,
     fits_only_by_example,
     read_gradient,
     shapes,
 )
+from .position import ConstrainedState, Position, kept
 
 if TYPE_CHECKING:
     import optax
 
 
 def wrap_optimizer(
-    optimizer: optax.GradientTransformation, wrt: Any = None
+    optimizer: optax.GradientTransformation, wrt: Any = None, *, constraints: Any = None
 ) -> optax.GradientTransformationExtraArgs:
     """Makes an optax optimizer see, and keep state for, tangent buffers only.
 
@@ -31,9 +38,15 @@ def wrap_optimizer(
     slot, so both `jax_diffspec.apply_updates` and `optax.apply_updates` leave those alone. The
     wrapper goes outermost, around `chain`, `MultiSteps` and the like.
 
+    Where a buffer has a constraint, the optimizer sees its free coordinates and their gradient.
+    The updates come back in natural units, and `update` needs `params`. If any buffer is kept in a
+    set, the optimizer's own state is `state.inner`.
+
     Args:
         optimizer: any optax transformation.
         wrt: narrows it to some tangent buffers, as for `grad`.
+        constraints: a dict from path patterns to constraints, which adds to those of the fields.
+            A later entry wins, and `None` lifts one.
 
     Returns:
         An optax transformation of the user's own parameters and gradients.
@@ -47,7 +60,8 @@ def wrap_optimizer(
         [0.75 0.75]
     """
     optax = optax_support.library()
-    wrapper = Wrapper(optax.with_extra_args_support(optimizer), wrt)
+    constraints = dict(constraints) if isinstance(constraints, Mapping) else constraints
+    wrapper = Wrapper(optax.with_extra_args_support(optimizer), wrt, constraints)
     return optax.GradientTransformationExtraArgs(wrapper.init, wrapper.update)
 
 
@@ -55,54 +69,74 @@ def wrap_optimizer(
 class Wrapper:
     inner: Any
     wrt: Any
+    constraints: Any = None  # a released pickle has none
 
-    def free_trees(self, params: Any, label: str = "params") -> list[FreeTree]:
-        return [FreeTree(parameters(x, label, self.wrt)) for x in optax_support.halves(params)]
+    def coordinates(self, params: Any, label: str = "params") -> list[Coordinates]:
+        """Those of the parameters; for `lookahead`, of each half."""
+        halves = [parameters(x, label, self.wrt) for x in optax_support.halves(params)]
+        return [Coordinates(parts, assign(parts, self.constraints)) for parts in halves]
 
     def init(self, params: Any) -> Any:
         optax_support.refuse_shared_halves(params)
-        return self.inner.init(_free_params(self.free_trees(params)))
+        starts = [(x, x.start()) for x in self.coordinates(params)]
+        free = optax_support.joined([FreeTree(x.parts).of_arrays(start) for x, start in starts])
+        state = self.inner.init(free)
+        if not starts[0][0].sets:
+            return state
+        coordinates = optax_support.joined([kept(x, start) for x, start in starts])
+        # A copy, since the optimizer may keep these arrays too, and none can be donated twice.
+        return ConstrainedState(state, jax.tree.map(jnp.copy, coordinates))
 
     def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        if params is None:
-            trees = self.free_trees(updates, "the gradient")
-        else:
-            trees = self.free_trees(params)
-        tree, parts = trees[0], trees[0].parts
-        state = nnx.restore_dicts(state, params)
+        positions, state = self._resume(updates, nnx.restore_dicts(state, params), params)
+        here, tree, parts = positions[0], positions[0].tree, positions[0].parts
+        stored = optax_support.stored_gradients(state) if here.coordinates.constrained else []
 
-        def to_params(free: Any) -> Any:
-            return parts.perturbed(tree.buffers(free))
-
-        def to_free_gradient(gradient: Any, what: str) -> Any:
-            return tree.of_arrays(read_gradient(parts, gradient, what))
+        def to_free_gradient(gradient: Any, what: str, at: Any = None) -> Any:
+            return here.free_gradient(read_gradient(parts, gradient, what), at, stored)
 
         gradient = to_free_gradient(updates, "the gradient")
         if gradient is None:  # nothing trains, and optax would take that for missing parameters
-            return optax_support.joined([x.parts.derivative([], False) for x in trees]), state
-        free = None if params is None else _free_params(trees)
+            return optax_support.joined([x.parts.derivative([], False) for x in positions]), state
+        free = None
+        if params is not None:
+            free = optax_support.joined([x.tree.of_arrays(x.free) for x in positions])
         like = gradient if params is None else free
         state = optax_support.without_former_parameters(state, parts.plan, self.inner.init, like)
         if params is None:
             by_example = fits_only_by_example(self.inner, state, gradient)
         else:
-            by_example = shapes(tree.buffers(gradient)) != shapes(parts.buffers)
+            by_example = shapes(tree.buffers(gradient)) != shapes(here.free)
         for name, value in extra.items():
-            extra[name] = optax_support.extra_argument(name, value, to_params, to_free_gradient)
+            extra[name] = optax_support.extra_argument(name, value, here.params, to_free_gradient)
 
         result, new_state = self.inner.update(gradient, state, free, **extra)
 
-        steps = [result] if len(trees) == 1 else result
+        steps = [result] if len(positions) == 1 else result
         if by_example:
             if params is not None:
                 stepped = parts.with_buffers(tree.buffers(steps[0]))
-                check_shapes(parts, stepped.leaves, "the gradient")
+                check_shapes(parts.with_buffers(here.free), stepped.leaves, "the gradient")
             check_state_kept_its_shapes(state, new_state)
         if params is not None:
             new_state = recentred(self.inner.init, tree, free, steps[0], new_state)
-        each = [x.parts.derivative(x.buffers(y), False) for x, y in zip(trees, steps, strict=True)]
-        return optax_support.joined(each), new_state
+        moves = [x.after(step) for x, step in zip(positions, steps, strict=True)]
+        if here.coordinates.sets:
+            new_state = ConstrainedState(new_state, optax_support.joined([x for _, x in moves]))
+        return optax_support.joined([x for x, _ in moves]), new_state
 
-
-def _free_params(trees: list[FreeTree]) -> Any:
-    return optax_support.joined([tree.of_arrays(tree.parts.buffers) for tree in trees])
+    def _resume(self, updates: Any, state: Any, params: Any) -> tuple[list[Position], Any]:
+        """The position of each half of the parameters, and the state of the inner optimizer."""
+        if params is not None:
+            halves = self.coordinates(params)
+        else:
+            halves = self.coordinates(updates, "the gradient")
+            if halves[0].constrained:
+                raise ValueError(
+                    f"{halves[0].place(min(halves[0].constrained))} has a constraint, so update "
+                    "needs the parameters. Call update(gradient, state, params)."
+                )
+        if not isinstance(state, ConstrainedState):
+            return [Position(x, None) for x in halves], state
+        pairs = zip(halves, optax_support.halves(state.free_coordinates), strict=True)
+        return [Position(x, its_own) for x, its_own in pairs], state.inner

@@ -8,15 +8,21 @@ import jax
 
 from .._selecting.selectors import parameters, select
 from .._trees.free_tree import FreeTree
+from .assigning import assign
+from .coordinates import Coordinates
 from .rest import Rest
 
 
-def partition(params: Any, *, wrt: Any = None) -> tuple[Any, Any]:
+def partition(params: Any, *, wrt: Any = None, constraints: Any = None) -> tuple[Any, Any]:
     """Splits parameters into their tangent buffers and the rest, for other people's solvers.
+
+    Where a buffer has a constraint, `free` holds its free coordinates. So the gradient of `free`
+    comes from differentiating through `combine`, and not from partitioning a gradient.
 
     Args:
         params: the parameters.
         wrt: as for `grad`.
+        constraints: as for `wrap_optimizer`. `False` keeps natural units, as a derivative needs.
 
     Returns:
         `(free, rest)`. `free` is the tree that the inner optimizer of `wrap_optimizer` sees. `rest`
@@ -29,7 +35,9 @@ def partition(params: Any, *, wrt: Any = None) -> tuple[Any, Any]:
         {'A': {'data': Array([1., 1.], dtype=float32)}, 'name': None}
     """
     parts = parameters(params, "params", wrt)
-    return FreeTree(parts).of_arrays(parts.buffers), Rest.of(parts)
+    constrained = assign(parts, constraints)
+    free = Coordinates(parts, constrained).start()
+    return FreeTree(parts).of_arrays(free), Rest.of(parts, constrained)
 
 
 def combine(free: Any, rest: Any) -> Any:
@@ -49,10 +57,38 @@ def combine(free: Any, rest: Any) -> Any:
         >>> jax.grad(lambda free: loss(jds.combine(free, rest)))(free)["b"] is None
         True
     """
+    coordinates, arrays = _read(free, rest)
+    return coordinates.params(arrays)
+
+
+def log_jacobian(free: Any, rest: Any) -> jax.Array:
+    """What a sampler of `free` adds to a log-density that is written in natural units.
+
+    It covers constraints and tangent spaces. For a tangent space it builds the Jacobian of each
+    element densely, and the map must be one-to-one where the sampler goes.
+
+    Args:
+        free: a tree in the form of the one that `partition` gave.
+        rest: the other result of `partition`.
+
+    Returns:
+        A scalar.
+
+    Examples:
+        >>> free, rest = jds.partition({"tau": 1.0}, constraints={"tau": jds.constraints.positive})
+        >>> print(jds.log_jacobian({"tau": 2.0}, rest))  # the logarithm of the slope of exp
+        2.0
+    """
+    coordinates, arrays = _read(free, rest)
+    return coordinates.log_jacobian(arrays)
+
+
+def _read(free: Any, rest: Any) -> tuple[Coordinates, list[Any]]:
+    """The coordinates that `rest` remembers, and the arrays of `free` in their order."""
     if not isinstance(rest, Rest):
         raise TypeError(
-            f"combine got a {type(rest).__name__} as rest. Pass the two results of partition, in "
-            "that order."
+            f"got a {type(rest).__name__} as rest. Pass the two results of partition, in that "
+            "order."
         )
     tree = FreeTree(rest.template.filled(rest.arrays))
     given = [path for path, _ in jax.tree_util.tree_leaves_with_path(free)]
@@ -62,7 +98,7 @@ def combine(free: Any, rest: Any) -> Any:
             f"free differs at {misfits[0] or 'its root'} from the tree that partition gave with "
             "this rest. Use the two from one call."
         )
-    return tree.parts.perturbed(tree.buffers(free))
+    return Coordinates(tree.parts, rest.template.constrained), tree.buffers(free)
 
 
 def mask(params: Any, *selectors: Any, wrt: Any = None) -> Any:

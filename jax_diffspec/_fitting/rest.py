@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from .._constraints.entries import Only
 from .._trees.leaves import Kind, dtype_of, is_array, kind_of_dtype, shape_of
 from .._trees.parts import Parts
 
@@ -21,8 +22,8 @@ class Rest:
         self.template, self.arrays = template, tuple(arrays)
 
     @classmethod
-    def of(cls, parts: Parts) -> Rest:
-        template = Template(parts)
+    def of(cls, parts: Parts, constrained: Mapping[int, Only]) -> Rest:
+        template = Template(parts, constrained)
         return cls(template, [parts.leaves[i] for i in template.arrays])
 
     def tree_flatten(self) -> tuple[Sequence[Any], Template]:
@@ -42,7 +43,7 @@ class Rest:
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Only a pickle of format 2 has a state."""
         parts = state["parts"]
-        vars(self).update(vars(Rest.of(parts.with_buffers([1.0] * len(parts.chosen)))))
+        vars(self).update(vars(Rest.of(parts.with_buffers([1.0] * len(parts.chosen)), {})))
 
     def __repr__(self) -> str:
         return f"Rest({', '.join(self.template.paths)})"
@@ -54,20 +55,24 @@ class Template:
     It compares by value, so that `jit` does not trace again for each new `partition`.
     """
 
-    def __init__(self, parts: Parts) -> None:
-        chosen = set(parts.chosen)
-        arrays = (i for i, x in enumerate(parts.leaves) if hasattr(x, "dtype") and is_array(x))
-        self.arrays = tuple(i for i in arrays if i not in chosen)
+    def __init__(self, parts: Parts, constrained: Mapping[int, Only]) -> None:
+        chosen, self.constrained = set(parts.chosen), constrained
+        arrays = {i for i, x in enumerate(parts.leaves) if hasattr(x, "dtype") and is_array(x)}
+        partly_fixed = {parts.chosen[n] for n, only in constrained.items() if only.index}
+        self.arrays = tuple(sorted((arrays - chosen) | partly_fixed))
         self.paths = parts.choosing(self.arrays).paths
 
         leaves, others = list(parts.leaves), list(parts.leaves)
         for i in (*chosen, *self.arrays):
             leaves[i], others[i] = _blank(shape_of(leaves[i]), dtype_of(leaves[i])), None
         self.parts = parts.with_leaves(leaves)
-        self._key = parts.plan.outline, chosen, parts.statics, list(map(_comparable, others))
+        # Free coordinates do not show the dtype of their buffer.
+        dtypes = [leaves[parts.chosen[n]].dtype for n in constrained]
+        values = list(map(_comparable, others))
+        self._key = parts.plan.outline, chosen, parts.statics, values, constrained, dtypes
 
     def filled(self, arrays: Sequence[Any]) -> Parts:
-        """The parameters with these arrays. Their buffers are still blank."""
+        """The parameters with these arrays. A buffer that moves as a whole is still blank."""
         return self.parts.choosing(self.arrays).with_buffers(arrays).choosing(self.parts.chosen)
 
     def __eq__(self, other: object) -> bool:
@@ -77,7 +82,7 @@ class Template:
         return hash(self.arrays)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Template, (self.parts,)
+        return Template, (self.parts, self.constrained)
 
 
 class _Blank(np.ndarray[Any, Any]):

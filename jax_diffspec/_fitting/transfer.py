@@ -11,9 +11,11 @@ from .._classes import errors
 from .._classes.roles import Role
 from .._integrations.optax import by_name, halves, names, owners
 from .._tangents.coordinates import sources
+from .._trees.free_tree import FreeTree
 from .._trees.leaves import Kind, kind_of, same_values, shape_of
 from .._trees.parts import Parts, take_apart
 from .optimizer import Wrapper
+from .position import ConstrainedState
 
 
 def transfer_state(optimizer: Any, state: Any, old: Any, new: Any) -> Any:
@@ -46,13 +48,15 @@ def transfer_state(optimizer: Any, state: Any, old: Any, new: Any) -> Any:
         raise TypeError(
             "transfer_state takes the result of jax_diffspec.wrap_optimizer. Put that outermost."
         )
-    free_tree = wrapper.free_trees(new, "new")[0]
+    free_tree = FreeTree(wrapper.coordinates(new, "new")[0].parts)
     before = take_apart(halves(old)[0], "old")
     trained = dict(zip(before.paths, before.buffers, strict=True))
     moves = _moves(before, free_tree.parts)
 
-    fresh, treedef = jax.tree_util.tree_flatten_with_path(optimizer.init(new))
-    held, owner = by_name(state), owners([path for path, _ in fresh], free_tree)
+    initial = optimizer.init(new)
+    fresh, treedef = jax.tree_util.tree_flatten_with_path(initial)
+    held = _named_like(by_name(state), isinstance(initial, ConstrainedState))
+    owner = owners([path for path, _ in fresh], free_tree)
     paths, buffers, placed = free_tree.parts.paths, free_tree.parts.buffers, set(owner.values())
     # With no leaf of their own, these may be hidden in a vector, as `optax.flatten` makes.
     hidden = [n for n, path in enumerate(paths) if path in moves and n not in placed]
@@ -73,6 +77,16 @@ def transfer_state(optimizer: Any, state: Any, old: Any, new: Any) -> Any:
         return value
 
     return jax.tree.unflatten(treedef, [refitted(path, start) for path, start in fresh])
+
+
+def _named_like(held: dict[Any, Any], is_constrained: bool) -> dict[Any, Any]:
+    """The state has one more level while any buffer is kept in a set."""
+    inner, coordinates = ConstrainedState._fields
+    if any(name[:1] == (coordinates,) for name in held) == is_constrained:
+        return held
+    if is_constrained:
+        return {(inner, *name): leaf for name, leaf in held.items()}
+    return {name[1:]: leaf for name, leaf in held.items() if name[0] == inner}
 
 
 def _could_hold(leaf: Any, buffer: Any) -> bool:

@@ -9,15 +9,19 @@ import jax.numpy as jnp
 
 from .._classes import errors
 from .._classes.no_tangent import NoTangent
+from .._constraints.checks import warn_if_it_left
 from .._selecting.selectors import parameters
 from .._tangents.pairing import read
 from .._trees.leaves import dtype_of, is_tracer
+from .assigning import declared_and_fitting
 
 T = TypeVar("T")
 
 
 def apply_updates(params: T, updates: Any) -> T:
     """Moves each tangent buffer by its update, or retracts where its class has a tangent space.
+
+    It only adds. Outside `jit`, it warns if that takes a field out of its constraint.
 
     Args:
         params: the parameters.
@@ -45,6 +49,10 @@ def apply_updates(params: T, updates: Any) -> T:
             with jax.numpy_dtype_promotion("standard"):
                 step = jnp.add(buffer, step).astype(dtype_of(buffer))
         moved.append(step)
+    for n, only in declared_and_fitting(parts).items():
+        if moved[n] is not NoTangent:
+            position = parts.chosen[n]
+            warn_if_it_left(only, parts.leaves[position], moved[n], parts.place(position))
     return parts.moved(moved)  # type: ignore[no-any-return]
 
 

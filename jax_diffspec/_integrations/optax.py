@@ -51,7 +51,7 @@ def extra_argument(
     name: str,
     value: Any,
     to_params: Callable[[Any], Any],
-    to_free_gradient: Callable[[Any, str], Any],
+    to_free_gradient: Callable[..., Any],
 ) -> Any:
     """An extra argument of `update`, written for the user's parameters, for the free tree."""
     if name == "grad":
@@ -62,7 +62,9 @@ def extra_argument(
     @functools.wraps(value, updated=())  # a line search reads the signature
     def of_free_tree(free: Any, *args: Any, **kwargs: Any) -> Any:
         result = value(to_params(free), *args, **kwargs)
-        return to_free_gradient(result, "the result of grad_fn") if name == "grad_fn" else result
+        if name == "grad_fn":
+            return to_free_gradient(result, "the result of grad_fn", at=free)
+        return result
 
     return of_free_tree
 
@@ -70,6 +72,13 @@ def extra_argument(
 def stored_parameters(state: Any) -> list[Any]:
     """The copies that only `update` stores, which `init` therefore does not reveal."""
     return [node.params for node in _nodes(state, library().ScaleByLBFGSState)]
+
+
+def stored_gradients(state: Any) -> list[Any]:
+    """Those that a line search keeps, and `value_and_grad_from_state` gives back."""
+    optax = library()
+    types = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
+    return [node.grad for node in _nodes(state, *types) if node.grad is not None]
 
 
 def tied_to_past_parameters(state: Any) -> list[Any]:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-from .._fitting import flat
+from .._fitting import unravel
 from .._spaces.space import Space
 from .._trees import own_flatten, plan
 from .._trees.forms import Form
@@ -59,6 +59,7 @@ class _Others:
     statics: list[Any]
     leaves: list[Any]
     arrays: tuple[int, ...]
+    constrained: ClassVar[dict[int, Any]] = {}
 
     @property
     def paths(self) -> list[str]:
@@ -70,4 +71,4 @@ class _Others:
 
 
 def _unravel(parts: Parts, vector: Any) -> Any:
-    return flat.Unravel(parts)(vector)
+    return unravel.Unravel(parts, {})(vector)

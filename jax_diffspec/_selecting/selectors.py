@@ -18,6 +18,11 @@ from .._trees.plan import Branch, Leaf, Node, own_span
 from .._trees.scan import is_leaf, open_node
 from .patterns import PathTree
 
+_ONLY = (
+    " A selector chooses whole buffers. To move just some entries of one, give wrap_optimizer, "
+    "partition or ravel constraints={path: jax_diffspec.constraints.only(index)}."
+)
+
 
 def parameters(tree: Any, label: str, wrt: Any = None) -> Parts:
     """A tree that is to be trained, taken apart and narrowed by `wrt`."""
@@ -47,9 +52,9 @@ def select(
     for order, selector in enumerate(x for given in selectors for x in _listed(given)):
         if isinstance(selector, str) and selector.startswith("!") and not paths().match(selector):
             chosen = set(range(len(nodes))) if order == 0 else chosen
-            chosen -= _by_path(paths(), nodes, selector[1:], what)
+            chosen -= by_path(paths(), nodes, selector[1:], what)
         elif isinstance(selector, str):
-            matches = _by_path(paths(), nodes, selector, what)
+            matches = by_path(paths(), nodes, selector, what)
             _require_a_tangent(trees, [nodes[i] for i in sorted(matches)], selector, what)
             chosen |= matches
         else:
@@ -78,13 +83,13 @@ def _is_function(selector: Any) -> bool:
     return callable(selector) and (is_leaf(selector) or type(selector) is jax.tree_util.Partial)
 
 
-def _by_path(paths: PathTree, leaves: list[Leaf], path: str, what: str) -> set[int]:
+def by_path(paths: PathTree, leaves: list[Leaf], path: str, what: str) -> set[int]:
     found = paths.match(path)
     if not found:
         known = [leaf.path for leaf in leaves if leaf.role is Role.TANGENT]
         raise ValueError(
             f"the {what} path {path!r} matches nothing. {errors.suggest(path, known)} Paths start "
-            "inside the tree; jax_diffspec.explain lists them."
+            "inside the tree; jax_diffspec.explain lists them." + (_ONLY if "[" in path else "")
         )
     return found
 
@@ -125,7 +130,10 @@ def _choose(parts: Parts, selector: Any, what: str) -> set[int]:
 
 def _by_function(parts: Parts, accepts: Callable[[str, Any], Any]) -> Iterator[int]:
     for node in parts.plan.movers:
-        if accepts(node.path, parts.whole(node)):
+        answer = accepts(node.path, parts.whole(node))
+        if isinstance(answer, jax.Array | np.ndarray) and answer.size > 1:
+            raise ValueError(f"a selector gave an array for {node.path!r}, not a bool.{_ONLY}")
+        if answer:
             yield from node.span
 
 
@@ -138,7 +146,7 @@ def _left_out_by_mask(parts: Parts, node: Node, mask: Any, what: str) -> list[in
         return [] if mask else list(node.span)
     if isinstance(node, Leaf):
         if node.role is Role.TANGENT:
-            raise _misfit(what, node, repr(mask), "a buffer")
+            raise _misfit(what, node, mask, repr(mask), "a buffer")
         return []
     # A mask that was made from a gradient has the form of the stand-in.
     if node.stand_in and original_type(type(mask)) is not node.form.cls:
@@ -154,7 +162,7 @@ def _left_out_by_mask(parts: Parts, node: Node, mask: Any, what: str) -> list[in
 def _masks_of(parts: Parts, node: Branch, mask: Any, what: str) -> Sequence[Any]:
     """The mask of each child. Any node with the same names may hold them, such as a dict."""
     if is_leaf(mask):
-        raise _misfit(what, node, repr(mask), "a subtree")
+        raise _misfit(what, node, mask, repr(mask), "a subtree")
     static = parts.statics[node.number]
     if original_type(type(mask)) is node.form.cls:
         masks = node.form.match(static, mask)
@@ -165,12 +173,14 @@ def _masks_of(parts: Parts, node: Branch, mask: Any, what: str) -> Sequence[Any]
         masks = [by_name[name] for name in node.form.names] if fits else None
     if masks is None:
         given = f"a {type(mask).__name__} of another form"
-        raise _misfit(what, node, given, node.form.describe(static))
+        raise _misfit(what, node, mask, given, node.form.describe(static))
     return masks
 
 
-def _misfit(what: str, node: Node, given: str, wanted: str) -> ValueError:
+def _misfit(what: str, node: Node, mask: Any, given: str, wanted: str) -> ValueError:
+    of_entries = isinstance(node, Leaf) or any(getattr(x, "ndim", 0) for x in jax.tree.leaves(mask))
     return ValueError(
         f"{errors.place(what, node.path)} holds {given}, where the argument has {wanted}. Give "
         "paths as strings, or a prefix of the argument's tree with True or False at its leaves."
+        + (_ONLY if of_entries else "")
     )

@@ -21,7 +21,7 @@ from .._trees.plan import Branch, Node, Plan, own_span
 from .space import Space, like_point
 
 
-def _spaces(plan: Plan) -> Iterator[tuple[Space, Branch, Node]]:
+def spaces(plan: Plan) -> Iterator[tuple[Space, Branch, Node]]:
     """Each tangent space, with the nodes of its point and of its tangent."""
     for point in plan.with_stand_ins:
         assert isinstance(point.form.stand_in, Space) and point.stand_in
@@ -41,7 +41,7 @@ def buffers_around(base: Parts, moved: Parts) -> list[Any]:
     if not base.plan.with_stand_ins:
         return moved.buffers
     found, what = list(moved.leaves), "the result of local="
-    for space, point, tangent in _spaces(base.plan):
+    for space, point, tangent in spaces(base.plan):
         step = space.local(
             base.whole(point), moved.whole(point), errors.place(base.label, point.path)
         )
@@ -53,7 +53,7 @@ def buffers_around(base: Parts, moved: Parts) -> list[Any]:
 def leaves_at(base: Parts, buffers: Sequence[Any]) -> Parts:
     """The inverse of `buffers_around`: the tree with each point moved by its tangent."""
     parts = base.with_buffers(buffers)
-    for space, point, tangent in _spaces(base.plan):
+    for space, point, tangent in spaces(base.plan):
         start = base.whole(point)
         moved = space.perturb(start, parts.whole(tangent), point.path)
         moved = like_point(start, moved, "perturb", point.path)

@@ -1,0 +1,1 @@
+"""Where one array may move. Nothing here knows of trees."""

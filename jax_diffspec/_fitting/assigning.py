@@ -1,0 +1,132 @@
+"""Which constraint each buffer has: from its field, and then from `constraints=`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from .._classes.roles import CONSTRAINT, MARKER
+from .._constraints.base import Constraint
+from .._constraints.entries import Only
+from .._integrations import numpyro
+from .._selecting.patterns import PathTree
+from .._selecting.selectors import by_path
+from .._trees.leaves import Kind, dtype_of, is_complex, shape_of
+from .._trees.parts import Parts
+from .._trees.plan import Plan
+
+
+def assign(parts: Parts, constraints: Any) -> dict[int, Only]:
+    """The constraint of each buffer that has one, by the buffer's number."""
+    if constraints is False:
+        return {}
+    given = dict(_declared(parts.plan))
+    if constraints is not None:
+        given |= _by_patterns(parts, constraints)
+    given = {i: constraint for i, constraint in given.items() if constraint is not None}
+    if not given:
+        return {}
+    for node in parts.plan.with_stand_ins:
+        found = [i for i in node.span if i in given]
+        if found and parts.plan.positions(under=node):
+            raise TypeError(
+                f"{parts.place(found[0])} has the constraint {given[found[0]]!r}, but "
+                f"{node.form.cls.__name__} has a tangent space, which already says where it moves. "
+                "Narrow the pattern, or lift the constraint there with None."
+            )
+    return {n: _fitted(parts, i, given[i]) for n, i in enumerate(parts.chosen) if i in given}
+
+
+def declared_and_fitting(parts: Parts) -> dict[int, Only]:
+    """Those of the fields, for a call that applies none, and so has no cause to refuse one."""
+    try:
+        return assign(parts, None)
+    except (TypeError, ValueError):
+        return {}
+
+
+@functools.lru_cache(maxsize=64)
+def _declared(plan: Plan) -> Mapping[int, Any]:
+    """What fields declare for the leaves under them. An inner field wins over an outer one."""
+    found: dict[int, Any] = {}
+    for branch in plan.branches:
+        if branch.form.declaration and (of_field := _field_constraints(branch.form.cls)):
+            for name, field in branch.fields:
+                if name in of_field:
+                    found |= dict.fromkeys(field.span, of_field[name])
+    return found
+
+
+def _field_constraints(cls: type) -> dict[str, Any]:
+    """As with a role, a field that is only given a new default keeps what its base declared."""
+    found = {}
+    for owner in filter(dataclasses.is_dataclass, reversed(cls.__mro__)):
+        for field in dataclasses.fields(owner):
+            if MARKER in field.metadata:
+                found[field.name] = field.metadata.get(CONSTRAINT)
+    return {name: constraint for name, constraint in found.items() if constraint is not None}
+
+
+def _by_patterns(parts: Parts, constraints: Any) -> Iterator[tuple[int, Any]]:
+    if not isinstance(constraints, Mapping) or not all(isinstance(x, str) for x in constraints):
+        raise TypeError(
+            f"constraints= is {constraints!r}. Give a dict from path patterns to constraints, such "
+            'as {"layers.*.scale": positive}, or {"**": positive} for every buffer.'
+        )
+    leaves = parts.plan.leaves
+    paths, firsts = PathTree.of(leaf.path for leaf in leaves), _first_appearances(parts.plan)
+    for pattern, constraint in constraints.items():
+        matches = sorted(by_path(paths, leaves, pattern, "constraints"))
+        if constraint is not None:
+            _normalised(constraint, parts.place(matches[0]))  # even where it is idle
+            if all(leaves[i].kind not in (Kind.FLOAT, Kind.NO_TANGENT) for i in matches):
+                raise TypeError(
+                    f"{parts.place(matches[0])} has the constraint {constraint!r}, but is "
+                    f"{leaves[matches[0]].kind}. Only real floats move: convert it (3.0, not 3), "
+                    f"or drop the pattern {pattern!r}."
+                )
+        yield from ((firsts.get(i, i), constraint) for i in matches)
+
+
+def _first_appearances(plan: Plan) -> dict[int, int]:
+    """A shared buffer moves where it first appears, whichever of its paths a pattern names."""
+    position = {leaf.path: i for i, leaf in enumerate(plan.leaves)} if plan.repeats else {}
+    firsts = {}
+    for repeat in plan.repeats:
+        for i in repeat.span:
+            inside = plan.leaves[i].path.removeprefix(repeat.path)
+            firsts[i] = position[plan.branches[repeat.first].path + inside]
+    return firsts
+
+
+def _normalised(given: Any, place: str) -> Only:
+    only = given if isinstance(given, Only) else Only((), given)
+    if numpyro.is_theirs(only.constraint):
+        return Only(only.index, numpyro.NumPyroConstraint(only.constraint))
+    if only.constraint is None or isinstance(only.constraint, Constraint):
+        return only
+    if isinstance(only.constraint, Only):
+        raise TypeError(f"{place} has one only inside another. Join the two indices into one.")
+    raise TypeError(
+        f"{place} has the constraint {only.constraint!r}, which is none. Give one from "
+        "jax_diffspec.constraints, such as between(0, 1), or an instance of a Constraint subclass."
+    )
+
+
+def _fitted(parts: Parts, position: int, given: Any) -> Only:
+    """The constraint, once it is known to suit the buffer."""
+    buffer, place = parts.leaves[position], parts.place(position)
+    only = _normalised(given, place)
+    if is_complex(buffer):
+        raise TypeError(
+            f"{place} has the constraint {only!r}, but is complex. Constraints are for real "
+            "buffers: store its real and imaginary parts, or give its class a tangent space."
+        )
+    misfit = only.misfit(shape_of(buffer))
+    if not misfit and only.constraint is not None:
+        misfit = only.constraint._misfit(only.shape(shape_of(buffer)), dtype_of(buffer))
+    if misfit:
+        raise ValueError(f"{place} cannot have the constraint {only!r}: {misfit}")
+    return only

@@ -1,0 +1,138 @@
+"""Where a buffer may move.
+
+The model keeps its natural array. An optimizer, a solver or a sampler sees free coordinates, in
+which every point is allowed. Give a constraint to `field(constraint=)`, or in the `constraints=`
+of `wrap_optimizer`, `partition` or `ravel`.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ._constraints import bounds, entries, matrices, vectors
+from ._constraints.base import Constraint
+
+__all__ = [
+    "Constraint",
+    "between",
+    "only",
+    "ordered",
+    "orthogonal",
+    "positive",
+    "positive_definite",
+    "simplex",
+    "unit_norm",
+]
+
+
+def between(low: Any, high: Any) -> Constraint:
+    """Keeps each entry strictly between two bounds.
+
+    The free coordinate is a logit, or with one bound the logarithm of the distance to it.
+
+    Args:
+        low: a number, or an array that broadcasts to the buffer. `None` or an infinity is no bound.
+        high: the same.
+
+    Returns:
+        The constraint. The bounds are checked where it meets a buffer.
+
+    Examples:
+        >>> within = {"share": jds.constraints.between(0, 1)}
+        >>> vector, unravel = jds.ravel({"share": 0.5}, constraints=within)
+        >>> print(vector, unravel(vector + 100)["share"] < 1)
+        [0.] True
+    """
+    return bounds.Between(low, high)
+
+
+def only(index: Any, constraint: Any = None) -> Any:
+    """Lets just `buffer[index]` move. An optimizer keeps state for those entries alone.
+
+    Args:
+        index: as NumPy reads it: an int, a slice, an array, a mask of bools, or a tuple of those.
+            It is concrete, and names no entry twice.
+        constraint: where `buffer[index]`, in its own shape, may move.
+
+    Returns:
+        The constraint. The index is checked where it meets a buffer.
+
+    Examples:
+        >>> within = {"w": jds.constraints.only(slice(-1, None))}
+        >>> vector, unravel = jds.ravel({"w": jnp.arange(3.0)}, constraints=within)
+        >>> print(unravel.names, unravel(vector + 5)["w"])
+        ['w[2]'] [0. 1. 7.]
+    """
+    return entries.Only(index, constraint)
+
+
+positive: Constraint = between(0, None)
+"""Entries above zero. The free coordinate is the logarithm.
+
+Examples:
+    >>> print(jds.ravel({"tau": 1.0}, constraints={"tau": jds.constraints.positive})[0])
+    [0.]
+"""
+
+simplex: Constraint = vectors.Simplex()
+"""Positive entries that sum to 1, along the last axis.
+
+The free coordinates are the logarithms of the entries over the last one, so there is one fewer.
+
+Examples:
+    >>> vector, unravel = jds.ravel(jnp.ones(2) / 2, constraints={"**": jds.constraints.simplex})
+    >>> print(vector, unravel(vector + jnp.log(3)).round(2))
+    [0.] [0.75 0.25]
+"""
+
+ordered: Constraint = vectors.Ordered()
+"""Strictly increasing entries, along the last axis.
+
+The free coordinates are the first entry, and the logarithm of each gap.
+
+Examples:
+    >>> _, unravel = jds.ravel(jnp.arange(3.0), constraints={"**": jds.constraints.ordered})
+    >>> print(unravel(jnp.array([5.0, 0.0, 0.0])))
+    [5. 6. 7.]
+"""
+
+unit_norm: Constraint = vectors.UnitNorm()
+"""Length 1, along the last axis.
+
+The free coordinates are a vector of any length, which is scaled. `log_jacobian` makes that vector
+standard normal, so a flat density gives uniform directions.
+
+Examples:
+    >>> _, unravel = jds.ravel(jnp.eye(2)[0], constraints={"**": jds.constraints.unit_norm})
+    >>> print(unravel(jnp.array([0.0, -3.0])))
+    [ 0. -1.]
+"""
+
+orthogonal: Constraint = matrices.Orthogonal()
+"""Orthonormal columns in the last two axes, or orthonormal rows if the matrix is wide.
+
+The free coordinates are any matrix of that shape, and the value is the Q of its QR factorisation.
+`log_jacobian` makes them standard normal, so a flat density gives uniform draws.
+
+Examples:
+    >>> _, unravel = jds.ravel(jnp.eye(2), constraints={"**": jds.constraints.orthogonal})
+    >>> Q = unravel(jnp.array([3.0, 1.0, 4.0, 1.0]))
+    >>> print(jnp.allclose(Q.T @ Q, jnp.eye(2), atol=1e-6))
+    True
+"""
+
+positive_definite: Constraint = matrices.PositiveDefinite()
+"""Symmetric and positive definite, in the last two axes.
+
+The free coordinates are the lower triangle of the Cholesky factor, row by row, with the logarithm
+of its diagonal.
+
+Examples:
+    >>> _, unravel = jds.ravel(jnp.eye(2), constraints={"**": jds.constraints.positive_definite})
+    >>> print(unravel(jnp.array([0.0, 2.0, 0.0])).tolist())
+    [[1.0, 2.0], [2.0, 5.0]]
+"""
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
