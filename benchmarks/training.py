@@ -11,6 +11,7 @@ import optax
 from timing import print_machine, race
 
 import jax_diffspec as jds
+from jax_diffspec.constraints import only, positive
 
 ADAMW = optax.adamw(1e-3)
 
@@ -79,9 +80,55 @@ def frozen_base(rounds: int) -> None:
     report(f"an adapter on {jds.explain(params).fixed_size:,} frozen weights", contenders, rounds)
 
 
+def donating(step: Callable[..., Any]) -> Any:
+    return jax.jit(step, donate_argnums=(0, 1))
+
+
+def three_new_rows(rounds: int) -> None:
+    keys = jax.random.split(jax.random.key(0))
+    table = jax.random.normal(keys[0], (50_257, 768)) / 768**0.5
+    tokens = jax.random.randint(keys[1], (65,), len(table) - 20, len(table))
+
+    def loss(table: jax.Array, tokens: jax.Array) -> Any:
+        logits = jnp.tanh(table[tokens[:-1]]) @ table.T
+        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[1:]).mean()
+
+    def by_hand(table: jax.Array, state: Any, tokens: jax.Array) -> Any:
+        updates, state = ADAMW.update(jax.grad(loss)(table, tokens)[-3:], state, table[-3:])
+        return table.at[-3:].add(updates), state
+
+    optimizer = jds.wrap_optimizer(ADAMW, constraints={"**": only(slice(-3, None))})
+    ours = donating(wrapped_step(loss, optimizer))
+    contenders = {
+        "by hand": stepping(donating(by_hand), table, ADAMW.init(table[-3:]), fixed=(tokens,)),
+        "only": stepping(ours, table, optimizer.init(table), fixed=(tokens,)),
+    }
+    report("three rows of a 50,257 by 768 table, with a tied output", contenders, rounds)
+
+
+def positive_layer(rounds: int) -> None:
+    keys = jax.random.split(jax.random.key(0))
+    logs = jax.random.normal(keys[0], (1024, 1024)) - 4
+    weight, x = jnp.exp(logs), jax.random.normal(keys[1], (256, 1024))
+
+    def loss(weight: jax.Array, x: jax.Array) -> jax.Array:
+        return jnp.mean((jnp.tanh(x @ weight) - x) ** 2)
+
+    by_hand = donating(plain_step(lambda logs, x: loss(jnp.exp(logs), x)))
+    optimizer = jds.wrap_optimizer(ADAMW, constraints={"**": positive})
+    ours = donating(wrapped_step(loss, optimizer))
+    contenders = {
+        "by hand": stepping(by_hand, logs, ADAMW.init(logs), fixed=(x,)),
+        "positive": stepping(ours, weight, optimizer.init(weight), fixed=(x,)),
+    }
+    report("a positive 1024 by 1024 layer, with a batch of 256", contenders, rounds)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=11)
     options = parser.parse_args()
     print_machine()
     frozen_base(options.rounds)
+    three_new_rows(options.rounds)
+    positive_layer(options.rounds)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._classes import errors
-from .base import brief, free_of, value_of
+from .base import brief, free_of
 from .entries import Only
 
 
@@ -45,7 +45,7 @@ def warn_of_a_lossy_start(only: Only, buffer: Any, place: str) -> None:
         return
     with jax.ensure_compile_time_eval():
         value = only.of(jnp.asarray(buffer))
-        back = value_of(only.constraint, free_of(only.constraint, value), value.dtype)
+        back = only.constraint.from_free(free_of(only.constraint, value)).astype(value.dtype)
         error, size = (jnp.max(jnp.abs(x), initial=0) for x in (back - value, value))
         if isinstance(error, jax.core.Tracer) or not size or error <= size / 50:
             return

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -23,10 +25,18 @@ class Only:
         self._misfits: dict[tuple[int, ...], str | None] = {}  # checking a large mask is slow
 
     def of(self, buffer: jax.Array) -> jax.Array:
-        return buffer[self.index] if self.index else buffer
+        if not self.index:
+            return buffer
+        return _indexing(lambda x: x[self.index], buffer, spec=jax.sharding.PartitionSpec())
 
     def put(self, entries: jax.Array, buffer: jax.Array) -> jax.Array:
-        return buffer.at[self.index].set(entries, unique_indices=True) if self.index else entries
+        if not self.index:
+            return entries
+
+        def scatter(buffer: jax.Array, entries: jax.Array) -> jax.Array:
+            return buffer.at[self.index].set(entries, unique_indices=True)
+
+        return _indexing(scatter, buffer, entries, spec=jax.typeof(buffer).sharding.spec)
 
     def spread(self, entries: jax.Array, like: jax.Array, fill: float) -> jax.Array:
         """An array in the buffer's shape, with `fill` at every other entry."""
@@ -90,6 +100,18 @@ class Only:
             return repr(self.constraint)
         within = "" if self.constraint is None else f", {self.constraint!r}"
         return f"only([{', '.join(map(_text, self.index))}]{within})"
+
+
+def _indexing(function: Callable[..., jax.Array], *arrays: jax.Array, spec: Any) -> jax.Array:
+    """`function(*arrays)`. Where sharding is explicit, JAX cannot infer that of the result."""
+    sharding = jax.typeof(arrays[0]).sharding
+    if not any(sharding.spec):
+        return function(*arrays)
+    home = "jax.sharding" if hasattr(jax.sharding, "auto_axes") else "jax.experimental.shard"
+    result = jax.NamedSharding(sharding.mesh, spec)
+    options = {"axes": sharding.mesh.explicit_axes, "out_sharding": result}
+    partitioned: jax.Array = importlib.import_module(home).auto_axes(function, **options)(*arrays)
+    return partitioned
 
 
 def _is_traced(tree: Any) -> bool:

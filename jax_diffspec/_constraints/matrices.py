@@ -107,12 +107,12 @@ def _triangle(free: jax.Array) -> tuple[int, Any, Any]:
 
 
 def _gram(rows: jax.Array) -> jax.Array:
-    gram: jax.Array = jnp.matmul(rows, rows.mT, precision="highest")
-    return gram
+    return jnp.matmul(rows, rows.mT, precision="highest")
 
 
 def _diagonal(matrix: jax.Array) -> jax.Array:
-    return jnp.diagonal(matrix, axis1=-2, axis2=-1)
+    diagonal: jax.Array = jnp.diagonal(matrix, axis1=-2, axis2=-1)
+    return diagonal
 
 
 def _identity_like(matrix: jax.Array) -> jax.Array:

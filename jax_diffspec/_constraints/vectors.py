@@ -20,7 +20,8 @@ class _OfVectors(Constraint):
 
 class Simplex(_OfVectors):
     def to_free(self, value: jax.Array) -> jax.Array:
-        return jnp.log(value[..., :-1]) - jnp.log(value[..., -1:])
+        others, last = jnp.split(jnp.log(value), [value.shape[-1] - 1], axis=-1)
+        return others - last
 
     def from_free(self, free: jax.Array) -> jax.Array:
         logits = _with_last_logit(free)

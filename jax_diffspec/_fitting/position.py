@@ -26,7 +26,13 @@ class ConstrainedState(NamedTuple):
 def kept(coordinates: Coordinates, free: Sequence[Any]) -> Any:
     """What the state holds of these coordinates."""
     values = [x if n in coordinates.sets else None for n, x in enumerate(free)]
-    return FreeTree(coordinates.parts).holding(values)
+    tree = FreeTree(coordinates.parts).holding(values)
+    # An older `nnx.Optimizer` fails on a Variable that holds `None`.
+    return jax.tree.map(lambda x: None if _is_empty(x) else x, tree, is_leaf=_is_empty)
+
+
+def _is_empty(tree: Any) -> bool:
+    return not jax.tree.leaves(tree)
 
 
 class Position:

@@ -139,7 +139,8 @@ class CoordinatesTest(parameterized.TestCase):
             moved = jds.apply_updates(tissue(), updates)
         self.assertEqual(w.filename, __file__)
         close(moved.t1, [2, -1])
-        self.assertEqual(operations(jds.apply_updates, tissue(), tissue()), ["add"] * 3)
+        x = jnp.ones(2)
+        self.assertEqual(operations(jds.apply_updates, Layer(x), Layer(x)), ["add"])
 
     def test_with_no_constraint_the_step_is_that_of_optax(self):
         params, adam = {"w": jnp.ones(2)}, optax.adam(0.1)

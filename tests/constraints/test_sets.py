@@ -31,6 +31,12 @@ def is_orthonormal(x, tol):
     return np.abs(products - np.eye(products.shape[-1])) < tol
 
 
+def is_definite(x, tol):
+    roots = np.sqrt(np.diagonal(x, 0, -2, -1))
+    correlations = x / roots[..., :, None] / roots[..., None, :]
+    return (x == x.mT).all() and (np.linalg.eigvalsh(correlations) > 0).all()
+
+
 def batch(value):
     return np.stack([value, value])
 
@@ -56,7 +62,7 @@ SETS = {
     "positive_definite": (
         c.positive_definite,
         batch([[2, 1, 0], [1, 2, 0.5], [0, 0.5, 1]]),
-        lambda x, tol: (x == x.mT).all((-2, -1)) & (np.linalg.eigvalsh(x) > 0).all(-1),
+        is_definite,
     ),
     "own": (Cubed(), [1.5, 3.0], lambda x, tol: x > 1),
 }
