@@ -18,6 +18,7 @@ nav:
   - Guide: index.md
   - Declaring: declaring.md
   - Holding things fixed: choosing.md
+  - Constraints: constraints.md
   - With other libraries: frameworks.md
   - Custom rules: rules.md
   - Tangent spaces: tangent-spaces.md

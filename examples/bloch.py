@@ -1,65 +1,97 @@
-"""Fit a relaxation rate of the Bloch equations with diffrax.
+"""Fit the relaxation times of the Bloch equations, with standard errors, through diffrax.
 
-The model is made of plain Equinox modules. What is known is passed as NumPy arrays, and
-`freeze_numpy` records that once, outside `jit`, where they can still be told from JAX's.
+The model is made of plain Equinox modules, whose times are declared positive. What is known is
+passed as NumPy arrays, and `freeze_numpy` records that once, outside `jit`, where they can still be
+told from JAX's.
 """
+
+import argparse
 
 import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
+import scipy.optimize
+from matplotlib.figure import Figure
 
 import jax_diffspec as jds
+from jax_diffspec.constraints import positive
 
-TIMES = np.linspace(0, 2, 20)
+TIMES, NOISE = np.linspace(0, 2, 100), 0.03
 
 
 class Tissue(eqx.Module):
-    r1: jax.Array
-    r2: jax.Array
+    t1: jax.Array = jds.field(constraint=positive)
+    t2: jax.Array = jds.field(constraint=positive)
     equilibrium: jax.Array
 
     def relaxation(self, m):
         rest = jnp.array([0.0, 0.0, self.equilibrium])
-        return jnp.array([self.r2, self.r2, self.r1]) * (rest - m)
+        return (rest - m) / jnp.array([self.t2, self.t2, self.t1])
 
 
 class Scan(eqx.Module):
     tissue: Tissue
     field: jax.Array
 
-    def __call__(self, start):
+    def __call__(self):
+        """The magnetisation at each time, after a pulse has tipped it onto the x axis."""
         term = diffrax.ODETerm(lambda t, m, s: jnp.cross(m, s.field) + s.tissue.relaxation(m))
-        solver, at = diffrax.Heun(), diffrax.SaveAt(ts=TIMES)
-        return diffrax.diffeqsolve(
-            term, solver, 0, 2, 0.02, start, self, saveat=at, max_steps=128
-        ).ys
+        options = {"saveat": diffrax.SaveAt(ts=TIMES), "adjoint": diffrax.ForwardMode()}
+        start = jnp.array([1.0, 0.0, 0.0])
+        return diffrax.diffeqsolve(term, diffrax.Tsit5(), 0, 2, 0.02, start, self, **options).ys
+
+
+def closed_form(t, t1, t2, equilibrium):
+    """The exact solution in this field, to check the fit against."""
+    transverse = np.exp(-t / t2 - 6j * t)
+    return np.stack([transverse.real, transverse.imag, equilibrium * -np.expm1(-t / t1)], 1).ravel()
+
+
+def plot(observed, fitted, path):
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    for n, name in enumerate("xyz"):
+        axes.plot(TIMES, observed[:, n], ".", color=f"C{n}", alpha=0.5)
+        axes.plot(TIMES, fitted[:, n], color=f"C{n}", label=f"$M_{name}$")
+    axes.set(xlabel="time, s", ylabel="magnetisation", title="Measurements and the fit")
+    axes.legend()
+    figure.savefig(path, dpi=120)
 
 
 def main():
-    start, field = jnp.array([1.0, 0.0, 0.0]), np.float32([0, 0, 6])
-    r1 = 1 / np.array(1.25, np.float32)
-    observed = Scan(Tissue(r1, 1.7, 1.5), field)(start)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--plot", default="bloch.png", metavar="FILE.png")
+    options = parser.parse_args()
+    jax.config.update("jax_enable_x64", True)
 
-    model = jds.freeze_numpy(Scan(Tissue(r1, r2=jnp.array(1.0), equilibrium=jnp.array(1.0)), field))
-    print(jds.explain(model))
-    optimizer = jds.wrap_optimizer(optax.adamw(0.05, weight_decay=1e-4))
+    field = np.array([0.0, 0.0, 6.0])
+    truth = Scan(Tissue(t1=1.25, t2=0.6, equilibrium=1.5), field)
+    observed = truth() + np.random.default_rng(0).normal(0, NOISE, (len(TIMES), 3))
 
-    @jax.jit
-    def step(model, state):
-        gradient = jds.grad(lambda model: jnp.mean((model(start) - observed) ** 2))(model)
-        updates, state = optimizer.update(gradient, state, model)
-        return jds.apply_updates(model, updates), state
+    guess = jds.freeze_numpy(Scan(Tissue(t1=0.3, t2=3.0, equilibrium=1.0), field))
+    print(jds.explain(guess), end="\n\n")
+    start, unravel = jds.ravel(guess)
 
-    state = optimizer.init(model)
-    for _ in range(200):
-        model, state = step(model, state)
+    def residuals(vector):
+        return (unravel(vector)() - observed).ravel() / NOISE
 
-    print(f"r2 {model.tissue.r2:.3f}, equilibrium {model.tissue.equilibrium:.3f}")
-    np.testing.assert_allclose([model.tissue.r2, model.tissue.equilibrium], [1.7, 1.5], rtol=1e-2)
-    assert model.tissue.r1 == r1 and np.array_equal(model.field, field)
+    fit = scipy.optimize.least_squares(jax.jit(residuals), start, jax.jit(jax.jacfwd(residuals)))
+    model = unravel(fit.x)
+    errors = unravel.standard_errors(fit.x, np.linalg.inv(fit.jac.T @ fit.jac))
+
+    values, deviations = (jds.ravel(tree, constraints=False)[0] for tree in (model, errors))
+    print(f"{'name':20}{'value':>8}{'standard error':>16}")
+    for name, value, deviation in zip(unravel.names, values, deviations, strict=True):
+        print(f"{name:20}{value:8.3f}{deviation:16.3f}")
+    plot(observed, model(), options.plot)
+    print(f"wrote {options.plot}")
+
+    noise = {"sigma": np.full(observed.size, NOISE), "absolute_sigma": True}
+    expected, covariance = scipy.optimize.curve_fit(closed_form, TIMES, observed.ravel(), **noise)
+    np.testing.assert_allclose(values, expected, rtol=1e-4)
+    np.testing.assert_allclose(deviations, np.sqrt(np.diag(covariance)), rtol=1e-3)
 
 
 if __name__ == "__main__":

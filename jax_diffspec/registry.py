@@ -218,13 +218,13 @@ def register_tangent_space(
 
     Examples:
         >>> @jds.register_tangent_space(
-        ...     zero=lambda x: jnp.zeros(()), retract=lambda x, t: Positive(x.value * jnp.exp(t))
+        ...     zero=lambda x: jnp.zeros(()), retract=lambda x, t: Phase(x.z * jnp.exp(1j * t))
         ... )
         ... @dataclasses.dataclass
-        ... class Positive:
-        ...     value: float
-        >>> print(jds.grad(lambda x: x.value)(Positive(3.0)))  # the slope in the logarithm
-        3.0
+        ... class Phase:
+        ...     z: complex
+        >>> print(jds.grad(lambda x: x.z.imag)(Phase(1 + 0j)))  # the slope in the angle
+        1.0
     """
 
     def declare(cls: type) -> type:

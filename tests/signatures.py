@@ -24,6 +24,7 @@ class Layer:
     indices: jax.Array = jds.field("structure")
     weights: jax.Array
     size: int = jds.field("static", default=3)
+    scale: float = jds.field(constraint=jds.constraints.positive, default=1.0)
 
 
 def loss(v: Vector, *, scale: float) -> jax.Array:
@@ -42,6 +43,8 @@ def check(x: jax.Array, A: SparseMatrix) -> None:
     assert_type(jds.vjp(loss_and_label, v, has_aux=True)[2], str)
     assert_type(jds.apply_updates(jds.freeze(v), jds.grad(loss)(v, scale=2.0)), Vector)
     assert_type(jds.ravel(v)[1](x), Vector)
+    assert_type(jds.ravel(v, constraints={"data": jds.constraints.only(0)})[1].names, list[str])
+    assert_type(jds.log_jacobian(*jds.partition(v)), jax.Array)
     assert_type(solve(A.T, A @ x), jax.Array)
     assert_type(Layer(weights=x, indices=x).size, int)
     assert_type(jds.register(Layer, constant="weights"), type[Layer])

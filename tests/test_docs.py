@@ -18,8 +18,10 @@ import jax_diffspec as jds
 import jax_diffspec.sparse
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
-MODULES = jds, jds.tree, jax_diffspec.sparse
-PUBLIC = [f"{m.__name__}.{name}" for m in MODULES for name in m.__all__ if name != "tree"]
+MODULES = jds, jds.tree, jds.constraints, jax_diffspec.sparse
+PUBLIC = [
+    f"{m.__name__}.{name}" for m in MODULES for name in m.__all__ if getattr(m, name) not in MODULES
+]
 # A block that imports one of these is passed over where it is missing, or fails on this JAX.
 OPTIONAL = {"asdex", "blackjax", "sparsax"}
 
@@ -63,6 +65,9 @@ class DocsTest(parameterized.TestCase):
         text = (
             inspect.getsource(inspect.getmodule(thing)) if thing is jds.NoTangent else thing.__doc__
         )
+        if isinstance(thing, jds.constraints.Constraint):  # its docstring follows the assignment
+            pattern = rf'^{name.rpartition(".")[2]}: .*?"""(.*?)"""'
+            text = re.search(pattern, inspect.getsource(jds.constraints), re.M | re.S)[1]
         if inspect.isfunction(thing):
             for parameter in inspect.signature(thing).parameters:
                 self.assertRegex(text, rf"\n +{parameter}: ")

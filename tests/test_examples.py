@@ -37,7 +37,7 @@ class ExamplesTest(parameterized.TestCase):
         return path
 
     @parameterized.parameters(
-        "bloch",
+        "mixture",
         "lora",
         "nnx_model",
         "sparse/rigl",
@@ -50,9 +50,12 @@ class ExamplesTest(parameterized.TestCase):
     def test_runs(self, name):
         if name == "nnx_model" and not hasattr(neighbour("flax.nnx").Variable, "get_value"):
             self.skipTest("the example needs Flax 0.12.1")
+        if name == "mixture":
+            neighbour("blackjax")
         self.assertNotEmpty(self.run_example(name))
 
     @parameterized.parameters(
+        ["bloch"],
         ["sparse/fit"],
         ["sparse/inverse_poisson", "--side", 24],
         ["sparse/topology"],

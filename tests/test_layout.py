@@ -94,5 +94,5 @@ class LayoutTest(parameterized.TestCase):
         self.assertEqual(jds.__version__, importlib.metadata.version("jax_diffspec"))
 
     def test_dir_shows_public_names_only(self):
-        for module in (jds, jds.tree, jax_diffspec.sparse):
+        for module in (jds, jds.tree, jds.constraints, jax_diffspec.sparse):
             self.assertCountEqual(dir(module), module.__all__)
