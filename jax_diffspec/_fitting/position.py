@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from .._constraints import checks, steps
+from .._integrations import nnx
 from .._trees.free_tree import FreeTree
 from .._trees.leaves import dtype_of, shape_of
 from .coordinates import Coordinates
@@ -26,13 +27,7 @@ class ConstrainedState(NamedTuple):
 def kept(coordinates: Coordinates, free: Sequence[Any]) -> Any:
     """What the state holds of these coordinates."""
     values = [x if n in coordinates.sets else None for n, x in enumerate(free)]
-    tree = FreeTree(coordinates.parts).holding(values)
-    # An older `nnx.Optimizer` fails on a Variable that holds `None`.
-    return jax.tree.map(lambda x: None if _is_empty(x) else x, tree, is_leaf=_is_empty)
-
-
-def _is_empty(tree: Any) -> bool:
-    return not jax.tree.leaves(tree)
+    return nnx.without_empty_variables(FreeTree(coordinates.parts).holding(values))
 
 
 class Position:

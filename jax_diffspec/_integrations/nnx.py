@@ -62,3 +62,12 @@ def restore_dicts(state: Any, params: Any) -> Any:
     return jax.tree.map(
         lambda x: type(x)(as_dict(x)) if is_state(x) else x, state, is_leaf=is_state
     )
+
+
+def without_empty_variables(tree: Any) -> Any:
+    """`None` replaces each Variable with no array, on which an older `nnx.Optimizer` fails."""
+
+    def is_empty(node: Any) -> bool:
+        return "flax.nnx" in sys.modules and is_variable(node) and not jax.tree.leaves(node)
+
+    return jax.tree.map(lambda node: None if is_empty(node) else node, tree, is_leaf=is_empty)

@@ -160,6 +160,33 @@ class TrainingTest(parameterized.TestCase):
                 step(model, optimizer)
         trees_close(model.values(), by_hand(ADAMW))
 
+    @parameterized.parameters("embed", "head")
+    def test_an_nnx_model_with_tied_weights(self, name):
+        nnx = neighbour("flax.nnx")
+
+        class Model(nnx.Module):
+            def __init__(self, rngs):
+                self.embed, self.head = nnx.Embed(5, 2, rngs=rngs), nnx.Embed(5, 2, rngs=rngs)
+                self.head.embedding, self.norm = self.embed.embedding, nnx.LayerNorm(2, rngs=rngs)
+
+        def total(model):
+            return model.head.embedding[...].sum() + model.norm.scale[...].sum()
+
+        within = {f"{name}.embedding": only(-1), "**.scale": positive}
+        optimizer = jds.wrap_optimizer(optax.sgd(1.0), constraints=within)
+
+        @nnx.jit
+        def step(model, state):
+            updates, state = optimizer.update(jds.grad(total)(model), state, model)
+            return jds.apply_updates(model, updates), state
+
+        with lenient():
+            model = Model(nnx.Rngs(0))
+            expected = model.embed.embedding[...].at[-1].add(-2)
+            model, _ = run(step, model, optimizer.init(model), 2)
+        close(model.embed.embedding[...], expected)
+        close(model.norm.scale[...], np.exp([-1 - 1 / np.e] * 2))
+
     def test_vmap_over_fits(self):
         def fit(rate):
             params = start() | {"rate": rate}
