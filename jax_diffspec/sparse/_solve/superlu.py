@@ -6,11 +6,10 @@ the matrix's content. Only the worker thread touches the cache.
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import functools
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +20,7 @@ import jax_diffspec as jds
 from .. import _convert as convert
 from .._layout import vary_together
 from .._product import kernel
+from .._recent import Recent
 from . import host
 from .outcome import Outcome
 
@@ -30,70 +30,29 @@ if TYPE_CHECKING:
 # A fit makes a new matrix at each step, so old ones get little room. The latest few get more.
 _MAX_BYTES = 64 << 20
 _FEW, _MAX_BYTES_OF_FEW = 8, 512 << 20
-_BYTES_OF_AN_ENTRY = 16 << 10  # what even the smallest costs, in Python's and SuperLU's objects
 
 _SINGULAR = 0.1 / np.finfo(np.float64).eps
 
 
-class _Content:
-    """A matrix as a key. Comparing its buffers whole is far quicker than a digest of them."""
-
-    def __init__(self, data: np.ndarray, indices: np.ndarray, size: int) -> None:
-        self.data, self.indices, self.size = data, indices, size
-        self._hash = hash((size, *(int(x.sum(dtype=np.uint32)) for x in self._words())))
-
-    def _words(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.data.view(np.uint32), self.indices.view(np.uint32)
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: Any) -> bool:
-        if (self.size, self.data.dtype) != (other.size, other.data.dtype):
-            return False
-        return all(map(np.array_equal, self._words(), other._words()))
-
-
 @dataclasses.dataclass
 class _Entry:
-    content: _Content
     factors: Factors | Outcome
     warned: bool = False
 
     @property
     def nbytes(self) -> int:
-        held = self.content.data.nbytes + self.content.indices.nbytes + _BYTES_OF_AN_ENTRY
-        return held + (0 if isinstance(self.factors, Outcome) else self.factors.nbytes)
+        return 0 if isinstance(self.factors, Outcome) else self.factors.nbytes
 
 
-class _Cache:
-    """The latest factorisations that fit the bounds in bytes, and always the last one."""
-
-    def __init__(self) -> None:
-        self.clear()
-
-    def clear(self) -> None:
-        self.entries = collections.OrderedDict[_Content, _Entry]()
-        self.nbytes = 0
-
-    def __len__(self) -> int:
-        return len(self.entries)
-
-    def find(self, data: np.ndarray, indices: np.ndarray, size: int) -> _Entry:
-        entry = self.entries.get(_Content(data, indices, size))
-        if entry is None:
-            content = _Content(data.copy(), indices.copy(), size)  # a view would keep a whole batch
-            entry = self.entries[content] = _Entry(content, _factorise(data, indices, size))
-            self.nbytes += entry.nbytes
-        self.entries.move_to_end(entry.content)
-        while len(self) > 1 and self.nbytes > (
-            _MAX_BYTES if len(self) > _FEW else _MAX_BYTES_OF_FEW
-        ):
-            self.nbytes -= self.entries.popitem(last=False)[1].nbytes
-        return entry
+def _is_too_much(count: int, nbytes: int) -> bool:
+    return count > 1 and nbytes > (_MAX_BYTES if count > _FEW else _MAX_BYTES_OF_FEW)
 
 
-_cache = _Cache()
+_cache = Recent[_Entry](_is_too_much)
+
+
+def _entry_for(data: np.ndarray, indices: np.ndarray, size: int) -> _Entry:
+    return _cache.find((data, indices), size, lambda: _Entry(_factorise(data, indices, size)))
 
 
 def solve(
@@ -149,7 +108,7 @@ def _solve_each(*arrays: np.ndarray, transpose: bool, check: bool) -> list[float
     b, doubts = np.broadcast_to(b, x.shape), []
     for at in np.ndindex(matrices):
         served = tuple(i if n > 1 else slice(None) for i, n in zip(at, matrices, strict=True))
-        entry = _cache.find(data[at], indices[at], size)
+        entry = _entry_for(data[at], indices[at], size)
         factors = entry.factors
         if check and not isinstance(factors, Outcome) and not factors.condition < _SINGULAR:
             factors = Outcome.SINGULAR
