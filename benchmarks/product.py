@@ -28,7 +28,9 @@ def measure(entries: int, dtype: str, rounds: int) -> None:
     seconds = race(
         {
             "SciPy": lambda: matrix @ matrix,
-            "product": functools.partial(product, plan, A),
+            "A @ B": lambda: A @ A,
+            "kept plan": functools.partial(plan, A, A),
+            "jitted": functools.partial(product, plan, A),
             "gradient": functools.partial(gradient, A, plan),
             "planning": functools.partial(plan_product, A, A),
         },
@@ -48,6 +50,6 @@ if __name__ == "__main__":
     options = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
     print_machine()
-    for entries in (100_000, 1_000_000):
+    for entries in (5 * 300**2, 5 * 1000**2):
         for dtype in ("float32", "float64"):
             measure(entries, dtype, options.rounds)

@@ -83,6 +83,15 @@ def block_rank(data: Any, indices: Any) -> int:
     return int(data.ndim) - len(entries)
 
 
+def refuse_jacobians(what: str, *matrices: Any) -> None:
+    for matrix in matrices:
+        if block_rank(matrix.data, matrix.indices):
+            raise ValueError(
+                f"{what} got {matrix}, a Jacobian with trailing axes for its input. Apply it to "
+                "the matrix itself, inside the function that you differentiate."
+            )
+
+
 def _check_range(indices: np.ndarray, shape: tuple[int, int]) -> None:
     rows, cols = indices[..., 0], indices[..., 1]
     inside = (rows >= 0) & (rows < shape[0]) & (cols >= 0) & (cols < shape[1])

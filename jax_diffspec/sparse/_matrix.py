@@ -214,8 +214,7 @@ class SparseMatrix:
     def __matmul__(self, other: ArrayLike) -> jax.Array: ...
     def __matmul__(self, other: Any) -> Any:
         if isinstance(other, SparseMatrix):
-            plan = terms.plan_of(self, other)
-            return unchecked(*terms.product(plan, (self.shape, other.shape), self, other))
+            return unchecked(*terms.unplanned_product(self, other))
         if not _is_operand(other, "@"):
             return NotImplemented
         return products.matmul(self.data, self.indices, other, self.shape, from_left=False)

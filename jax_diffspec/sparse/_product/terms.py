@@ -15,9 +15,14 @@ from .. import _patterns as patterns
 from .. import _sums as sums
 from .._entries import Matrix, Shape
 from .._layout import auto_sharded, keeping_concrete, over_batch
+from .._recent import Recent
 from .tuning import hide_constant
 
 _CURE = "Make a new one with plan_product."
+
+# These stay on the host, where they belong to no device or mesh, and no donation can delete them.
+_MAX_PLANS, _MAX_BYTES = 128, 512 << 20
+_cache = Recent[patterns.Terms](lambda count, nbytes: count > _MAX_PLANS or nbytes > _MAX_BYTES)
 
 
 class Plan(NamedTuple):
@@ -32,30 +37,50 @@ class Plan(NamedTuple):
 
 
 def plan_of(A: Matrix, B: Matrix) -> Plan:
-    _refuse_jacobians(A, B)
-    if A.shape[1] != B.shape[0]:
-        raise ValueError(
-            f"the shapes in {A.shape} @ {B.shape} do not match. Give the second {A.shape[1]} rows."
-        )
-    a, b = _one_pattern(A, "first"), _one_pattern(B, "second")
+    a, b = _patterns_of(A, B)
     terms = patterns.product(a, A.shape, b, B.shape)
     with jax.ensure_compile_time_eval():
         return Plan(*map(jnp.array, (a, b, *terms)))  # copies, which no donation can delete
+
+
+def unplanned_product(A: Matrix, B: Matrix) -> tuple[Any, Any, Shape]:
+    """The buffers and the shape of `A @ B`, by the terms of a recent product if it can."""
+    a, b = _patterns_of(A, B)
+
+    def find_terms() -> patterns.Terms:
+        return patterns.Terms(*map(_aligned, patterns.product(a, A.shape, b, B.shape)))
+
+    return _by_terms(_cache.find((a, b), (A.shape, B.shape), find_terms), A, B, [])
+
+
+def _aligned(array: np.ndarray) -> np.ndarray:
+    """A copy at an address where JAX on a CPU can read it, and so needs no copy of its own."""
+    room = np.empty(array.nbytes + 64, np.uint8)
+    aligned = room[-room.ctypes.data % 64 :][: array.nbytes].view(array.dtype).reshape(array.shape)
+    aligned[...] = array
+    return aligned
 
 
 def product(
     plan: Plan, shapes: tuple[Shape, Shape], A: Matrix, B: Matrix
 ) -> tuple[Any, Any, Shape]:
     """The buffers and the shape of `A @ B`, by a plan that was made for these `shapes`."""
-    _refuse_jacobians(A, B)
+    checks.refuse_jacobians("a sparse product", A, B)
     to_compare = [
         *_unverified(A, shapes[0], plan.a_indices, "first"),
         *_unverified(B, shapes[1], plan.b_indices, "second"),
     ]
-    multiply = functools.partial(_multiply, nse=len(plan.indices))
-    data = auto_sharded(multiply, A.data, B.data, (plan.left, plan.right, plan.target), to_compare)
-    with keeping_concrete(plan.indices):
-        indices = jnp.broadcast_to(plan.indices, (*data.shape, 2))
+    return _by_terms(plan, A, B, to_compare)
+
+
+def _by_terms(
+    terms: Plan | patterns.Terms, A: Matrix, B: Matrix, to_compare: list[Any]
+) -> tuple[Any, Any, Shape]:
+    multiply = functools.partial(_multiply, nse=len(terms.indices))
+    slots = terms.left, terms.right, terms.target
+    data = auto_sharded(multiply, A.data, B.data, slots, to_compare)
+    with keeping_concrete(terms.indices):
+        indices = jnp.broadcast_to(terms.indices, (*data.shape, 2))
     return data, indices, (A.shape[0], B.shape[1])
 
 
@@ -83,13 +108,13 @@ def _multiply(a: jax.Array, b: jax.Array, slots: Any, to_compare: Any, nse: int)
     return over_batch(one, (a.astype(work), b.astype(work)), (1, 1))
 
 
-def _refuse_jacobians(*matrices: Matrix) -> None:
-    for matrix in matrices:
-        if checks.block_rank(matrix.data, matrix.indices):
-            raise ValueError(
-                f"a sparse product got {matrix}, a Jacobian with trailing axes for its input. "
-                "Multiply the matrix itself, inside the function that you differentiate."
-            )
+def _patterns_of(A: Matrix, B: Matrix) -> tuple[np.ndarray, np.ndarray]:
+    checks.refuse_jacobians("a sparse product", A, B)
+    if A.shape[1] != B.shape[0]:
+        raise ValueError(
+            f"the shapes in {A.shape} @ {B.shape} do not match. Give the second {A.shape[1]} rows."
+        )
+    return _one_pattern(A, "first"), _one_pattern(B, "second")
 
 
 def _one_pattern(matrix: Matrix, which: str) -> np.ndarray:
@@ -101,7 +126,7 @@ def _one_pattern(matrix: Matrix, which: str) -> np.ndarray:
             "call plan(A, B); or apply them in turn, as in A @ (B @ x)."
         )
     each = indices.reshape(np.prod(matrix.batch_shape, dtype=int), matrix.nse, 2)
-    if not len(each) or (each != each[0]).any():
+    if not len(each) or (each[1:] != each[0]).any():
         raise ValueError(
             f"the {which} matrix of a sparse product is a batch with no one pattern. Multiply its "
             "matrices one at a time, or put them all on the union of their patterns."

@@ -1,4 +1,5 @@
 import pickle
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,8 @@ from support import DENSE, close, mesh, real_matrix, using, x64
 
 import jax_diffspec as jds
 from jax_diffspec.sparse import SparseMatrix, plan_product
+from jax_diffspec.sparse import _patterns as patterns
+from jax_diffspec.sparse._product import terms
 
 
 def untidy(seed, shape, dtype=np.float32):
@@ -129,3 +132,49 @@ class ProductTest(parameterized.TestCase):
         ]:
             with self.assertRaisesRegex(error, message):
                 run()
+
+
+class RepeatedProductTest(parameterized.TestCase):
+    def setUp(self):
+        terms._cache.clear()
+        self.plans = self.enterContext(
+            mock.patch.object(patterns, "product", wraps=patterns.product)
+        )
+
+    def test_equal_patterns_are_planned_once_and_others_anew(self):
+        A = untidy(0, (4, 4))
+        twin = SparseMatrix(2 * A.data, np.array(A.indices), A.shape)
+        reordered = SparseMatrix(A.data, A.indices[::-1], A.shape)
+        wider = (
+            SparseMatrix(A.data[:-1], A.indices[:-1], (4, 4)),
+            SparseMatrix(A.data[:-1], A.indices[:-1], (4, 5)),
+        )
+        for B, count in [
+            (A, 1),
+            (twin, 1),
+            (A.T, 2),
+            (reordered, 3),
+            (wider[0], 4),
+            (wider[1], 5),
+            (A, 5),
+        ]:
+            close((A @ B).todense(), A.todense() @ B.todense())
+            self.assertEqual(self.plans.call_count, count)
+
+    def test_the_plans_stay_within_their_limit(self):
+        matrices = [untidy(seed, (4, 4)) for seed in range(9)]
+        with mock.patch.object(terms, "_MAX_BYTES", 60_000):
+            for A in (*matrices, matrices[-1]):
+                A @ A
+            large = SparseMatrix.fromdense(np.ones((30, 30)))
+            close((large @ large).data, np.full(900, 30))
+        self.assertEqual((self.plans.call_count, len(terms._cache)), (10, 3))
+        self.assertLessEqual(terms._cache.nbytes, 60_000)
+
+    @pytest.mark.every_jax
+    def test_a_result_may_be_donated(self):
+        A = SparseMatrix.fromdense(np.triu(np.ones((40, 40), np.float32)))
+        first, second = A @ A, A @ A
+        jax.jit(lambda C: jax.tree.map(lambda x: x + 1, C), donate_argnums=0)(first)
+        for result in (second, A @ A):
+            close(result.todense(), A.todense() @ A.todense())
