@@ -21,7 +21,7 @@ from . import _capacity as capacity
 from . import _checks as checks
 from . import _convert as convert
 from . import _entries as entries
-from . import _indexing as indexing
+from . import _selection as selection
 from ._layout import auto_sharded, keeping_concrete, over_batch, over_blocks, sharding_of
 from ._product import matmul as products
 from ._product import terms
@@ -205,7 +205,7 @@ class SparseMatrix:
         return self._with(data=data, indices=indices)
 
     def __getitem__(self, key: Any) -> SparseMatrix:
-        data, indices, shape = indexing.select(self.data, self.indices, self.shape, key)
+        data, indices, shape = selection.select(self.data, self.indices, self.shape, key)
         return self._with(data=data, indices=indices, shape=shape)
 
     @overload
