@@ -6,7 +6,7 @@ from typing import Any, assert_type
 import jax
 
 import jax_diffspec as jds
-from jax_diffspec.sparse import SparseMatrix, solve
+from jax_diffspec.sparse import SparseMatrix, block, kron, solve
 
 # pyright: reportUnnecessaryTypeIgnoreComment=true
 
@@ -45,6 +45,7 @@ def check(x: jax.Array, A: SparseMatrix) -> None:
     assert_type(jds.ravel(v)[1](x), Vector)
     assert_type(jds.ravel(v, constraints={"data": jds.constraints.only(0)})[1].names, list[str])
     assert_type(jds.log_jacobian(*jds.partition(v)), jax.Array)
+    assert_type(block([[abs(A) * A**2, None], [x, kron(A, A)]]), SparseMatrix)
     assert_type(solve(A.T, A @ x), jax.Array)
     assert_type(Layer(weights=x, indices=x).size, int)
     assert_type(jds.register(Layer, constant="weights"), type[Layer])

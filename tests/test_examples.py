@@ -60,10 +60,13 @@ class ExamplesTest(parameterized.TestCase):
         ["sparse/inverse_poisson", "--side", 24],
         ["sparse/topology"],
         ["sparse/pose_graph"],
+        ["sparse/random_field"],
     )
     @pytest.mark.slow
     def test_plots(self, name, *args):
         settings = {}
+        if name == "sparse/random_field":
+            neighbour("sparsax")
         if name == "sparse/pose_graph":
             neighbour("asdex")
             neighbour("jaxlie")

@@ -54,8 +54,8 @@ def _raise_unless(message: str, fits: Any = False) -> None:
 def _fail_unless(message: str, fits: jax.Array, exported: bool) -> None:
     if exported:
         warnings.warn(
-            "an exported program cannot check that nse is enough, or that a plan fits, for "
-            "integers or bools, and gives zeros if not. Use a float dtype, which gives NaN.",
+            "an exported program cannot check that nse is enough, or that a plan or an index fits, "
+            "for integers or bools, and gives zeros if not. Use a float dtype, which gives NaN.",
             jds.DiffspecWarning,
             stacklevel=1,
         )

@@ -58,16 +58,19 @@ def index_buffer(indices: Any, data_shape: tuple[int, ...], shape: tuple[int, in
         )
     if (values := concrete(indices)) is not None:
         _check_range(values, shape)
-    wide = max(shape) >= 2**31 - 1
-    if wide and jax.dtypes.canonicalize_dtype(np.int64) != np.int64:
-        raise ValueError(f"the shape {shape} needs 64-bit indices. Turn on jax_enable_x64.")
-    if isinstance(indices, jax.Array) and indices.dtype in (
-        np.int64,
-        np.int64 if wide else np.int32,
-    ):
+    dtype = index_dtype(shape)
+    if isinstance(indices, jax.Array) and indices.dtype in (np.int64, dtype):
         return indices
     with jax.ensure_compile_time_eval():  # concrete indices stay concrete inside `jit`
-        return jnp.asarray(indices, np.int64 if wide else np.int32)
+        return jnp.asarray(indices, dtype)
+
+
+def index_dtype(shape: tuple[int, int]) -> Any:
+    if max(shape) < 2**31 - 1:
+        return np.int32
+    if jax.dtypes.canonicalize_dtype(np.int64) != np.int64:
+        raise ValueError(f"the shape {shape} needs 64-bit indices. Turn on jax_enable_x64.")
+    return np.int64
 
 
 def block_rank(data: Any, indices: Any) -> int:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from . import _sums as sums
+from ._product.tuning import hide_constant
 
 Shape = tuple[int, int]
 Matrix = Any  # a `SparseMatrix`, in the modules that its own methods call
@@ -19,6 +20,12 @@ def is_stored(indices: Any, shape: Shape) -> jax.Array:
     """False for padding."""
     rows, cols = indices[..., 0], indices[..., 1]
     return jnp.asarray((rows >= 0) & (rows < shape[0]) & (cols >= 0) & (cols < shape[1]))
+
+
+@functools.partial(jax.jit, static_argnames="shape")
+def stored_slots(indices: jax.Array, shape: Shape) -> jax.Array:
+    """`is_stored`, which the compiler does not evaluate for a constant."""
+    return is_stored(hide_constant(indices), shape)
 
 
 def pad_where(padding: Any, indices: Any, shape: Shape) -> jax.Array:
@@ -61,6 +68,14 @@ def diagonal(data: jax.Array, indices: jax.Array, shape: Shape, offset: int) -> 
     return sums.at(data, (jnp.where(on_it, jnp.minimum(rows, cols), length),), (length,))
 
 
+@functools.partial(jax.jit, static_argnames=("shape", "axis"))
+def line(data: jax.Array, indices: jax.Array, at: jax.Array, shape: Shape, axis: int) -> jax.Array:
+    """One row, or for axis 1 one column."""
+    indices, length = hide_constant(indices), shape[1 - axis]
+    on_it = is_stored(indices, shape) & (indices[:, axis] == at)
+    return sums.at(data, (jnp.where(on_it, indices[:, 1 - axis], length),), (length,))
+
+
 @functools.partial(jax.jit, static_argnames=("shape", "op"))
 def with_dense(
     data: jax.Array, indices: jax.Array, dense: jax.Array, shape: Shape, op: Callable[..., Any]
@@ -73,26 +88,3 @@ def with_dense(
     # Both inputs are masked, so that no `0 * inf` arises at padding in any derivative.
     result = op(jnp.where(stored, data, jnp.zeros_like(data)), values)
     return jnp.where(stored, result, jnp.zeros_like(result))
-
-
-@functools.partial(jax.jit, static_argnames="shape")
-def merge_plan(indices: jax.Array, shape: Shape) -> tuple[jax.Array, jax.Array]:
-    """Each entry's place among the sorted distinct coordinates (`-1` for padding); their count."""
-    indices = pad_where(~is_stored(indices, shape), indices, shape)
-    order = jnp.lexsort((indices[:, 1], indices[:, 0]))
-    ordered = indices[order]
-    first = jnp.any(ordered != jnp.roll(ordered, 1, axis=0), axis=1).at[:1].set(True)
-    places = jnp.zeros_like(order).at[order].set(jnp.cumsum(first, dtype=order.dtype) - 1)
-    places = jnp.where(is_stored(indices, shape), places, -1)
-    return places, places.max(initial=-1) + 1
-
-
-@functools.partial(jax.jit, static_argnames="nse")
-def merged_data(data: jax.Array, places: jax.Array, nse: int) -> jax.Array:
-    return sums.at(data, (jnp.where(places < 0, nse, places),), (nse,))
-
-
-@functools.partial(jax.jit, static_argnames=("shape", "nse"))
-def merged_indices(indices: jax.Array, places: jax.Array, shape: Shape, nse: int) -> jax.Array:
-    out = pad_where(True, jnp.zeros((nse, 2), indices.dtype), shape)
-    return out.at[jnp.where(places < 0, nse, places)].set(indices, mode="drop") if nse else out

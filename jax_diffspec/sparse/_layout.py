@@ -41,6 +41,15 @@ def over_blocks(fn: Callable[..., Any], count: int) -> Callable[..., Any]:
     return over_blocks(once(fn), count - 1) if count else fn
 
 
+def joined(arrays: Sequence[jax.Array], rank: int) -> Any:
+    """Concatenated along the first of their last `rank` axes. Those in front broadcast."""
+
+    def join(*each: jax.Array) -> jax.Array:
+        return jnp.concatenate(each)
+
+    return auto_sharded(lambda *each: over_batch(join, each, [rank] * len(each)), *arrays)
+
+
 def keeping_concrete(*arrays: Any) -> contextlib.AbstractContextManager[None]:
     """Inside it, what is computed from these arrays is concrete if they are, even under `jit`."""
     traced = any(isinstance(array, jax.core.Tracer) for array in arrays)

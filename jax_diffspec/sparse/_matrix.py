@@ -21,8 +21,10 @@ from . import _capacity as capacity
 from . import _checks as checks
 from . import _convert as convert
 from . import _entries as entries
-from . import _selection as selection
-from ._layout import auto_sharded, keeping_concrete, over_batch, over_blocks, sharding_of
+from . import _entrywise as entrywise
+from . import _indexing as indexing
+from . import _merging as merging
+from ._layout import auto_sharded, joined, keeping_concrete, over_batch, over_blocks, sharding_of
 from ._product import matmul as products
 from ._product import terms
 
@@ -38,8 +40,9 @@ class SparseMatrix:
 
     No operation or derivative builds the dense matrix, other than `todense`. The operators are
     `A @ x` and `x @ A` with a dense array; `A * d`, `d * A` and `A / d`, entrywise with a scalar or
-    a dense array that broadcasts; `-A`, `A + B`, `A - B` and `A @ B`; and `A[rows]` and
-    `A[:, cols]`, by a slice, or by concrete indices or a mask.
+    a dense array that broadcasts; `-A`, `A + B`, `A - B`, `A * B` and `A @ B`; and `abs(A)` and
+    `A ** p`. `A[rows]` and `A[:, cols]` are sparse, and take a slice, or concrete indices or a
+    mask. `A[i]`, `A[:, j]`, `A[i, j]` and `A[rows, cols]` are dense, and may be traced.
 
     Attributes:
         data: the values, `(*batch, nse)`. In the Jacobian of a sparse output, the input's axes
@@ -183,7 +186,7 @@ class SparseMatrix:
 
         `nse` defaults to the fewest that fit, or under `jit` to the present number.
         """
-        plan = functools.partial(entries.merge_plan, shape=self.shape)
+        plan = functools.partial(merging.merge_plan, shape=self.shape)
         with keeping_concrete(self.indices):
             places, counts = auto_sharded(lambda i: over_batch(plan, [i], [2]), self.indices)
         known = checks.concrete(counts)
@@ -193,20 +196,19 @@ class SparseMatrix:
         nse = capacity.entry_count(nse, needed, "sum_duplicates")
 
         def merged(data: jax.Array, _: jax.Array, places: jax.Array) -> jax.Array:
-            data = entries.merged_data(data, places, nse)
+            data = merging.merged_data(data, places, nse)
             if needed is None and nse < self.nse:
                 return capacity.unless_dropped(data, places.max() + 1, "sum_duplicates")
             return data
 
         data = self._each(merged, places, rank=1)
-        merge = functools.partial(entries.merged_indices, shape=self.shape, nse=nse)
+        merge = functools.partial(merging.merged_indices, shape=self.shape, nse=nse)
         with keeping_concrete(self.indices):
             indices = auto_sharded(lambda *a: over_batch(merge, a, [2, 1]), self.indices, places)
         return self._with(data=data, indices=indices)
 
-    def __getitem__(self, key: Any) -> SparseMatrix:
-        data, indices, shape = selection.select(self.data, self.indices, self.shape, key)
-        return self._with(data=data, indices=indices, shape=shape)
+    def __getitem__(self, key: Any) -> Any:
+        return indexing.index(self, key)
 
     @overload
     def __matmul__(self, other: SparseMatrix) -> SparseMatrix: ...
@@ -224,13 +226,23 @@ class SparseMatrix:
             return NotImplemented
         return products.matmul(self.data, self.indices, other, self.shape, from_left=True)
 
-    def __mul__(self, other: ArrayLike) -> SparseMatrix:
+    def __mul__(self, other: SparseMatrix | ArrayLike) -> SparseMatrix:
+        if isinstance(other, SparseMatrix):
+            return unchecked(*entrywise.product(self, other))
         return self._entrywise(jnp.multiply, other) if _is_operand(other, "*") else NotImplemented
 
     __rmul__ = __mul__
 
     def __truediv__(self, other: ArrayLike) -> SparseMatrix:
         return self._entrywise(jnp.divide, other) if _is_operand(other, "/") else NotImplemented
+
+    def __pow__(self, exponent: ArrayLike) -> SparseMatrix:
+        if not checks.is_dense(exponent):
+            return NotImplemented
+        return unchecked(*entrywise.power(self, exponent))
+
+    def __abs__(self) -> SparseMatrix:
+        return unchecked(*entrywise.absolute(self))
 
     def __neg__(self) -> SparseMatrix:
         return jds.unfreeze(self._with(data=-self.data))
@@ -248,9 +260,9 @@ class SparseMatrix:
             return NotImplemented
         if other.shape != self.shape:
             raise ValueError(f"cannot add shapes {self.shape} and {other.shape}. Make them equal.")
-        data = _joined(self.data, other.data, rank=1 + self._block_rank)
+        data = joined([self.data, other.data], rank=1 + self._block_rank)
         with keeping_concrete(self.indices, other.indices):
-            return unchecked(data, _joined(self.indices, other.indices, rank=2), self.shape)
+            return unchecked(data, joined([self.indices, other.indices], rank=2), self.shape)
 
     __radd__ = __add__
 
@@ -331,19 +343,10 @@ def unchecked(data: Any, indices: Any, shape: tuple[int, int]) -> SparseMatrix:
     return matrix
 
 
-def _joined(first: jax.Array, second: jax.Array, rank: int) -> Any:
-    def join(*both: jax.Array) -> jax.Array:
-        return jnp.concatenate(both)
-
-    return auto_sharded(lambda *both: over_batch(join, both, [rank, rank]), first, second)
-
-
 def _is_operand(other: Any, symbol: str) -> bool:
     if hasattr(other, "todense"):
-        cure = f"For two matrices on one pattern, use A.with_data(A.data {symbol} B.data)."
-        if symbol == "@":
-            cure = "Convert it with SparseMatrix.from_bcoo or from_scipy."
-        raise TypeError(
-            f"SparseMatrix {symbol} takes a dense array, not a {type(other).__name__}. {cure}"
-        )
+        cure = "Convert it with SparseMatrix.from_bcoo or from_scipy."
+        if symbol == "/":
+            cure = "For two matrices on one pattern, use A.with_data(A.data / B.data)."
+        raise TypeError(f"SparseMatrix {symbol} takes no {type(other).__name__}. {cure}")
     return checks.is_dense(other)

@@ -1,4 +1,4 @@
-"""`A[rows]` and `A[:, cols]`, on the buffers of one matrix."""
+"""`A[rows]` and `A[:, cols]`, on the buffers of one matrix; and reading one axis's index."""
 
 from __future__ import annotations
 
@@ -15,54 +15,70 @@ from ._entries import Shape
 from ._layout import auto_sharded
 from ._product.tuning import hide_constant
 
-
-def select(data: Any, indices: Any, shape: Shape, key: Any) -> tuple[Any, Any, Shape]:
-    keys = key if isinstance(key, tuple) else (key,)
-    if indices.ndim > 2:
-        raise IndexError("a batch of sparse matrices takes no index. Index each, with jax.vmap.")
-    if len(keys) > 2 or (len(keys) == 2 and not any(isinstance(x, slice) for x in keys)):
-        raise IndexError(
-            "a SparseMatrix takes two indices at most, of which one is a slice. For a submatrix, "
-            "write A[rows][:, cols]."
-        )
-    for axis, one in enumerate(keys):
-        if isinstance(one, slice) and one == slice(None):
-            continue
-        chosen = _positions(one, shape[axis], ("rows", "columns")[axis])
-        new_shape = (shape[0], len(chosen)) if axis else (len(chosen), shape[1])
-        known = checks.concrete(indices)
-        if known is None:
-            data, indices = _pad_the_rest(data, indices, shape, new_shape, axis, chosen)
-        else:
-            slots, known = patterns.selection(known, shape, axis, chosen)
-            data = auto_sharded(_take, data, slots)
-            indices = checks.index_buffer(known, slots.shape, new_shape)
-        shape = new_shape
-    return data, indices, shape
+AXES = "rows", "columns"
 
 
-def _positions(key: Any, size: int, what: str) -> np.ndarray:
-    if isinstance(key, slice):
-        return np.arange(*key.indices(size))
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(key)):
-        raise TypeError(
-            f"the {what} to select are traced, but the result's pattern depends on them. Make them "
-            "with NumPy, and close over them."
-        )
-    array = np.asarray(key)
+def select(data: Any, indices: Any, shape: Shape, axis: int, key: Any) -> tuple[Any, Any, Shape]:
+    chosen = _chosen(key, shape[axis], AXES[axis])
+    new_shape = (shape[0], len(chosen)) if axis else (len(chosen), shape[1])
+    known = checks.concrete(indices)
+    if known is None:
+        return *_pad_the_rest(data, indices, shape, new_shape, axis, chosen), new_shape
+    slots, known = patterns.selection(known, shape, axis, chosen)
+    data = auto_sharded(_take, data, slots)
+    return data, checks.index_buffer(known, slots.shape, new_shape), new_shape
+
+
+def as_index(key: Any) -> Any:
+    """An array, which is NumPy's unless the key is traced."""
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(key))
+    return jnp.asarray(key) if is_traced else np.asarray(key)
+
+
+def positions(key: Any, size: int, what: str) -> tuple[Any, jax.Array | None]:
+    """An index, counted from 0. If it is traced, also whether each is in range."""
+    array = as_index(key)
+    is_traced = not isinstance(array, np.ndarray)
+    if array.dtype == bool and is_traced:
+        raise _traced(what)
     if array.dtype == bool and array.shape == (size,):
-        return np.flatnonzero(array)
-    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu") or array.dtype == bool:
-        raise IndexError(
-            f"cannot select {what} by {array.dtype}{list(array.shape)}. Give a slice such as "
-            f"i : i + 1, a vector of integers, or a mask of {size} bools."
-        )
+        return np.flatnonzero(array), None
+    if (array.size and array.dtype.kind not in "iu") or array.dtype == bool:
+        raise _unfit(array, size, what)
+    if is_traced:
+        array = array.astype(int)
+        return jnp.where(array < 0, array + size, array), (array >= -size) & (array < size)
     outside = (array < -size) | (array >= size)
     if outside.any():
         raise IndexError(
             f"the index {array[outside][0]} is out of range for {size} {what}. Count from 0."
         )
-    return array.astype(np.int64) % max(size, 1)
+    return array.astype(np.int64) % max(size, 1), None
+
+
+def _chosen(key: Any, size: int, what: str) -> np.ndarray:
+    if isinstance(key, slice):
+        return np.arange(*key.indices(size))
+    chosen, fits = positions(key, size, what)
+    if fits is not None:
+        raise _traced(what)
+    if chosen.ndim != 1:
+        raise _unfit(as_index(key), size, what)
+    return np.asarray(chosen)
+
+
+def _traced(what: str) -> TypeError:
+    return TypeError(
+        f"the {what} to select are traced, but the result's pattern depends on them. Make them "
+        "with NumPy, and close over them; for dense rows or columns, use jax.vmap over one index."
+    )
+
+
+def _unfit(array: Any, size: int, what: str) -> IndexError:
+    return IndexError(
+        f"cannot select {what} by {array.dtype}{list(array.shape)}. Give an integer, a slice, a "
+        f"vector of integers, or a mask of {size} bools."
+    )
 
 
 @jax.jit

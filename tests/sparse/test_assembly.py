@@ -57,8 +57,7 @@ class AssemblyTest(parameterized.TestCase):
         self.assertEqual(abs(reduced.to_scipy() - matrix[free][:, free]).max(), 0)
 
     @parameterized.parameters(
-        (lambda: A[0], IndexError, r"i : i \+ 1"),
-        (lambda: A[[0], [1]], IndexError, r"A\[rows\]\[:, cols\]"),
+        (lambda: A[[0, 1], [0, 1, 2]], IndexError, r"A\[rows\]\[:, cols\]"),
         (lambda: A[:, [3]], IndexError, "3 is out of range for 3 columns"),
         (lambda: A[np.ones(3, bool)], IndexError, "a mask of 4 bools"),
         (lambda: (A * jnp.ones((2, 1, 1)))[:1], IndexError, "a batch"),

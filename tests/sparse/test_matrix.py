@@ -252,7 +252,7 @@ class RefusalTest(parameterized.TestCase):
             (lambda: A @ normal(4), ValueError, r"\(4, 5\) @ \(4,\)"),
             (lambda: normal(5) @ A, ValueError, r"\(5,\) @ \(4, 5\)"),
             (lambda: A @ A.T.to_bcoo(), TypeError, "from_bcoo"),
-            (lambda: A * A, TypeError, r"A.with_data\(A.data \* B.data\)"),
+            (lambda: A / A, TypeError, r"A.with_data\(A.data / B.data\)"),
             (lambda: reduced.todense(), ValueError, "batch axes differ.*with_data"),
             (lambda: reduced @ normal(5), ValueError, "batch axes differ"),
             (lambda: A * normal(4), ValueError, "does not broadcast"),

@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 from support import around_shard_map, close, mesh, using
 
 import jax_diffspec as jds
-from jax_diffspec.sparse import SparseMatrix, solve
+from jax_diffspec.sparse import SparseMatrix, block, kron, solve
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(8, 4)).astype(np.float32)
@@ -18,6 +18,9 @@ PRODUCTS = {
     "right": lambda A, x: A @ x.T,
     "vmap": lambda A, x: jax.vmap(lambda row: A @ row)(x),
     "others": lambda A, x: x * (A + 2 * A.T).sum_duplicates().sum(0)[None] * A.diagonal()[None],
+    "entrywise": lambda A, x: x @ (abs(A * A.T) ** 0.5),
+    "indexed": lambda A, x: x * A[1][None] * A[np.arange(4), np.array([1, 0, 3, 3])][None],
+    "assembled": lambda A, x: x @ block([[A, kron(A[:1], A)]]),
     "direct": lambda A, x: solve(A, x.T),
     "cg": lambda A, x: solve(A, x.T, "cg"),
     "gmres": lambda A, x: solve(A, x.T, "gmres"),
