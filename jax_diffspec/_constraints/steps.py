@@ -35,9 +35,10 @@ def take(
     change = value_of(constraint, moved, value.dtype).astype(free.dtype) - wide
 
     # A sum can round to the edge, as 1 + (1e-10 - 1) does. Then the value goes a part of the way.
-    update = jnp.zeros_like(value)
-    for share in (0.5, 1 - 2 * float(jnp.finfo(value.dtype).eps), 1.0):
-        candidate = narrowed(share * change, value.dtype)
+    # The products are exact, so fusing one with the sum cannot change what is checked.
+    update, rounding = jnp.zeros_like(value), 2 * float(jnp.finfo(value.dtype).eps)
+    for part in (change / 2, change - rounding * change, change):
+        candidate = narrowed(part, value.dtype)
         inside = constraint.contains(narrowed(wide + candidate.astype(free.dtype), value.dtype))
         update = each_where(inside, candidate, update)
     kept = each_where(inside, moved, free)
