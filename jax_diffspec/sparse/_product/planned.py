@@ -6,9 +6,12 @@ import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 import jax_diffspec as jds
 
+from .. import _checks as checks
+from .. import _patterns as patterns
 from .._matrix import SparseMatrix, unchecked
 from . import terms
 
@@ -32,7 +35,11 @@ def plan_product(A: SparseMatrix, B: SparseMatrix) -> ProductPlan:
         [ 1.  2.  2. 13.]
     """
     _check_matrices(A, B)
-    return ProductPlan(*terms.plan_of(A, B), shapes=(A.shape, B.shape))
+    a, b = terms.patterns_of(A, B)
+    found = patterns.product(a, A.shape, b, B.shape)
+    with jax.ensure_compile_time_eval():
+        arrays = map(jnp.array, (a, b, *found))  # copies, which donating a matrix cannot delete
+        return ProductPlan(*arrays, shapes=(A.shape, B.shape))
 
 
 @jds.register(tangent=(), static="shapes")
@@ -48,8 +55,12 @@ class ProductPlan:
 
     def __call__(self, A: SparseMatrix, B: SparseMatrix) -> SparseMatrix:
         _check_matrices(A, B)
-        plan = terms.Plan(*(getattr(self, name) for name in terms.Plan._fields))
-        return unchecked(*terms.product(plan, self.shapes, A, B))
+        checks.refuse_jacobians("a sparse product", A, B)
+        to_compare = [
+            *_unverified(A, self.shapes[0], self.a_indices, "first"),
+            *_unverified(B, self.shapes[1], self.b_indices, "second"),
+        ]
+        return unchecked(*terms.by_terms(self, A, B, to_compare))
 
     def __repr__(self) -> str:
         return f"ProductPlan({self.shapes[0]} @ {self.shapes[1]})"
@@ -62,3 +73,21 @@ def _check_matrices(*matrices: Any) -> None:
                 f"a sparse product takes two SparseMatrix, not a {type(matrix).__name__}. Convert "
                 "it with SparseMatrix.from_scipy, from_bcoo or fromdense."
             )
+
+
+def _unverified(matrix: SparseMatrix, shape: Any, planned: jax.Array, which: str) -> list[Any]:
+    """Refuses another pattern. Traced indices come back with the planned ones, to compare later."""
+    if (matrix.shape, matrix.nse) != (shape, len(planned)):
+        raise ValueError(
+            f"the plan was made for a {which} matrix of shape {shape} with nse={len(planned)}, but "
+            f"got {matrix}. {terms.CURE}"
+        )
+    given, known = checks.concrete(matrix.indices), checks.concrete(planned)
+    if given is None or known is None:
+        return [(matrix.indices, planned)]
+    if (given != known).any():
+        raise ValueError(
+            f"the plan was made for other indices, or another order of them, than the {which} "
+            f"matrix has. {terms.CURE}"
+        )
+    return []

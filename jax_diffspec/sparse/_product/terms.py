@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,39 +18,21 @@ from .._layout import auto_sharded, keeping_concrete, over_batch
 from .._recent import Recent
 from .tuning import hide_constant
 
-_CURE = "Make a new one with plan_product."
+CURE = "Make a new one with plan_product."
 
 # These stay on the host, where they belong to no device or mesh, and no donation can delete them.
 _MAX_PLANS, _MAX_BYTES = 128, 512 << 20
 _cache = Recent[patterns.Terms](lambda count, nbytes: count > _MAX_PLANS or nbytes > _MAX_BYTES)
 
 
-class Plan(NamedTuple):
-    """The patterns of the two matrices, and then the arrays of `patterns.Terms`."""
-
-    a_indices: jax.Array
-    b_indices: jax.Array
-    left: jax.Array
-    right: jax.Array
-    target: jax.Array
-    indices: jax.Array
-
-
-def plan_of(A: Matrix, B: Matrix) -> Plan:
-    a, b = _patterns_of(A, B)
-    terms = patterns.product(a, A.shape, b, B.shape)
-    with jax.ensure_compile_time_eval():
-        return Plan(*map(jnp.array, (a, b, *terms)))  # copies, which no donation can delete
-
-
 def unplanned_product(A: Matrix, B: Matrix) -> tuple[Any, Any, Shape]:
     """The buffers and the shape of `A @ B`, by the terms of a recent product if it can."""
-    a, b = _patterns_of(A, B)
+    a, b = patterns_of(A, B)
 
     def find_terms() -> patterns.Terms:
         return patterns.Terms(*map(_aligned, patterns.product(a, A.shape, b, B.shape)))
 
-    return _by_terms(_cache.find((a, b), (A.shape, B.shape), find_terms), A, B, [])
+    return by_terms(_cache.find((a, b), (A.shape, B.shape), find_terms), A, B, [])
 
 
 def _aligned(array: np.ndarray) -> np.ndarray:
@@ -61,21 +43,8 @@ def _aligned(array: np.ndarray) -> np.ndarray:
     return aligned
 
 
-def product(
-    plan: Plan, shapes: tuple[Shape, Shape], A: Matrix, B: Matrix
-) -> tuple[Any, Any, Shape]:
-    """The buffers and the shape of `A @ B`, by a plan that was made for these `shapes`."""
-    checks.refuse_jacobians("a sparse product", A, B)
-    to_compare = [
-        *_unverified(A, shapes[0], plan.a_indices, "first"),
-        *_unverified(B, shapes[1], plan.b_indices, "second"),
-    ]
-    return _by_terms(plan, A, B, to_compare)
-
-
-def _by_terms(
-    terms: Plan | patterns.Terms, A: Matrix, B: Matrix, to_compare: list[Any]
-) -> tuple[Any, Any, Shape]:
+def by_terms(terms: Any, A: Matrix, B: Matrix, to_compare: list[Any]) -> tuple[Any, Any, Shape]:
+    """`terms` has the arrays of `patterns.Terms`. Each pair in `to_compare` must be equal."""
     multiply = functools.partial(_multiply, nse=len(terms.indices))
     slots = terms.left, terms.right, terms.target
     data = auto_sharded(multiply, A.data, B.data, slots, to_compare)
@@ -102,13 +71,13 @@ def _multiply(a: jax.Array, b: jax.Array, slots: Any, to_compare: Any, nse: int)
 
         # Each entry's first term needs no scatter, which is the slow part.
         data = sums.at(terms(slice(nse, None)), (target,), (nse,), terms(slice(nse))).astype(dtype)
-        message = f"the plan was made for other patterns. {_CURE}"
+        message = f"the plan was made for other patterns. {CURE}"
         return capacity.only_if(jnp.stack(same).all(), data, message) if same else data
 
     return over_batch(one, (a.astype(work), b.astype(work)), (1, 1))
 
 
-def _patterns_of(A: Matrix, B: Matrix) -> tuple[np.ndarray, np.ndarray]:
+def patterns_of(A: Matrix, B: Matrix) -> tuple[np.ndarray, np.ndarray]:
     checks.refuse_jacobians("a sparse product", A, B)
     if A.shape[1] != B.shape[0]:
         raise ValueError(
@@ -132,21 +101,3 @@ def _one_pattern(matrix: Matrix, which: str) -> np.ndarray:
             "matrices one at a time, or put them all on the union of their patterns."
         )
     return each[0]  # type: ignore[no-any-return]
-
-
-def _unverified(matrix: Matrix, shape: Any, planned: jax.Array, which: str) -> list[Any]:
-    """Refuses another pattern. Traced indices come back with the planned ones, to compare later."""
-    if (matrix.shape, matrix.nse) != (shape, len(planned)):
-        raise ValueError(
-            f"the plan was made for a {which} matrix of shape {shape} with nse={len(planned)}, but "
-            f"got {matrix}. {_CURE}"
-        )
-    given, known = checks.concrete(matrix.indices), checks.concrete(planned)
-    if given is None or known is None:
-        return [(matrix.indices, planned)]
-    if (given != known).any():
-        raise ValueError(
-            f"the plan was made for other indices, or another order of them, than the {which} "
-            f"matrix has. {_CURE}"
-        )
-    return []
