@@ -16,7 +16,7 @@ from . import _checks as checks
 from . import _entries as entries
 from . import _patterns as patterns
 from ._entries import Shape
-from ._layout import auto_sharded, joined, keeping_concrete, over_batch
+from ._layout import is_traced, joined, keeping_concrete, over_sharded_batch
 from ._matrix import SparseMatrix, unchecked
 
 Grid = dict[tuple[int, int], SparseMatrix]
@@ -81,13 +81,12 @@ def kron(A: SparseMatrix | ArrayLike, B: SparseMatrix | ArrayLike) -> SparseMatr
     pattern = functools.partial(_kron_indices, shapes=(A.shape, B.shape, shape))
     with keeping_concrete(A.indices, B.indices):
         both = A.indices.astype(dtype), B.indices.astype(dtype)
-        indices = auto_sharded(lambda *both: over_batch(pattern, both, [2, 2]), *both)
+        indices = over_sharded_batch(pattern, both, [2, 2])
 
     def outer(a: jax.Array, b: jax.Array) -> jax.Array:
         return jnp.outer(a, b).ravel()
 
-    values = _without_junk(A), _without_junk(B)
-    data = auto_sharded(lambda *both: over_batch(outer, both, [1, 1]), *values)
+    data = over_sharded_batch(outer, [_without_junk(A), _without_junk(B)], [1, 1])
     return unchecked(data, indices, shape)
 
 
@@ -99,7 +98,7 @@ def _as_matrix(given: Any, what: str) -> SparseMatrix:
             f"{what} is a {type(given).__name__} of shape {getattr(given, 'shape', ())}. Give a "
             "SparseMatrix, as from_scipy and from_bcoo make, or a dense array with two axes."
         )
-    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(given)):
+    if not is_traced(given):
         return SparseMatrix.fromdense(given)
     # A zero may have a derivative, so every entry is stored.
     *batch, rows, cols = dense.shape
@@ -123,7 +122,7 @@ def _grid(blocks: Any) -> Grid:
             )
         for j, given in enumerate(row):
             if given is not None:
-                grid[i, j] = _as_matrix(given, f"blocks[{i}][{j}]")
+                grid[i, j] = _as_matrix(given, _name((i, j)))
     return grid
 
 

@@ -68,8 +68,7 @@ def _from_bcoo_indices(indices: Any, rows: int, cols: int) -> Any:
     # In a BCOO a negative index counts from the end, and any index past the end is padding.
     sizes = jnp.broadcast_to(jnp.asarray([rows, cols], indices.dtype), indices.shape)
     indices = jnp.where(indices < 0, indices + sizes, indices)
-    padding = ~entries.is_stored(indices, (rows, cols))
-    return entries.pad_where(padding, indices, (rows, cols))
+    return entries.plainly_padded(indices, (rows, cols))
 
 
 def to_bcoo(data: Any, indices: Any, shape: Shape) -> Any:
@@ -81,5 +80,5 @@ def to_bcoo(data: Any, indices: Any, shape: Shape) -> Any:
         stored.reshape(stored.shape + (1,) * len(trailing)), data, jnp.zeros_like(data)
     )
     with keeping_concrete(indices):
-        indices = entries.pad_where(~entries.is_stored(indices, shape), indices, shape)
+        indices = entries.plainly_padded(indices, shape)
         return BCOO((data, indices), shape=(*indices.shape[:-2], *shape, *trailing))

@@ -35,8 +35,14 @@ def pad_where(padding: Any, indices: Any, shape: Shape) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnames="shape")
+def plainly_padded(indices: jax.Array, shape: Shape) -> jax.Array:
+    """The indices, with the one index that means padding for each that is out of range."""
+    return pad_where(~is_stored(indices, shape), indices, shape)
+
+
+@functools.partial(jax.jit, static_argnames="shape")
 def todense(data: jax.Array, indices: jax.Array, shape: Shape) -> jax.Array:
-    rows, cols = pad_where(~is_stored(indices, shape), indices, shape).T
+    rows, cols = plainly_padded(indices, shape).T
     return sums.at(data, (rows, cols), shape)
 
 

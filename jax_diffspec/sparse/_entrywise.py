@@ -14,7 +14,7 @@ from . import _checks as checks
 from . import _entries as entries
 from . import _merging as merging
 from ._entries import Matrix, Shape
-from ._layout import auto_sharded, keeping_concrete, over_batch
+from ._layout import keeping_concrete, over_sharded_batch
 
 
 def product(A: Matrix, B: Matrix) -> tuple[Any, Any, Shape]:
@@ -29,9 +29,7 @@ def product(A: Matrix, B: Matrix) -> tuple[Any, Any, Shape]:
         A, B = B, A
     plan = functools.partial(merging.common_plan, shape=A.shape)
     with keeping_concrete(A.indices, B.indices):
-        in_a, in_b = auto_sharded(
-            lambda *both: over_batch(plan, both, [2, 2]), A.indices, B.indices
-        )
+        in_a, in_b = over_sharded_batch(plan, [A.indices, B.indices], [2, 2])
     known = checks.concrete(in_b)
     nse = B.nse if known is None else int(known.max(initial=-1)) + 1
 
@@ -41,7 +39,7 @@ def product(A: Matrix, B: Matrix) -> tuple[Any, Any, Shape]:
     data = A._each(merged, in_a, rank=1) * B._each(merged, in_b, rank=1)
     merge = functools.partial(merging.merged_indices, shape=A.shape, nse=nse)
     with keeping_concrete(in_b):
-        indices = auto_sharded(lambda *both: over_batch(merge, both, [2, 1]), B.indices, in_b)
+        indices = over_sharded_batch(merge, [B.indices, in_b], [2, 1])
     return data, indices, A.shape
 
 

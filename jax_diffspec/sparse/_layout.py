@@ -32,6 +32,13 @@ def over_batch(fn: Callable[..., Any], args: Sequence[Any], ranks: Sequence[int]
     return fn(*map(jnp.squeeze, args, spread))
 
 
+def over_sharded_batch(
+    fn: Callable[..., Any], args: Sequence[Any], ranks: Sequence[int], spec: Sequence[Any] = ()
+) -> Any:
+    """`over_batch`, inside `auto_sharded`."""
+    return auto_sharded(lambda *each: over_batch(fn, each, ranks), *args, spec=spec)
+
+
 def over_blocks(fn: Callable[..., Any], count: int) -> Callable[..., Any]:
     """Maps `fn` over the last `count` axes of its first argument, which trail in its result."""
 
@@ -47,13 +54,16 @@ def joined(arrays: Sequence[jax.Array], rank: int) -> Any:
     def join(*each: jax.Array) -> jax.Array:
         return jnp.concatenate(each)
 
-    return auto_sharded(lambda *each: over_batch(join, each, [rank] * len(each)), *arrays)
+    return over_sharded_batch(join, arrays, [rank] * len(arrays))
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def keeping_concrete(*arrays: Any) -> contextlib.AbstractContextManager[None]:
     """Inside it, what is computed from these arrays is concrete if they are, even under `jit`."""
-    traced = any(isinstance(array, jax.core.Tracer) for array in arrays)
-    return contextlib.nullcontext() if traced else jax.ensure_compile_time_eval()
+    return contextlib.nullcontext() if is_traced(arrays) else jax.ensure_compile_time_eval()
 
 
 def vary_together(*arrays: Any) -> list[jax.Array]:

@@ -24,7 +24,14 @@ from . import _entries as entries
 from . import _entrywise as entrywise
 from . import _indexing as indexing
 from . import _merging as merging
-from ._layout import auto_sharded, joined, keeping_concrete, over_batch, over_blocks, sharding_of
+from ._layout import (
+    auto_sharded,
+    joined,
+    keeping_concrete,
+    over_blocks,
+    over_sharded_batch,
+    sharding_of,
+)
 from ._product import matmul as products
 from ._product import terms
 
@@ -93,7 +100,7 @@ class SparseMatrix:
             return data, indices
 
         with keeping_concrete(array):
-            data, indices = auto_sharded(lambda array: over_batch(one, [array], [2]), array)
+            data, indices = over_sharded_batch(one, [array], [2])
         return cls(data, indices, array.shape[-2:])
 
     @classmethod
@@ -188,7 +195,7 @@ class SparseMatrix:
         """
         plan = functools.partial(merging.merge_plan, shape=self.shape)
         with keeping_concrete(self.indices):
-            places, counts = auto_sharded(lambda i: over_batch(plan, [i], [2]), self.indices)
+            places, counts = over_sharded_batch(plan, [self.indices], [2])
         known = checks.concrete(counts)
         needed = None if known is None else int(known.max(initial=0))
         under_jit = checks.concrete(counts + 0) is None
@@ -204,7 +211,7 @@ class SparseMatrix:
         data = self._each(merged, places, rank=1)
         merge = functools.partial(merging.merged_indices, shape=self.shape, nse=nse)
         with keeping_concrete(self.indices):
-            indices = auto_sharded(lambda *a: over_batch(merge, a, [2, 1]), self.indices, places)
+            indices = over_sharded_batch(merge, [self.indices, places], [2, 1])
         return self._with(data=data, indices=indices)
 
     def __getitem__(self, key: Any) -> Any:
@@ -298,7 +305,7 @@ class SparseMatrix:
         ranks = (1 + self._block_rank, 2, *(rank for _ in other))
         mapped = over_blocks(fn, self._block_rank)
         args = self.data, self.indices, *other
-        return auto_sharded(lambda *a: over_batch(mapped, a, ranks), *args, spec=spec)  # type: ignore[no-any-return]
+        return over_sharded_batch(mapped, args, ranks, spec)  # type: ignore[no-any-return]
 
     def _entrywise(self, op: Callable[..., Any], other: ArrayLike) -> SparseMatrix:
         dense = jnp.asarray(other)

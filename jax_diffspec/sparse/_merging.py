@@ -11,25 +11,20 @@ import numpy as np
 
 from . import _checks as checks
 from . import _sums as sums
-from ._entries import Shape, is_stored, pad_where
+from ._entries import Shape, is_stored, pad_where, plainly_padded
 from ._layout import vary_together, zeros_varying
 from ._product.tuning import hide_constant
 
 
 def merge_plan(indices: jax.Array, shape: Shape) -> Any:
     """Each entry's place among the sorted distinct coordinates (`-1` for padding); their count."""
-    indices = _plainly_padded(indices, shape)
+    indices = plainly_padded(indices, shape)
     known = checks.concrete(indices)
     if known is None or (shape[0] + 1) * (shape[1] + 1) >= 2**63:
         return _places(indices, _row_order(indices), shape)
     # On a CPU, NumPy sorts some ten times as fast as XLA.
     keys = known[:, 0].astype(np.int64) * (shape[1] + 1) + known[:, 1]
     return _places(indices, np.argsort(keys, kind="stable"), shape)
-
-
-@functools.partial(jax.jit, static_argnames="shape")
-def _plainly_padded(indices: jax.Array, shape: Shape) -> jax.Array:
-    return pad_where(~is_stored(indices, shape), indices, shape)
 
 
 @jax.jit

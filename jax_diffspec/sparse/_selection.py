@@ -12,7 +12,7 @@ from . import _checks as checks
 from . import _entries as entries
 from . import _patterns as patterns
 from ._entries import Shape
-from ._layout import auto_sharded
+from ._layout import auto_sharded, is_traced
 from ._product.tuning import hide_constant
 
 AXES = "rows", "columns"
@@ -31,21 +31,19 @@ def select(data: Any, indices: Any, shape: Shape, axis: int, key: Any) -> tuple[
 
 def as_index(key: Any) -> Any:
     """An array, which is NumPy's unless the key is traced."""
-    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(key))
-    return jnp.asarray(key) if is_traced else np.asarray(key)
+    return jnp.asarray(key) if is_traced(key) else np.asarray(key)
 
 
 def positions(key: Any, size: int, what: str) -> tuple[Any, jax.Array | None]:
     """An index, counted from 0. If it is traced, also whether each is in range."""
     array = as_index(key)
-    is_traced = not isinstance(array, np.ndarray)
-    if array.dtype == bool and is_traced:
+    if array.dtype == bool and is_traced(array):
         raise _traced(what)
     if array.dtype == bool and array.shape == (size,):
         return np.flatnonzero(array), None
     if (array.size and array.dtype.kind not in "iu") or array.dtype == bool:
         raise _unfit(array, size, what)
-    if is_traced:
+    if is_traced(array):
         array = array.astype(int)
         return jnp.where(array < 0, array + size, array), (array >= -size) & (array < size)
     outside = (array < -size) | (array >= size)
