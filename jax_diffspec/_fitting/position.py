@@ -61,12 +61,13 @@ class Position:
         A gradient that is one of the state's own, as `stored` has them, has had it already.
         """
         result, free = list(gradient), self.free if at is None else self.tree.buffers(at)
+        stored = [self.tree.buffers(tree) for tree in stored]
         for n in self.coordinates.constrained:
             given = jnp.asarray(gradient[n])
             pull = functools.partial(self._pulled_back, n, free[n])
             by_example = given.ndim > len(shape_of(self.coordinates.buffer(n)))
             result[n] = jax.vmap(pull)(given) if by_example else pull(given)
-            for own in (self.tree.buffers(tree)[n] for tree in stored):
+            for own in (buffers[n] for buffers in stored):
                 if shape_of(own) == given.shape and dtype_of(own) == given.dtype:
                     result[n] = jnp.where(jnp.all(own == given), own, result[n])
         return self.tree.of_arrays(result)
