@@ -26,7 +26,7 @@ def grad(
     has_aux: Literal[True],
     holomorphic: bool = False,
     allow_int: bool = False,
-    keep_structure: bool = True,
+    keep_structure: bool = False,
     wrt: Any = None,
 ) -> Callable[P, tuple[Any, Aux]]: ...
 @overload
@@ -38,7 +38,7 @@ def grad(
     allow_int: bool = False,
     reduce_axes: Sequence[Any] = (),
     *,
-    keep_structure: bool = True,
+    keep_structure: bool = False,
     wrt: Any = None,
     **options: Any,
 ) -> Callable[P, Any]: ...
@@ -50,7 +50,7 @@ def grad(
     allow_int: bool = False,
     reduce_axes: Sequence[Any] = (),
     *,
-    keep_structure: bool = True,
+    keep_structure: bool = False,
     wrt: Any = None,
     **options: Any,
 ) -> Callable[P, Any]:
@@ -63,14 +63,15 @@ def grad(
         holomorphic: as in JAX.
         allow_int: as in JAX. Integers beside floats need no such option.
         reduce_axes: as in JAX.
-        keep_structure: if false, the gradient holds `NoTangent` for structure too.
+        keep_structure: whether the gradient holds the primal's structure buffers, so that a
+            sparse one can be used as a matrix. Step with `apply_updates` then.
         wrt: narrows the call to some tangent buffers: one path or several, such as
             `"layers.*.weight"`, or a prefix tree of bools.
         options: passed on to JAX.
 
     Returns:
         A function with the arguments of `fun` that gives the gradient, or `(gradient, aux)`. The
-        gradient has the argument's classes and structure buffers, and `NoTangent` for constants.
+        gradient has the argument's classes, with `NoTangent` for all but the tangent buffers.
 
     Examples:
         >>> g = jds.grad(lambda p: p["w"] ** p["power"])({"w": 3.0, "power": 2})
@@ -90,7 +91,7 @@ def value_and_grad(
     has_aux: Literal[True],
     holomorphic: bool = False,
     allow_int: bool = False,
-    keep_structure: bool = True,
+    keep_structure: bool = False,
     wrt: Any = None,
 ) -> Callable[P, tuple[tuple[jax.Array, Aux], Any]]: ...
 @overload
@@ -102,7 +103,7 @@ def value_and_grad(
     allow_int: bool = False,
     reduce_axes: Sequence[Any] = (),
     *,
-    keep_structure: bool = True,
+    keep_structure: bool = False,
     wrt: Any = None,
     **options: Any,
 ) -> Callable[P, tuple[Any, Any]]: ...
@@ -114,7 +115,7 @@ def value_and_grad(
     allow_int: bool = False,
     reduce_axes: Sequence[Any] = (),
     *,
-    keep_structure: bool = True,
+    keep_structure: bool = False,
     wrt: Any = None,
     **options: Any,
 ) -> Callable[P, tuple[Any, Any]]:
@@ -152,7 +153,7 @@ def jacfwd(
     has_aux: bool = False,
     holomorphic: bool = False,
     *,
-    keep_structure: bool = True,
+    keep_structure: bool = False,
     wrt: Any = None,
     **options: Any,
 ) -> Callable[P, Any]:
@@ -188,7 +189,7 @@ def jacrev(
     holomorphic: bool = False,
     allow_int: bool = False,
     *,
-    keep_structure: bool = True,
+    keep_structure: bool = False,
     wrt: Any = None,
     **options: Any,
 ) -> Callable[P, Any]:
@@ -225,7 +226,7 @@ def hessian(
     has_aux: bool = False,
     holomorphic: bool = False,
     *,
-    keep_structure: bool = True,
+    keep_structure: bool = False,
     wrt: Any = None,
     **options: Any,
 ) -> Callable[P, Any]:
@@ -260,7 +261,7 @@ def jvp(
     tangents: Sequence[Any],
     has_aux: Literal[False] = False,
     *,
-    keep_structure: bool = True,
+    keep_structure: bool = False,
     **options: Any,
 ) -> tuple[T, Any]: ...
 @overload
@@ -270,7 +271,7 @@ def jvp(
     tangents: Sequence[Any],
     has_aux: Literal[True],
     *,
-    keep_structure: bool = True,
+    keep_structure: bool = False,
     **options: Any,
 ) -> tuple[T, Any, Aux]: ...
 def jvp(
@@ -279,7 +280,7 @@ def jvp(
     tangents: Sequence[Any],
     has_aux: bool = False,
     *,
-    keep_structure: bool = True,
+    keep_structure: bool = False,
     **options: Any,
 ) -> tuple[Any, ...]:
     """`jax.jvp`, along tangent buffers only.
@@ -312,7 +313,7 @@ def vjp(
     fun: Callable[..., T],
     *primals: Any,
     has_aux: Literal[False] = False,
-    keep_structure: bool = True,
+    keep_structure: bool = False,
     **options: Any,
 ) -> tuple[T, Callable[..., Any]]: ...
 @overload
@@ -320,14 +321,14 @@ def vjp(
     fun: Callable[..., tuple[T, Aux]],
     *primals: Any,
     has_aux: Literal[True],
-    keep_structure: bool = True,
+    keep_structure: bool = False,
     **options: Any,
 ) -> tuple[T, Callable[..., Any], Aux]: ...
 def vjp(
     fun: Callable[..., Any],
     *primals: Any,
     has_aux: bool = False,
-    keep_structure: bool = True,
+    keep_structure: bool = False,
     **options: Any,
 ) -> tuple[Any, ...]:
     """`jax.vjp`, with respect to tangent buffers only.
@@ -356,7 +357,7 @@ def linearize(
     fun: Callable[..., T],
     *primals: Any,
     has_aux: Literal[False] = False,
-    keep_structure: bool = True,
+    keep_structure: bool = False,
     **options: Any,
 ) -> tuple[T, Callable[..., Any]]: ...
 @overload
@@ -364,14 +365,14 @@ def linearize(
     fun: Callable[..., tuple[T, Aux]],
     *primals: Any,
     has_aux: Literal[True],
-    keep_structure: bool = True,
+    keep_structure: bool = False,
     **options: Any,
 ) -> tuple[T, Callable[..., Any], Aux]: ...
 def linearize(
     fun: Callable[..., Any],
     *primals: Any,
     has_aux: bool = False,
-    keep_structure: bool = True,
+    keep_structure: bool = False,
     **options: Any,
 ) -> tuple[Any, ...]:
     """`jax.linearize`, along tangent buffers only.

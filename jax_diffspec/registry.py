@@ -124,7 +124,8 @@ def register(
         cls: the class.
         tangent: the fields that are differentiated, or a function from an instance to their
             names that reads only static data.
-        structure: the fields that a derivative shares with its primal, such as sparse indices.
+        structure: the fields that say where the tangents' entries are, such as sparse indices.
+            With `keep_structure=True`, a derivative shares them with its primal.
         constant: the fields that have no derivative.
         static: the fields that live in the treedef.
         coordinates: for a sparse class, a function from an instance to the integer coordinates

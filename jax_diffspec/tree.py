@@ -2,31 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ._classes import errors
 from ._classes.no_tangent import NoTangent
+from ._classes.roles import Role
 from ._selecting.selectors import parameters
 from ._tangents.pairing import read, warn_of_other_patterns
 from ._tangents.reading import align
-from ._trees.leaves import common_dtype
+from ._trees.leaves import Kind, common_dtype
+from ._trees.parts import Parts, take_apart
 
 __all__ = ["map", "norm", "vdot"]
 
 T = TypeVar("T")
 
 
-def map(f: Callable[..., Any], tree: T, *rest: Any) -> T:
+def map(f: Callable[..., Any], tree: T, *rest: Any, frozen: bool | None = None) -> T:
     """Applies a function to the tangent buffers of some trees.
 
     Args:
         f: a function of one buffer from each tree.
-        tree: the tree that gives the result its form.
+        tree: the tree that gives the result its form, and its frozen marks.
         rest: further trees of that form, such as gradients.
+        frozen: whether frozen buffers are mapped too, as an average or a cast needs, or stay, as
+            a step needs. It must be given where every tree holds an array for one.
 
     Returns:
         `tree` with the results as its tangent buffers. All else is unchanged, as is a buffer for
@@ -35,14 +40,31 @@ def map(f: Callable[..., Any], tree: T, *rest: Any) -> T:
     Examples:
         >>> jds.tree.map(lambda w: 2 * w, {"steps": 3, "w": 1.5})
         {'steps': 3, 'w': 3.0}
+        >>> jds.tree.map(max, jds.freeze({"w": 1.0}), {"w": 2.0}, frozen=True)
+        {'w': 2.0}
     """
-    parts = parameters(tree, "the tree")
+    parts = take_apart(tree, "the tree", ignore_marks=bool(frozen)).checked()
+    if frozen is None:
+        _refuse_frozen_arrays(parts, rest)
     columns = [align(parts, other, f"tree {n}") for n, other in enumerate(rest, start=2)]
+    for n, column in enumerate(columns, start=2):
+        warn_of_other_patterns(parts, column, f"tree {n}")
     rows = ([parts.leaves[i], *(column[i] for column in columns)] for i in parts.chosen)
     results = [NoTangent if any(x is NoTangent for x in row) else f(*row) for row in rows]
-    for n, (column, other) in enumerate(zip(columns, rest, strict=True), start=2):
-        warn_of_other_patterns(parts, column, other, f"tree {n}")
     return parts.moved(results)  # type: ignore[no-any-return]
+
+
+def _refuse_frozen_arrays(parts: Parts, others: Sequence[Any]) -> None:
+    held = {x.path for x in parts.plan.leaves if x.why == "frozen" and x.kind is Kind.FLOAT}
+    for other in others if held else ():
+        leaves = take_apart(other, "the tree", Role.CONSTANT).plan.leaves
+        held &= {leaf.path for leaf in leaves if leaf.kind is Kind.FLOAT}
+    if held:
+        raise ValueError(
+            f"{errors.place(parts.label, min(held))} is frozen, so it is unclear whether to map "
+            "it. Pass frozen=True to map it too, as for an average or a cast, or frozen=False to "
+            "leave it as it is, as for a step."
+        )
 
 
 def vdot(a: Any, b: Any) -> jax.Array:

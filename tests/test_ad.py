@@ -45,10 +45,11 @@ class SparseTest(parameterized.TestCase):
     @parameterized.named_parameters(by_name(SPARSE_TYPES))
     def test_gradient(self, cls):
         A = cls.fromdense(DENSE)
-        for gradient in (jds.grad(sparse_loss), jax.jit(jds.grad(sparse_loss))):
+        kept = jds.grad(sparse_loss, keep_structure=True)
+        for gradient in (kept, jax.jit(kept)):
             close(gradient(A).data, [10, 30, 24])
             identical(gradient(A).indices, A.indices)
-        each = jax.vmap(jds.grad(sparse_loss), (None, 0))(A, jnp.stack([V, 2 * V]))
+        each = jax.vmap(kept, (None, 0))(A, jnp.stack([V, 2 * V]))
         close(each.data, [[10, 30, 24], [40, 120, 96]])
         close(each.todense()[1], [[40, 0, 120], [0, 96, 0]])
 
@@ -60,7 +61,7 @@ class SparseTest(parameterized.TestCase):
             close(hessian(A).data.data, HESSIAN)
 
     def test_hessian_as_a_dense_array(self):
-        H = jds.hessian(sparse_loss)(SparseMatrix.fromdense(DENSE))
+        H = jds.hessian(sparse_loss, keep_structure=True)(SparseMatrix.fromdense(DENSE))
         close(
             H.todense(), np.asarray(jax.hessian(sparse_loss)(DENSE)) * np.multiply.outer(MASK, MASK)
         )
@@ -70,7 +71,7 @@ class SparseTest(parameterized.TestCase):
         def f(A):
             return {"y": A @ jnp.asarray(V), "loss": sparse_loss(A), "steps": 3}
 
-        J = getattr(jds, name)(f)(cls.fromdense(DENSE))
+        J = getattr(jds, name)(f, keep_structure=True)(cls.fromdense(DENSE))
         close(J["y"].todense(), np.asarray(jax.jacfwd(lambda D: D @ V)(DENSE)) * MASK)
         close(J["loss"].data, [10, 30, 24])
         self.assertIs(J["steps"], NoTangent)
@@ -83,7 +84,7 @@ class SparseTest(parameterized.TestCase):
             return jds.tree.map(lambda data: data * t[0] + t[3] ** 2, A)
 
         t = jnp.arange(4.0)
-        J = getattr(jds, name)(f)(t)
+        J = getattr(jds, name)(f, keep_structure=True)(t)
         close(J.todense(), jax.jacfwd(lambda t: (DENSE * t[0] + t[3] ** 2) * (1.0 * MASK))(t))
 
     def test_jacobian_from_sparse_to_sparse(self):
@@ -91,6 +92,7 @@ class SparseTest(parameterized.TestCase):
         for name in JACOBIANS:
             J = getattr(jds, name)(lambda A: A.with_data(A.data**2))(A)
             close(J.data.data, np.diag(2 * A.data))
+            self.assertEqual((J.indices, J.data.indices), (NoTangent, NoTangent))
 
     def test_no_entries(self):
         A = SparseMatrix.fromdense(np.zeros((2, 3), np.float32))
@@ -103,7 +105,7 @@ class SparseTest(parameterized.TestCase):
         product = np.array(HESSIAN) @ np.asarray(g.data)
         close(jds.jvp(jds.grad(sparse_loss), (A,), (g,))[1].data, product)
         close(jds.grad(lambda A: jds.tree.norm(jds.grad(sparse_loss)(A)) ** 2)(A).data, 2 * product)
-        close(jds.grad(lambda g: g.todense().sum())(g).data, [1, 1, 1])
+        close(jds.grad(lambda g: g.data.sum())(g).data, [1, 1, 1])
 
 
 class ArgumentsTest(parameterized.TestCase):
@@ -293,7 +295,7 @@ class CompositionTest(parameterized.TestCase):
     @parameterized.parameters("grad", "value_and_grad", "hessian", *JACOBIANS)
     def test_every_transform_is_free(self, name):
         x = sample(Frozen)
-        ours = getattr(jds, name)(sample_loss, keep_structure=False)
+        ours = getattr(jds, name)(sample_loss)
 
         def by_hand(x):
             return getattr(jax, name)(lambda w: sample_loss(Frozen(w, x.index, x.c)))(x.w)
@@ -316,4 +318,4 @@ class CompositionTest(parameterized.TestCase):
             close(jds.grad(wrap(sample_loss))(x).w, SAMPLE_GRADIENT)
             g = wrap(jds.grad(sample_loss))(x)
             close(g.w, SAMPLE_GRADIENT)
-            identical(g.index, x.index)
+            self.assertIs(g.index, NoTangent)

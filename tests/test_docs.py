@@ -17,7 +17,11 @@ from support import ROOT, neighbour
 import jax_diffspec as jds
 import jax_diffspec.sparse
 
-PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
+PAGES = [
+    "README.md",
+    "CHANGELOG.md",
+    *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md")),
+]
 MODULES = jds, jds.tree, jds.constraints, jax_diffspec.sparse
 PUBLIC = [
     f"{m.__name__}.{name}" for m in MODULES for name in m.__all__ if getattr(m, name) not in MODULES

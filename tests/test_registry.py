@@ -56,8 +56,7 @@ class KindsTest(parameterized.TestCase):
             g = gradient(x)
             self.assertIs(type(g), cls)
             close(g.w, SAMPLE_GRADIENT)
-            identical(g.index, x.index)
-            self.assertIs(g.c, jds.NoTangent)
+            self.assertEqual((g.index, g.c), (jds.NoTangent, jds.NoTangent))
 
     @parameterized.named_parameters(by_name(KINDS))
     def test_two_fields_hold_one_array(self, cls):
@@ -137,7 +136,9 @@ class KindsTest(parameterized.TestCase):
     def test_jax_sparse_types_come_registered(self, name):
         cls = getattr(sparse, name)
         self.assertEqual(jds.spec_of(cls).tangent, ("data",))
-        g = jds.grad(lambda A: jnp.sum(A.data**2))(cls.fromdense(jnp.asarray(DENSE)))
+        g = jds.grad(lambda A: jnp.sum(A.data**2), keep_structure=True)(
+            cls.fromdense(jnp.asarray(DENSE))
+        )
         close(g.todense(), 2 * DENSE)
 
     def test_importing_is_light(self):

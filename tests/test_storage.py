@@ -78,7 +78,9 @@ class StorageTest(parameterized.TestCase):
     def test_a_pickle_of_the_first_release(self):
         pair, g = pickle.loads(STORED)
         identical(pair, jds.freeze(Pair(1.0, 2.0), "a"))
-        identical(g, jds.tree.map(float, jds.zero_tangent(Frozen(1.0, 7, 2.0))))
+        identical(
+            g, jds.tree.map(float, jds.zero_tangent(Frozen(1.0, 7, 2.0), keep_structure=True))
+        )
         self.assertIs(g.c, NoTangent)
 
     def test_orbax(self):
@@ -142,11 +144,8 @@ class ReleasedFilesTest(parameterized.TestCase):
 
     def test_a_gradient_and_treedefs(self):
         params, stored = after(1)[0], load("gradient.pickle")
-        gradient = jds.grad(stored_model.loss)(params)
+        gradient = jds.grad(stored_model.loss, keep_structure=True)(params)
         trees_close(stored, gradient)
-        self.assertIs(
-            jax.tree.map(lambda p, g: p - g, params, stored)["A"].indices, params["A"].indices
-        )
         for treedef, tree in zip(load("treedefs.pickle"), (params, gradient), strict=True):
             identical(treedef.unflatten(jax.tree.leaves(tree)), tree)
 

@@ -1,7 +1,9 @@
 """`released/write_fits.py` wrote these files with 0.3.0. Never write them again to pass."""
 
 import dataclasses
+import functools
 import importlib
+import operator
 import pickle
 import sys
 import unittest
@@ -55,6 +57,18 @@ class TreesTest(parameterized.TestCase):
         expected = jds.grad(stored_model.loss, keep_structure=True)(stored_model.start())
         trees_close(stored, expected)
         trees_close(treedef.unflatten(leaves), expected)
+
+    def test_a_gradient_from_orbax(self):
+        with orbax() as checkpointer:
+            stored = checkpointer.restore(RELEASED / "orbax")["gradient"]
+
+        def look_up(path, _):
+            steps = (jax.tree_util.keystr([key], simple=True) for key in path)
+            return functools.reduce(operator.getitem, steps, stored)
+
+        params = stored_model.start()
+        gradient = jax.tree.map_with_path(look_up, jds.zero_tangent(params))
+        trees_close(gradient, jds.grad(stored_model.loss)(params))
 
     def test_public_names_and_objects(self):
         for (module, name), thing in load("public.pickle").items():

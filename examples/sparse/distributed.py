@@ -52,7 +52,6 @@ def train():
         jax.block_until_ready(A)
 
     assert gradient.data.sharding.is_equivalent_to(A.data.sharding, 1)
-    assert np.array_equal(gradient.indices, truth.indices)
     assert np.array_equal(A.indices, truth.indices)
     np.testing.assert_allclose(A.data, truth.data, atol=1e-3)
     print(json.dumps({"processes": jax.process_count(), "data": np.asarray(A.data).tolist()}))

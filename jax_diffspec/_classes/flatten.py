@@ -13,7 +13,6 @@ import numpy as np
 from . import errors, marks
 from .attributes import assemble, declared_fields, slot_names
 from .cached import stored_without_caches, watch_assignments
-from .no_tangent import Guard
 from .roles import FieldRoles, Role
 
 
@@ -60,7 +59,7 @@ class Flattener:
         self.static = frozenset(roles.names(Role.STATIC))
         self.shortcuts: dict[tuple[str, ...] | None, _Shortcut] = {}  # by the frozen names
 
-    def flatten(self, obj: Any, guards: bool = True) -> tuple[Sequence[Any], Aux]:
+    def flatten(self, obj: Any, by_jax: bool = True) -> tuple[Sequence[Any], Aux]:
         # `jit` flattens its arguments on every call, hence the shortcut.
         marked = obj.__jds_marks__
         frozen = marked.frozen if marked else None
@@ -74,14 +73,9 @@ class Flattener:
             alike = False
         if not alike:
             children, (layout, static) = self._inspect(obj, frozen)
-            if guards and not self.seen_by_jax:
+            if by_jax and not self.seen_by_jax:
                 self.seen_by_jax = True
                 self._warn_of_aliases(obj, dict(zip(layout.children, children, strict=True)))
-        if marked and guards and marked.guarded:
-            children = tuple(
-                _guard(child, marked.guarded[name]) if name in marked.guarded else child
-                for name, child in zip(layout.children, children, strict=True)
-            )
         return children, (layout, static)
 
     def flatten_with_keys(self, obj: Any) -> tuple[list[tuple[Any, Any]], Aux]:
@@ -124,20 +118,12 @@ class Flattener:
                 errors.warn_of_alias(name, where, type(node))
 
     def unflatten(self, aux: Aux, children: Iterable[Any]) -> Any:
-        guarded = {}
-        if self.structure and not jax.tree_util.all_leaves(children):
-            children = list(children)
-            for index, (name, given) in enumerate(zip(aux[0].children, children, strict=True)):
-                if name in self.structure and (plain := _unguard(given)) is not given:
-                    children[index], guarded[name] = plain, (plain, given)
         layout, static = aux
-        marked = marks.Marks(layout.frozen, guarded) if guarded or layout.frozen else None
-        return self.build(layout, static, children, marked)
+        return self.build(layout, static, children)
 
-    def build(
-        self, layout: Layout, static: Any, children: Iterable[Any], marked: marks.Marks | None
-    ) -> Any:
+    def build(self, layout: Layout, static: Any, children: Iterable[Any]) -> Any:
         obj: Any
+        marked = marks.Marks(layout.frozen) if layout.frozen else None
         if self.has_descriptors:
             names = layout.children + layout.static
             obj = assemble(self.cls, zip(names, (*children, *static), strict=True))
@@ -181,25 +167,6 @@ def holds_array(static: Any) -> bool:
         elif isinstance(value, jax.Array | np.ndarray):
             return True
     return False
-
-
-def _is_guard(value: Any) -> bool:
-    return type(value) is Guard
-
-
-def _guard(value: Any, known: tuple[Any, Any] | None) -> Any:
-    # JAX unflattens with placeholders, `None` among them, and must get the same form back.
-    return known[1] if known and known[0] is value else jax.tree.map(Guard, value)
-
-
-def _unguard(value: Any) -> Any:
-    """The value without its guards; the same object if it has none."""
-    leaves, treedef = jax.tree.flatten(value, _is_guard)
-    if not any(map(_is_guard, leaves)):
-        return value
-    return jax.tree.unflatten(
-        treedef, [leaf.buffer if _is_guard(leaf) else leaf for leaf in leaves]
-    )
 
 
 def _getter(names: tuple[str, ...]) -> _Getter:

@@ -1,8 +1,8 @@
-"""Per-instance marks, which say what is frozen and what is guarded.
+"""Per-instance marks, which say what is frozen.
 
 Marks sit beside the fields, so a marked field reads as its plain value. They follow the instance
-through `copy`, `pickle` and `dataclasses.replace`: a lost mark would unfreeze a field or expose
-a gradient's indices in silence.
+through `copy`, `pickle` and `dataclasses.replace`: a lost mark would unfreeze a field
+in silence.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import copy
 import copyreg
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 from .attributes import SlotProperty, recast, slot_names
@@ -24,16 +24,13 @@ FROZEN_NAMES = "__jds_frozen__"
 # It starts a name that `freeze` marked on behalf of an enclosing instance, which can undo it.
 FROM_ABOVE = "."
 
-# The guarded fields. For one that JAX rebuilt: its plain value, and the form in which it came.
-Guarded = Mapping[str, tuple[Any, Any] | None]
-
 
 class Marks(NamedTuple):
     frozen: tuple[str, ...]
-    guarded: Guarded
+    unused: Any = None  # released pickles have a second entry
 
 
-NO_MARKS = Marks((), {})
+NO_MARKS = Marks(())
 
 
 def marks_of(obj: Any) -> Marks:
@@ -45,15 +42,11 @@ def original_type(cls: type) -> type:
     return cls.__mro__[1] if FROZEN_NAMES in vars(cls) else cls
 
 
-def new_marks(frozen: Iterable[str], guarded: Iterable[str]) -> Marks | None:
-    return Marks(tuple(sorted(frozen)), dict.fromkeys(guarded)) if frozen or guarded else None
-
-
-def mark(obj: T, frozen: Iterable[str], guarded: Iterable[str]) -> T:
+def mark(obj: T, frozen: Iterable[str], unused: Any = None) -> T:
     """Sets the marks of a new instance. Pickles name this function: it must not move."""
-    if marks := new_marks(frozen, guarded):
+    if frozen:
         keep_in_copies(type(obj))
-        object.__setattr__(obj, MARKS, marks)
+        object.__setattr__(obj, MARKS, Marks(tuple(sorted(frozen))))
     return obj
 
 
@@ -87,7 +80,7 @@ def _reduce(obj: Any, own_reducer: Callable[[Any], Any] | None = None) -> Any:
         return own_reducer(obj) if own_reducer else obj.__reduce_ex__(4)
     unmarked = recast(obj, type(obj))
     getattr(unmarked, "__dict__", {}).pop(MARKS, None)
-    return mark, (copy.copy(unmarked), marks.frozen, tuple(marks.guarded))
+    return mark, (copy.copy(unmarked), marks.frozen)
 
 
 class _Shared(NamedTuple):

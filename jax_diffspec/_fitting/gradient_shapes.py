@@ -28,7 +28,7 @@ def read_gradient(parts: Parts, gradient: Any, what: str) -> list[Any]:
             )
     if _one_example(buffers) != shapes(parts.buffers):
         check_shapes(parts, found, what)
-    warn_of_other_patterns(parts, found, gradient, what)
+    warn_of_other_patterns(parts, found, what)
     return buffers
 
 

@@ -11,10 +11,12 @@ import jax.numpy as jnp
 
 from .._integrations import nnx
 from .._integrations import optax as optax_support
+from .._integrations.equinox import as_updates
 from .._selecting.selectors import parameters
 from .._spaces.recentring import recentred
 from .._tangents.reading import check_shapes
 from .._trees.free_tree import FreeTree
+from .._trees.leaves import is_array
 from .assigning import assign
 from .coordinates import Coordinates
 from .gradient_shapes import (
@@ -88,6 +90,8 @@ class Wrapper:
         return ConstrainedState(state, jax.tree.map(jnp.copy, coordinates))
 
     def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        if optax_support.is_an_average(state):
+            _refuse_to_drop_buffers(updates, self.wrt)
         positions, state = self._resume(updates, nnx.restore_dicts(state, params), params)
         here, tree, parts = positions[0], positions[0].tree, positions[0].parts
         stored = optax_support.stored_gradients(state) if here.coordinates.constrained else []
@@ -97,7 +101,9 @@ class Wrapper:
 
         gradient = to_free_gradient(updates, "the gradient")
         if gradient is None:  # nothing trains, and optax would take that for missing parameters
-            return optax_support.joined([x.parts.derivative([], False) for x in positions]), state
+            return optax_support.joined(
+                [as_updates(x.parts, [], updates) for x in positions]
+            ), state
         free = None
         if params is not None:
             free = optax_support.joined([x.tree.of_arrays(x.free) for x in positions])
@@ -123,7 +129,10 @@ class Wrapper:
         moves = [x.after(step) for x, step in zip(positions, steps, strict=True)]
         if here.coordinates.sets:
             new_state = ConstrainedState(new_state, optax_support.joined([x for _, x in moves]))
-        return optax_support.joined([x for x, _ in moves]), new_state
+        pairs = zip(positions, moves, strict=True)
+        return optax_support.joined(
+            [as_updates(x.parts, move, updates) for x, (move, _) in pairs]
+        ), new_state
 
     def _resume(self, updates: Any, state: Any, params: Any) -> tuple[list[Position], Any]:
         """The position of each half of the parameters, and the state of the inner optimizer."""
@@ -140,3 +149,14 @@ class Wrapper:
             return [Position(x, None) for x in halves], state
         pairs = zip(halves, optax_support.halves(state.free_coordinates), strict=True)
         return [Position(x, its_own) for x, its_own in pairs], state.inner
+
+
+def _refuse_to_drop_buffers(tree: Any, wrt: Any) -> None:
+    parts = parameters(tree, "the tree", wrt)
+    for position in sorted(set(range(len(parts.leaves))).difference(parts.chosen)):
+        if is_array(parts.leaves[position]):
+            raise ValueError(
+                f"{parts.place(position)} does not train, so a wrapped optax.ema would leave it "
+                "out of the average. Average parameters with "
+                "jax_diffspec.tree.map(f, average, params, frozen=True)."
+            )

@@ -91,4 +91,4 @@ class Position:
             # Adding +0.0 would turn a pruned weight of -0.0 into +0.0.
             updates[n] = only.spread(updates[n].astype(dtype_of(buffer)), buffer, fill=-0.0)
         coordinates = kept(self.coordinates, free) if self.coordinates.sets else None
-        return self.parts.derivative(updates, keep_structure=False), coordinates
+        return updates, coordinates

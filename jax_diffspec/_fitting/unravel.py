@@ -75,7 +75,7 @@ class Unravel(Generic[T]):
             errors.append(jnp.sqrt(variances).astype(dtype_of(buffer)))
             if n in coordinates.constrained:
                 errors[n] = coordinates.constrained[n].spread(errors[n], buffer, fill=0.0)
-        return coordinates.parts.derivative(errors, keep_structure=True)
+        return coordinates.parts.derivative(errors, keep_structure=False)
 
     def _spans(self) -> list[slice]:
         sizes = (math.prod(shape_of(like)) for like in self.__coordinates__.likes)

@@ -56,7 +56,7 @@ def apply_updates(params: T, updates: Any) -> T:
     return parts.moved(moved)  # type: ignore[no-any-return]
 
 
-def zero_tangent(params: Any, *, keep_structure: bool = True, wrt: Any = None) -> Any:
+def zero_tangent(params: Any, *, keep_structure: bool = False, wrt: Any = None) -> Any:
     """A zero derivative, to start a sum of gradients from.
 
     Args:

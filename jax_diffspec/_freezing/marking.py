@@ -103,8 +103,8 @@ def build_marked(
 
 def _build_node(place: str, form: Form, static: Any, children: list[Any], names: set[str]) -> Any:
     if isinstance(form, FieldsForm):
-        built = form.flattener.build(form.layout, static, children, None)
-        return marks.mark(built, names, form.marks.guarded if form.marks else ())
+        layout = form.layout._replace(frozen=())
+        return marks.mark(form.flattener.build(layout, static, children), names)
     built = unmarked(form).build(static, children)
     if not _is_record(form) and _copy_drops_marks(built, children):
         errors.warn(

@@ -1,8 +1,16 @@
-"""Declarations for the classes of Equinox and paramax that hold a float which is no parameter."""
+"""Equinox and paramax: the floats that are no parameters, and the form of Equinox's updates."""
 
+import sys
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .._classes.no_tangent import NoTangent
 from .._classes.roles import EVERY_FIELD
 from .._classes.specs import Spec
 from .._trees.node_kinds import NodeKind
+from .._trees.parts import Parts
 
 _CONSTANTS = {
     ("equinox", "Dropout"): ("p",),
@@ -18,3 +26,33 @@ class EquinoxLayers(NodeKind):
     def spec(self, cls: type) -> Spec | None:
         constants = _CONSTANTS.get((str(cls.__module__).partition(".")[0], cls.__name__))
         return Spec(None, constant=constants) if constants else None
+
+
+def as_updates(parts: Parts, buffers: list[Any], gradient: Any) -> Any:
+    """An optimizer's updates. For a gradient from `filter_grad`, they take its form.
+
+    `equinox.apply_updates` refuses `NoTangent`, and optax's refuses `None` for an array, so a fixed
+    array gets zeros. They are negative, since adding +0.0 would change a weight of -0.0.
+    """
+    updates = parts.derivative(buffers, keep_structure=False)
+    module = getattr(sys.modules.get("equinox"), "Module", ())
+    if not any(issubclass(branch.form.cls, module) for branch in parts.plan.branches):
+        return updates
+    slots, treedef = jax.tree.flatten(updates, _is_empty)
+    given, its_treedef = jax.tree.flatten(gradient, _is_empty)
+    if treedef != its_treedef or any(slot is NoTangent for slot in given):  # type: ignore[operator]
+        return updates
+    return jax.tree.unflatten(treedef, map(_in_the_gradients_form, slots, given))
+
+
+def _is_empty(slot: Any) -> bool:
+    return slot is None or slot is NoTangent
+
+
+def _in_the_gradients_form(update: Any, gradient: Any) -> Any:
+    if update is not NoTangent:
+        return update
+    if gradient is None:
+        return None
+    is_float = jnp.issubdtype(getattr(gradient, "dtype", bool), jnp.inexact)
+    return jnp.full_like(gradient, -0.0) if is_float else NoTangent

@@ -60,9 +60,7 @@ class JaxSparseForm(OwnForm):
     def build(self, static: Any, children: Sequence[Any]) -> Any:
         return static.treedef.unflatten(children)
 
-    def build_derivative(
-        self, static: Any, children: Sequence[Any], lead: Shape, guard: bool
-    ) -> Any:
+    def build_derivative(self, static: Any, children: Sequence[Any], lead: Shape) -> Any:
         block = static.treedef.unflatten(children)
         if type(block).__name__ in ("BCOO", "BCSR"):  # their shape has batch and dense axes too
             trailing = shape_of(block.data)[len(lead) + static.attributes["data_rank"] :]

@@ -135,3 +135,9 @@ def without_former_parameters(
     if not by_name(form).keys() <= held.keys():
         return state
     return jax.tree_util.tree_map_with_path(lambda path, _: held[names(path)], form)
+
+
+def is_an_average(state: Any) -> bool:
+    """Whether it is the state of `optax.ema` alone, which is given parameters, not gradients."""
+    averages = _nodes(state, library().EmaState)
+    return bool(averages) and len(jax.tree.leaves(averages)) == len(jax.tree.leaves(state))

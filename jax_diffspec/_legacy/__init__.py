@@ -15,7 +15,7 @@ _MOVED = {
         "jax_sparse": ["._integrations.jax_sparse"],
         "linear": [".ad"],
         "marks": ["._classes.marks"],
-        "no_tangent": ["._classes.no_tangent"],
+        "no_tangent": ["._classes.no_tangent", "._legacy.guard"],
         "optimizer": ["._fitting.optimizer"],
         "rules": ["._rules.custom"],
         "specs": ["._classes.specs"],
@@ -38,6 +38,8 @@ _MOVED = {
         "_training.stopping": ["._freezing.stopping"],
         "_training.transfer": ["._fitting.transfer"],
         "_training.updates": ["._fitting.updates", "._fitting.flat", "._legacy.format2"],
+        # Formats 2 and 3
+        "_classes.no_tangent": ["._classes.no_tangent", "._legacy.guard"],
     },
     "jax_diffspec.sparse": {
         "linalg": ["._solve.implicit"],
@@ -49,7 +51,8 @@ _MOVED = {
 
 def keep_old_paths(package: str) -> None:
     for old, homes in _MOVED[package].items():
-        module = sys.modules[f"{package}.{old}"] = types.ModuleType(f"{package}.{old}")
+        name = f"{package}.{old}"
+        module = sys.modules.setdefault(name, types.ModuleType(name))
         for home in homes:
             names = vars(importlib.import_module(home, package))
             vars(module).update({x: y for x, y in names.items() if not x.startswith("__")})

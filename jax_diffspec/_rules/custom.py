@@ -94,7 +94,7 @@ class custom_jvp(_CustomFunction[T]):
             out = self(*primals)
             pairs = zip(jvps, tangents, strict=False)
             terms = [f(t, out, *primals) for f, t in pairs if f and t is not NoTangent]
-            add = functools.partial(tree.map, operator.add)
+            add = functools.partial(tree.map, operator.add, frozen=True)
             return out, functools.reduce(add, terms) if terms else NoTangent
 
         self.defjvp(jvp)

@@ -60,10 +60,8 @@ class Form:
     def build(self, static: Any, children: Sequence[Any]) -> Any:
         return static.unflatten(children)
 
-    def build_derivative(
-        self, static: Any, children: Sequence[Any], lead: Shape, guard: bool
-    ) -> Any:
-        """`lead` is the axes that a Jacobian block has in front; `guard` asks for guards."""
+    def build_derivative(self, static: Any, children: Sequence[Any], lead: Shape) -> Any:
+        """`lead` is the axes that a Jacobian block has in front."""
         return self.build(static, children)
 
     def match(self, static: Any, other: Any) -> Sequence[Any] | None:
@@ -140,13 +138,12 @@ def _pytree_form(cls: type, names: Names, declaration: Declaration | None) -> Fo
 
 
 class FieldsForm(Form):
-    """An instance of a class that `register` flattens. Its children come with no guards."""
+    """An instance of a class that `register` flattens."""
 
     def __init__(
         self,
         declaration: Declaration,
         layout: Layout,
-        guarded: Names,
         chosen: Names,
         ignore_marks: bool,
     ) -> None:
@@ -163,18 +160,9 @@ class FieldsForm(Form):
             raise errors.unknown_field(self.cls, unknown[0], self.names)
         self.declare(chosen)
         self.freeze(tuple(x.removeprefix(marks.FROM_ABOVE) for x in layout.frozen), ignore_marks)
-        self.marks = marks.new_marks(layout.frozen, guarded)
-        self.derivative_marks = [
-            marks.new_marks(layout.frozen, names) for names in ((), self.flattener.structure)
-        ]
 
     def build(self, static: Any, children: Sequence[Any]) -> Any:
-        return self.flattener.build(self.layout, static, children, self.marks)
-
-    def build_derivative(
-        self, static: Any, children: Sequence[Any], lead: Shape, guard: bool
-    ) -> Any:
-        return self.flattener.build(self.layout, static, children, self.derivative_marks[guard])
+        return self.flattener.build(self.layout, static, children)
 
     def children_of(self, static: Any, other: Any) -> Sequence[Any] | None:
         if tuple(getattr(other, name) for name in self.layout.static) != static:
@@ -191,10 +179,9 @@ class FieldsForm(Form):
 
 def open_fields(node: Any, declaration: Declaration, ignore_marks: bool) -> Opened:
     assert declaration.flattener is not None
-    children, (layout, static) = declaration.flattener.flatten(node, guards=False)
-    guarded = tuple(marked.guarded) if (marked := node.__jds_marks__) else ()
+    children, (layout, static) = declaration.flattener.flatten(node, by_jax=False)
     chosen = declaration.roles.chosen(node) if declaration.roles.choosers else ()
-    return _fields_form(declaration, layout, guarded, chosen, ignore_marks), static, children
+    return _fields_form(declaration, layout, chosen, ignore_marks), static, children
 
 
 _fields_form = cached(FieldsForm)
@@ -212,10 +199,8 @@ class FrozenForm(Form):
     def build(self, static: Any, children: Sequence[Any]) -> Any:
         return recast(self.original.build(static, children), self.subclass)
 
-    def build_derivative(
-        self, static: Any, children: Sequence[Any], lead: Shape, guard: bool
-    ) -> Any:
-        return recast(self.original.build_derivative(static, children, lead, guard), self.subclass)
+    def build_derivative(self, static: Any, children: Sequence[Any], lead: Shape) -> Any:
+        return recast(self.original.build_derivative(static, children, lead), self.subclass)
 
     def children_of(self, static: Any, other: Any) -> Sequence[Any] | None:
         return self.original.children_of(static, other)

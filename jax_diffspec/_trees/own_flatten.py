@@ -69,9 +69,7 @@ class OwnForm(Form):
     def build(self, static: Any, children: Sequence[Any]) -> Any:
         return self._restore(static.treedef.unflatten(children), children)
 
-    def build_derivative(
-        self, static: Any, children: Sequence[Any], lead: Shape, guard: bool
-    ) -> Any:
+    def build_derivative(self, static: Any, children: Sequence[Any], lead: Shape) -> Any:
         try:
             node = static.treedef.unflatten(children)
         except Exception:

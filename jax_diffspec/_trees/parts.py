@@ -22,8 +22,6 @@ from .plan import Branch, Node, Plan, own_span, plan_of
 from .refusals import refusal, subclass_refusal
 from .scan import Scan
 
-_TANGENT = Role.TANGENT  # an enum's member is slow to look up
-
 
 class Parts:
     """A tree that was taken apart. Its `buffers` are the chosen leaves: at first, the tangents."""
@@ -103,11 +101,11 @@ class Parts:
                 if lead and is_array(leaf):
                     leaf = jnp.broadcast_to(leaf, lead + shape_of(leaf))
                 leaves[position] = leaf
-        return self.with_leaves(leaves).as_derivative(self.plan.root, lead, keep_structure)
+        return self.with_leaves(leaves).as_derivative(self.plan.root, lead)
 
-    def as_derivative(self, node: Node, lead: Shape = (), guard: bool = False) -> Any:
+    def as_derivative(self, node: Node, lead: Shape = ()) -> Any:
         """One node around these leaves, as a derivative has it."""
-        return self._build(node, {}, lead, guard)
+        return self._build(node, {}, lead)
 
     def _build_moved(self, moving: Iterable[int], is_update: bool) -> Any:
         """The tree, in which each node is moved by its stand-in, if that has a moving leaf."""
@@ -121,9 +119,7 @@ class Parts:
                 built[node.first] = move(point, tangent, node.path)
         return self._build(self.plan.root, built)
 
-    def _build(
-        self, node: Node, built: dict[int, Any], lead: Shape | None = None, guard: bool = False
-    ) -> Any:
+    def _build(self, node: Node, built: dict[int, Any], lead: Shape | None = None) -> Any:
         """With a `lead`, it builds a derivative. `built` has nodes that must not be built again."""
         if lead is not None:
             node = node.stand_in or node
@@ -136,12 +132,12 @@ class Parts:
         else:
             children = []
             for child in node.children:  # a comprehension would cost a second frame a level
-                children.append(self._build(child, built, lead, guard))
+                children.append(self._build(child, built, lead))
         form, static = node.form, self.statics[node.number]
         if lead is None:
             value = form.build(static, children)
         else:
-            value = form.build_derivative(static, children, lead, guard and node.role is _TANGENT)
+            value = form.build_derivative(static, children, lead)
         if form.keeps_identity:
             built[node.first] = value
         return value

@@ -24,6 +24,16 @@ def is_placeholder(buffer: Any) -> bool:
     return buffer is None or buffer is jds.NoTangent or getattr(buffer, "dtype", 0) == jax.float0
 
 
+def pattern(indices: Any) -> jax.Array:
+    """The indices of a matrix, which a derivative may lack."""
+    if is_placeholder(indices):
+        raise TypeError(
+            "this SparseMatrix is a derivative, and has no indices. Pass keep_structure=True to "
+            "the transform, or put its values on the matrix with A.with_data(g.data)."
+        )
+    return indices  # type: ignore[no-any-return]
+
+
 def is_dense(operand: Any) -> bool:
     return not hasattr(operand, "todense") and (
         hasattr(operand, "dtype") or isinstance(operand, int | float | complex | list | tuple)
@@ -75,7 +85,7 @@ def index_dtype(shape: tuple[int, int]) -> Any:
 
 def block_rank(data: Any, indices: Any) -> int:
     """How many axes follow `nse` in `data`, as they do in the Jacobian of a sparse output."""
-    entries = indices.shape[:-1]
+    entries = pattern(indices).shape[:-1]
     if data.shape[: len(entries)] != entries:
         raise ValueError(
             f"SparseMatrix.data has shape {data.shape} and indices {indices.shape}, so their batch "

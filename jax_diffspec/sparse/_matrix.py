@@ -51,6 +51,9 @@ class SparseMatrix:
     `A ** p`. `A[rows]` and `A[:, cols]` are sparse, and take a slice, or concrete indices or a
     mask. `A[i]`, `A[:, j]`, `A[i, j]` and `A[rows, cols]` are dense, and may be traced.
 
+    A derivative `g` has no indices, unless it was taken with `keep_structure=True`. It can be
+    scaled, and added to another or to its matrix. `A.with_data(g.data)` makes a matrix of it.
+
     Attributes:
         data: the values, `(*batch, nse)`. In the Jacobian of a sparse output, the input's axes
             follow, and they follow in the result of every operation too.
@@ -115,11 +118,11 @@ class SparseMatrix:
 
     def to_scipy(self) -> Any:
         """A `scipy.sparse.csr_array`."""
-        return convert.to_scipy(self.data, self.indices, self.shape)
+        return convert.to_scipy(self.data, checks.pattern(self.indices), self.shape)
 
     def to_bcoo(self) -> Any:
         """A `jax.experimental.sparse.BCOO` with the same entries, in the same order."""
-        return convert.to_bcoo(self.data, self.indices, self.shape)
+        return convert.to_bcoo(self.data, checks.pattern(self.indices), self.shape)
 
     def todense(self) -> jax.Array:
         """The array `(*batch, rows, columns)`; for a Hessian, with both matrices' axes."""
@@ -137,7 +140,7 @@ class SparseMatrix:
     @property
     def batch_shape(self) -> tuple[int, ...]:
         """The axes in front of each matrix."""
-        return self.indices.shape[:-2]
+        return checks.pattern(self.indices).shape[:-2]
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -148,7 +151,9 @@ class SparseMatrix:
     def T(self) -> SparseMatrix:
         """The transpose of each matrix."""
         with keeping_concrete(self.indices):
-            return self._with(indices=self.indices[..., ::-1], shape=self.shape[::-1])
+            return self._with(
+                indices=checks.pattern(self.indices)[..., ::-1], shape=self.shape[::-1]
+            )
 
     def with_data(self, data: ArrayLike) -> SparseMatrix:
         """The same pattern with other values."""
@@ -195,7 +200,7 @@ class SparseMatrix:
         """
         plan = functools.partial(merging.merge_plan, shape=self.shape)
         with keeping_concrete(self.indices):
-            places, counts = over_sharded_batch(plan, [self.indices], [2])
+            places, counts = over_sharded_batch(plan, [checks.pattern(self.indices)], [2])
         known = checks.concrete(counts)
         needed = None if known is None else int(known.max(initial=0))
         under_jit = checks.concrete(counts + 0) is None
@@ -252,12 +257,15 @@ class SparseMatrix:
         return unchecked(*entrywise.absolute(self))
 
     def __neg__(self) -> SparseMatrix:
-        return jds.unfreeze(self._with(data=-self.data))
+        return self._result(-self.data)
 
     def __add__(self, other: SparseMatrix | Literal[0]) -> SparseMatrix:
-        """The entries of both, side by side, so `nse` adds up; `sum_duplicates` merges them."""
+        """The entries of both, side by side, so `nse` adds up; `sum_duplicates` merges them.
+
+        A derivative with no indices is added slot by slot.
+        """
         if isinstance(other, int) and other == 0:  # where Python's `sum` starts
-            return jds.unfreeze(self)
+            return self._result(self.data)
         if checks.is_dense(other):
             raise TypeError(
                 "adding a dense value to a SparseMatrix would make it dense. Use A.todense(), or "
@@ -267,6 +275,10 @@ class SparseMatrix:
             return NotImplemented
         if other.shape != self.shape:
             raise ValueError(f"cannot add shapes {self.shape} and {other.shape}. Make them equal.")
+        if checks.is_placeholder(other.indices):
+            return self._plus_derivative(other)
+        if checks.is_placeholder(self.indices):
+            return other._plus_derivative(self)
         data = joined([self.data, other.data], rank=1 + self._block_rank)
         with keeping_concrete(self.indices, other.indices):
             return unchecked(data, joined([self.indices, other.indices], rank=2), self.shape)
@@ -285,7 +297,7 @@ class SparseMatrix:
             if isinstance(self.data, SparseMatrix):
                 raise AttributeError
             return f"SparseMatrix({self.dtype}{list(dims)}, nse={self.nse})"
-        except AttributeError:  # a Hessian, or placeholders in the fields
+        except (AttributeError, TypeError):  # a Hessian, or placeholders in the fields
             return f"SparseMatrix(data={self.data!r}, indices={self.indices!r}, shape={self.shape})"
 
     @property
@@ -293,10 +305,25 @@ class SparseMatrix:
         return checks.block_rank(self.data, self.indices)
 
     def _with(self, **fields: Any) -> SparseMatrix:
-        """A copy, which keeps frozen marks and guards, and skips the constructor's checks."""
+        """A copy, which keeps frozen marks, and skips the constructor's checks."""
         new = copy.copy(self)
         vars(new).update(fields)
         return new
+
+    def _result(self, data: Any, **fields: Any) -> SparseMatrix:
+        """That of arithmetic. An operand may carry a derivative, which a frozen one would hide."""
+        result = self._with(data=data, **fields)
+        return result if data is jds.NoTangent else jds.unfreeze(result)
+
+    def _plus_derivative(self, other: SparseMatrix) -> SparseMatrix:
+        if checks.is_placeholder(other.data):  # that of a frozen matrix, which stays frozen
+            return self
+        if not checks.is_placeholder(self.data) and self.data.shape != other.data.shape:
+            raise ValueError(
+                f"cannot add a derivative whose data has shape {other.data.shape} to data of shape "
+                f"{self.data.shape}. It has no indices, so add it to the matrix that it came from."
+            )
+        return self._result(self.data + other.data)
 
     def _each(
         self, fn: Callable[..., Any], *other: Any, rank: int = 2, spec: Any = ()
@@ -309,6 +336,8 @@ class SparseMatrix:
 
     def _entrywise(self, op: Callable[..., Any], other: ArrayLike) -> SparseMatrix:
         dense = jnp.asarray(other)
+        if checks.is_placeholder(self.indices) and dense.ndim == 0:
+            return self if checks.is_placeholder(self.data) else self._result(op(self.data, dense))
         dense = dense.reshape((1,) * (2 - dense.ndim) + dense.shape)
         if any(
             size not in (1, own) for size, own in zip(dense.shape[-2:], self.shape, strict=True)
@@ -317,15 +346,14 @@ class SparseMatrix:
                 f"a dense operand of shape {np.shape(other)} does not broadcast to {self.shape}. "
                 "Give it that shape, or size 1 in an axis; for a matrix product, use @."
             )
-        spec = (None,) * (dense.ndim - self.indices.ndim) + sharding_of(self.data)
+        spec = (None,) * (dense.ndim - checks.pattern(self.indices).ndim) + sharding_of(self.data)
         one = functools.partial(entries.with_dense, shape=self.shape, op=op)
         data = self._each(one, dense, spec=spec)
         stacked = (*data.shape[: data.ndim - self._block_rank], 2)
         same = stacked == self.indices.shape
         with keeping_concrete(self.indices):
             indices = self.indices if same else jnp.broadcast_to(self.indices, stacked)
-        # The other operand may carry a derivative, which a frozen result would hide.
-        return jds.unfreeze(self._with(data=data, indices=indices))
+        return self._result(data, indices=indices)
 
     def _sum_matrices(self, axes: list[int]) -> SparseMatrix:
         lead = len(self.batch_shape)
@@ -340,7 +368,7 @@ class SparseMatrix:
         data = self.data.sum([a - 1 for a in axes if a > lead])
         with keeping_concrete(self.indices):
             indices = auto_sharded(fold, self.indices)
-        return jds.unfreeze(self._with(data=auto_sharded(fold, data), indices=indices))
+        return self._result(auto_sharded(fold, data), indices=indices)
 
 
 def unchecked(data: Any, indices: Any, shape: tuple[int, int]) -> SparseMatrix:

@@ -1,14 +1,12 @@
 import copy
-import dataclasses
 import pickle
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from absl.testing import parameterized
-from support import DENSE, OURS, Frozen, Slotted, by_name, close, identical, sample, sample_loss
+from support import DENSE, Frozen, close, identical, sample
 
 import jax_diffspec as jds
 from jax_diffspec import NoTangent
@@ -40,12 +38,12 @@ class NoTangentTest(parameterized.TestCase):
 
     def test_use_as_an_array_says_what_to_do(self):
         for use in (np.asarray, jnp.asarray, float, lambda x: x[0], lambda x: x.shape, jnp.sin):
-            with self.assertRaisesRegex((TypeError, AttributeError), "NoTangent.*zeros_like"):
+            with self.assertRaisesRegex((TypeError, AttributeError), "NoTangent.*wrap_optimizer"):
                 use(NoTangent)
         self.assertFalse(hasattr(NoTangent, "dtype"))
 
 
-class GuardTest(parameterized.TestCase):
+class StepTest(parameterized.TestCase):
     def test_a_plain_tree_map_moves_only_tangents(self):
         fixed = {
             "count": jnp.int32(16777217),
@@ -67,33 +65,14 @@ class GuardTest(parameterized.TestCase):
             identical((moved["fixed"], moved["A"].indices), (fixed, params["A"].indices))
             self.assertEqual(jax.tree.structure(moved), jax.tree.structure(params))
 
-    @parameterized.named_parameters(by_name(OURS))
-    def test_reads_plain_and_survives_copies(self, cls):
-        x = sample(cls)
-        g = jds.grad(sample_loss)(x)
-        self.assertIs(g.index, x.index)
-        clones = [copy.copy(g), copy.deepcopy(g), pickle.loads(pickle.dumps(g))]
-        clones += [jax.jit(lambda g: g)(g), eqx.combine(*eqx.partition(g, eqx.is_inexact_array))]
-        if cls in (Frozen, Slotted):
-            clones.append(dataclasses.replace(g, w=g.w + 1))
-        for clone in clones:
-            identical(clone.index, x.index)
-            self.assertIs(step(x, clone).index, x.index)
-
-    def test_survives_scaling_that_spoils_its_buffer(self):
-        x = sample(Frozen)
-        scaled = jax.tree.map(lambda g: 0.5 * g, jds.grad(sample_loss)(x))
-        self.assertIs(step(x, scaled).index, x.index)
-
-    def test_guards_each_leaf_of_a_subtree(self):
+    def test_structure_that_is_a_subtree(self):
         index = {"rows": jnp.arange(2), "inner": sample(Frozen), "none": None}
         x = Frozen(jnp.ones(2), index, [1.0, 2])
-        g = jax.jit(jds.grad(lambda x: jnp.sum(x.w * x.index["inner"].w)))(x)
-        identical(g.index, index)
-        self.assertEqual(g.c, [NoTangent, NoTangent])
-        identical(step(x, g).index, index)
 
-    def test_keep_structure_false(self):
-        g = jds.grad(sample_loss, keep_structure=False)(sample(Frozen))
-        self.assertIs(g.index, NoTangent)
-        self.assertLen(jax.tree.leaves(g), 1)
+        def loss(x):
+            return jnp.sum(x.w * x.index["inner"].w)
+
+        g = jax.jit(jds.grad(loss))(x)
+        self.assertEqual((len(jax.tree.leaves(g)), g.c), (1, [NoTangent, NoTangent]))
+        identical(step(x, g).index, index)
+        identical(jax.jit(jds.grad(loss, keep_structure=True))(x).index, index)

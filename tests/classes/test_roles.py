@@ -100,7 +100,7 @@ class OpenFormTest(parameterized.TestCase):
             g = gradient(layer)
             close(g.w, [0, 6])
             self.assertEqual((g.b, g.gain, g.steps, g.size), (6, jds.NoTangent, jds.NoTangent, 2))
-            self.assertEqual(g.index.tolist(), [1, 1])
+            self.assertIs(g.index, jds.NoTangent)
         moved = jds.apply_updates(layer, optimizer.update(g, optimizer.init(layer), layer)[0])
         self.assertEqual((moved.gain, moved.steps), (3.0, 7))
         self.assertEqual(

@@ -40,7 +40,7 @@ class WrtTest(parameterized.TestCase):
     )
     def test_narrows(self, wrt, expected):
         for transform in (jds.grad, jds.jacfwd, jds.jacrev):
-            g = transform(loss, wrt=wrt, keep_structure=False)(model())
+            g = transform(loss, wrt=wrt)(model())
             self.assertEqual(jax.tree.leaves(g), expected)
         close(jds.ravel(model(), wrt=wrt)[0], expected)
 

@@ -1,5 +1,3 @@
-import operator
-
 import jax
 import jax.export
 import jax.numpy as jnp
@@ -94,7 +92,9 @@ class OperationsTest(parameterized.TestCase):
             lambda A: (A.T, A + A, 2 * A, A.sum(0), A.sum(1), A.diagonal()),
         )
         for op in ops:
-            actual = jax.jit(lambda t, op=op: [*map(dense, op(jds.jacfwd(make)(t)))])(t)
+            actual = jax.jit(
+                lambda t, op=op: [*map(dense, op(jds.jacfwd(make, keep_structure=True)(t)))]
+            )(t)
             expected = jax.jit(jax.jacfwd(lambda t, op=op: [*map(dense, op(make(t)))]))(t)
             for a, b in zip(actual, expected, strict=True):
                 close(a, b)
@@ -156,13 +156,12 @@ class OperationsTest(parameterized.TestCase):
 
         close(jax.jit(jds.hessian(loss))(A, jnp.ones(n)).data.data, np.full((2, 2), 4))
 
-    def test_operations_keep_the_guard_and_the_frozen_mark(self):
+    def test_operations_keep_the_frozen_mark(self):
         A = SparseMatrix.fromdense(DENSE)
         g = jds.grad(lambda A: A.sum())(A)
-        self.assertIs(jax.tree.map(operator.add, A, -(0.5 * g).T.T).indices, A.indices)
         frozen = jds.freeze(A)
         self.assertEqual(jds.explain(frozen.with_data(g.data).T).trainable_size, 0)
-        close(jds.jvp(lambda s: s * frozen, (2.0,), (1.0,))[1].todense(), DENSE)
+        close(jds.jvp(lambda s: s * frozen, (2.0,), (1.0,))[1].data, A.data)
 
 
 class ConversionTest(parameterized.TestCase):

@@ -221,7 +221,7 @@ class IndexingTest(parameterized.TestCase):
 
     def test_a_jacobian_keeps_its_trailing_axes(self):
         A = untidy(0)
-        J = jds.jacfwd(lambda t: A * (t @ t))(jnp.array([1.0, 2.0]))
+        J = jds.jacfwd(lambda t: A * (t @ t), keep_structure=True)(jnp.array([1.0, 2.0]))
         close(J[1], J.todense()[1])
         close(jax.jit(lambda rows: J[rows, COLS])(ROWS), J.todense()[ROWS, COLS])
         close(block([[J], [J]]).todense(), np.vstack([J.todense()] * 2))

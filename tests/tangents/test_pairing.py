@@ -23,7 +23,7 @@ class PairingTest(parameterized.TestCase):
     @parameterized.product(cls=[SparseMatrix, BCOO], use=list(USES))
     def test_another_pattern_warns(self, cls, use):
         U = cls.fromdense(jnp.array([[1.0, 2], [3, 4]]))
-        for other in (U.T, jds.zero_tangent(U.T)):
+        for other in (U.T, jds.zero_tangent(U.T, keep_structure=True)):
             with pytest.warns(jds.DiffspecWarning, match="'U.indices' differs.*by slot") as caught:
                 USES[use]({"U": U}, {"U": other})
             self.assertEqual(caught[0].filename, __file__)

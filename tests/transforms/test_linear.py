@@ -31,13 +31,13 @@ class LinearTest(parameterized.TestCase):
     def test_registered_in_and_out(self):
         x = sample(Frozen)
         t = Frozen(jnp.array([1.0, 3.0]), x.index, NoTangent)
-        (y, text), (y_dot, nothing) = jds.jvp(square, (x,), (t,))
+        (y, text), (y_dot, nothing) = jds.jvp(square, (x,), (t,), keep_structure=True)
         identical(y, square(x)[0])
         self.assertEqual((text, nothing, y_dot.c), ("text", NoTangent, NoTangent))
         close(y_dot.w, [2, -12])
         identical(y_dot.index, y.index)
-        identical(jds.linearize(square, x)[1](t), (y_dot, NoTangent))
-        (x_bar,) = jds.vjp(square, x)[1]((y_dot, None))
+        identical(jds.linearize(square, x, keep_structure=True)[1](t), (y_dot, NoTangent))
+        (x_bar,) = jds.vjp(square, x, keep_structure=True)[1]((y_dot, None))
         close(x_bar.w, [4, 48])
         self.assertIs(x_bar.index, x.index)
 
@@ -110,9 +110,9 @@ class LinearTest(parameterized.TestCase):
         pullback = jax.jit(lambda x: jds.vjp(sample_loss, x)[1])(x)
         identical(jax.jit(lambda f: f(1.0))(pullback), (jds.grad(sample_loss)(x),))
 
-    def test_aux_and_keep_structure(self):
+    def test_aux_and_no_structure_by_default(self):
         x = sample(Frozen)
-        _, y_dot, aux = jds.jvp(square, (x,), (x,), has_aux=True, keep_structure=False)
+        _, y_dot, aux = jds.jvp(square, (x,), (x,), has_aux=True)
         self.assertEqual((y_dot.index, aux), (NoTangent, "text"))
-        _, pullback, aux = jds.vjp(square, x, has_aux=True, keep_structure=False)
+        _, pullback, aux = jds.vjp(square, x, has_aux=True)
         self.assertEqual((pullback(y_dot)[0].index, aux), (NoTangent, "text"))

@@ -119,8 +119,8 @@ class SolveTest(parameterized.TestCase):
         x, adjoint = np.linalg.solve(matrix.toarray(), b), np.linalg.solve(matrix.toarray().T, c)
         with x64():
             gradient = jds.grad(lambda A, b: (c @ solve(A, b)).real, (0, 1))
-            A_bar, b_bar = jax.jit(gradient)(SparseMatrix.from_scipy(matrix), b)
-        rows, cols = np.asarray(A_bar.indices).T
+            A_bar, b_bar = jax.jit(gradient)(A := SparseMatrix.from_scipy(matrix), b)
+        rows, cols = np.asarray(A.indices).T
         for actual, expected in [(A_bar.data, -adjoint[rows] * x[cols]), (b_bar, adjoint.real)]:
             error = np.linalg.norm(np.asarray(actual) - expected)
             self.assertLess(error, 1e-7 * np.linalg.norm(expected))

@@ -135,7 +135,10 @@ class OptionsTest(parameterized.TestCase):
             (lambda: solve(A, B, "cg", preconditioner=A), "no preconditioner.*M @ r"),
             (lambda: solve(A, B, "cg", preconditioner=jnp.sum), r"preconditioner returned shape"),
             (lambda: solve(A, B, lambda A, b: (b, 0)), "function returned a tuple"),
-            (lambda: solve(jds.jacfwd(lambda s: A * s[0])(B), B), "a Jacobian"),
+            (
+                lambda: solve(jds.jacfwd(lambda s: A * s[0], keep_structure=True)(B), B),
+                "a Jacobian",
+            ),
             (lambda: jax.export.export(jax.jit(lambda b: solve(A, b)))(B), "export cannot store"),
         ]:
             with self.assertRaisesRegex((ValueError, NotImplementedError), pattern):
