@@ -72,7 +72,7 @@ def main():
 
     guess = jds.freeze_numpy(Scan(Tissue(t1=0.3, t2=3.0, equilibrium=1.0), field))
     print(jds.explain(guess), end="\n\n")
-    start, unravel = jds.ravel(guess)
+    start, unravel = jds.ravel(guess, constraints={})
 
     def residuals(vector):
         return (unravel(vector)() - observed).ravel() / NOISE

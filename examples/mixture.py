@@ -34,7 +34,7 @@ class Mixture:
 
 
 def sample(start, x, count):
-    free, rest = jds.partition(start)
+    free, rest = jds.partition(start, constraints={})
 
     def log_density(free):
         return jds.combine(free, rest).log_posterior(x) + jds.log_jacobian(free, rest)

@@ -52,7 +52,8 @@ def only(index: Any, constraint: Any = None) -> Any:
     Args:
         index: as NumPy reads it: an int, a slice, an array, a mask of bools, or a tuple of those.
             It is concrete, and names no entry twice.
-        constraint: where `buffer[index]`, in its own shape, may move.
+        constraint: where `buffer[index]`, in its own shape, may move. By default, wherever its
+            field lets it.
 
     Returns:
         The constraint. The index is checked where it meets a buffer.
@@ -111,8 +112,9 @@ Examples:
 orthogonal: Constraint = matrices.Orthogonal()
 """Orthonormal columns in the last two axes, or orthonormal rows if the matrix is wide.
 
-The free coordinates are any matrix of that shape, and the value is the Q of its QR factorisation.
-`log_jacobian` makes them standard normal, so a flat density gives uniform draws.
+The free coordinates are any matrix of that shape, and the value is the Q of its QR factorisation. A
+square matrix keeps the determinant of its start: it is the nearest such matrix to the coordinates.
+`log_jacobian` makes those standard normal, so a flat density gives uniform draws.
 
 Examples:
     >>> _, unravel = jds.ravel(jnp.eye(2), constraints={"**": jds.constraints.orthogonal})

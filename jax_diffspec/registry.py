@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar, overload
 from ._classes.attributes import is_pytree_class
 from ._classes.roles import CONSTRAINT, MARKER, Role
 from ._classes.specs import Names, Spec, TangentSpace, as_names
+from ._integrations import nnx
 from ._trees import declarations
 
 T = TypeVar("T")
@@ -56,7 +57,18 @@ def field(
         metadata[CONSTRAINT] = constraint
     if role == "static":
         metadata |= {"static": True, "pytree_node": False}  # for JAX and Equinox, and for Flax
-    return dataclasses.field(metadata=metadata, **options)
+    made = dataclasses.field(metadata=metadata, **options)
+    if constraint is not None:
+        made.__class__ = _ConstrainedField
+    return made
+
+
+class _ConstrainedField(dataclasses.Field[Any]):
+    __slots__ = ()
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        nnx.refuse_a_constraint(owner, name)
+        super().__set_name__(owner, name)
 
 
 def spec_of(cls: type) -> Spec | TangentSpace | None:

@@ -140,7 +140,7 @@ class ReleasedFilesTest(parameterized.TestCase):
             eqx.filter(params, lambda x: jnp.result_type(x) == "f4")
         )
         whole = jax.tree.unflatten(jax.tree.structure(target), flat.values())  # as a pickle gives
-        trees_close(*(stored_model.layers_step(params, state)[1] for state in (whole, expected)))
+        trees_close(jds.transfer_state(optimizer, whole, params, params), expected)
 
     def test_a_gradient_and_treedefs(self):
         params, stored = after(1)[0], load("gradient.pickle")

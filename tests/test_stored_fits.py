@@ -99,7 +99,15 @@ class ConstrainedTest(parameterized.TestCase):
             target = checkpointer.restore(RELEASED / "orbax") | {"runs": target}
             restored = checkpointer.restore(RELEASED / "orbax", target)["runs"]
         for runs in (load("runs.pickle"), restored):
-            trees_close(run(name, *runs[name], 2)[0], load("later.pickle")[name], 1e-4)
+            later = run(name, *runs[name], 2)[0], load("later.pickle")[name]
+            trees_close(*(params | {"turn": None} for params in later), 1e-4)
+
+    @parameterized.parameters("adam", "schedule_free")
+    def test_a_square_orthogonal_matrix_resumes_in_its_new_coordinates(self, name):
+        optimizer, (params, state) = OPTIMIZERS[name], load("runs.pickle")[name]
+        state = jax.jit(functools.partial(jds.transfer_state, optimizer))(state, params, params)
+        updates, _ = jax.jit(optimizer.update)(jds.zero_tangent(params), state, params)
+        close(updates["turn"], np.zeros((3, 3)))
 
     @needs_the_same_python
     def test_a_cloudpickled_optimizer(self):

@@ -95,7 +95,7 @@ def main():
     field = scipy.fft.idctn(np.sqrt(spectrum(truth, side)) * modes, norm="ortho")
     observed = field + truth.noise * errors
 
-    start, unravel = jds.ravel(Model(range=5.0, noise=1.0))
+    start, unravel = jds.ravel(Model(range=5.0, noise=1.0), constraints={})
     objective = jax.jit(jax.value_and_grad(lambda v: loss_and_field(unravel(v), observed)[0]))
     fit = scipy.optimize.minimize(objective, start, jac=True, method="L-BFGS-B")
     model = unravel(fit.x)

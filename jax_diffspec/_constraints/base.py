@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import abc
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .numerics import log_volume, narrowed, with_slope_of, working_dtype
+from .numerics import each_all, each_where, log_volume, narrowed, with_slope_of, working_dtype
 
 
 class Constraint(abc.ABC):
@@ -28,9 +29,6 @@ class Constraint(abc.ABC):
         >>> print(vector, unravel(vector + 2)["slope"].round(2))
         [0.] -7.39
     """
-
-    # Entries are accurate in proportion to their own size, or to this if it is larger.
-    _scale = 0.0
 
     @abc.abstractmethod
     def to_free(self, value: jax.Array) -> jax.Array:
@@ -80,6 +78,15 @@ class Constraint(abc.ABC):
             return f"it turns shape {shape} into {result.shape}. Give one that keeps the shape."
         return None
 
+    def _at(self, index: tuple[Any, ...], shape: tuple[int, ...]) -> Constraint | None:
+        """The constraint on `x[index]` that keeps all of `x` in the set, if one is known."""
+        return None
+
+    def _resumed(self, kept: jax.Array, value: jax.Array, agrees: jax.Array) -> jax.Array:
+        """Coordinates of a value: the kept ones, where they lead to it. `agrees` is by entry."""
+        is_current = each_all(agrees, self.contains(value).ndim)
+        return each_where(is_current, kept, free_of(self, value))
+
     def _nudged(self, value: jax.Array) -> jax.Array:
         """A value that was rounded onto the edge of the set, moved back inside."""
         return value
@@ -99,6 +106,13 @@ def value_of(constraint: Constraint, free: jax.Array, dtype: Any) -> jax.Array:
     value = narrowed(constraint.from_free(free.astype(working_dtype(dtype))), dtype)
     nudged: jax.Array = with_slope_of(constraint._nudged(jax.lax.stop_gradient(value)), value)
     return nudged
+
+
+def keeps_whole(index: tuple[Any, ...], shape: tuple[int, ...], rank: int) -> bool:
+    """Whether an index leaves the last `rank` axes as they are."""
+    numbers = np.arange(math.prod(shape[-rank:])).reshape(shape[-rank:])
+    chosen = np.broadcast_to(numbers, shape)[index]
+    return chosen.shape[-rank:] == numbers.shape and bool(np.all(chosen == numbers))
 
 
 def same_options(first: Any, second: Any) -> bool:

@@ -23,10 +23,18 @@ class Between(Constraint):
         (has_low, low), (has_high, high) = self._sides(value)
         above = _where(has_low, lambda: value - low, lambda: jnp.ones_like(value))
         below = _where(has_high, lambda: high - value, lambda: jnp.ones_like(value))
+
+        def logit() -> jax.Array:
+            # Near the middle the logarithms would cancel, and lose a value that is close to zero.
+            middle, radius = _middle(low, high)
+            is_central = jnp.abs(value - middle) < radius / 2
+            offset = jnp.where(is_central, value - middle, 0) / jnp.where(is_central, radius, 1)
+            return jnp.where(is_central, 2 * jnp.arctanh(offset), jnp.log(above) - jnp.log(below))
+
         return _by_sides(
             has_low,
             has_high,
-            both=lambda: jnp.log(above) - jnp.log(below),
+            both=logit,
             low=lambda: jnp.log(above),
             high=lambda: jnp.log(below),
             neither=lambda: value,
@@ -35,16 +43,18 @@ class Between(Constraint):
     def from_free(self, free: jax.Array) -> jax.Array:
         (has_low, low), (has_high, high) = self._sides(free)
 
-        def from_nearer_bound() -> jax.Array:
+        def sigmoid() -> jax.Array:
             # A sigmoid near 1 would lose the distance to the bound, and with it the slope.
             odds = jnp.exp(jnp.where(free < 0, free, -free))
             gap = (high - low) * (odds / (1 + odds))
-            return jnp.where(free < 0, low + gap, high - gap)
+            middle, radius = _middle(low, high)
+            outer = jnp.where(free < 0, low + gap, high - gap)
+            return jnp.where(jnp.abs(free) < 1, middle + radius * jnp.tanh(free / 2), outer)
 
         return _by_sides(
             has_low,
             has_high,
-            both=from_nearer_bound,
+            both=sigmoid,
             low=lambda: low + bounded_exp(free),
             high=lambda: high - bounded_exp(free),
             neither=lambda: free,
@@ -85,6 +95,13 @@ class Between(Constraint):
                 "that order; to hold some entries fixed, use only."
             )
         return None
+
+    def _at(self, index: tuple[Any, ...], shape: tuple[int, ...]) -> Constraint | None:
+        def chosen(bound: Any) -> Any:
+            xp: Any = np if isinstance(bound, np.ndarray) else jnp
+            return xp.broadcast_to(bound, shape)[index] if bound.ndim else bound
+
+        return Between(chosen(self.low), chosen(self.high))
 
     def _nudged(self, value: jax.Array) -> jax.Array:
         gap = float(jnp.finfo(working_dtype(value.dtype)).tiny)  # less would be flushed to zero
@@ -130,6 +147,11 @@ def _as_bound(bound: Any, missing: float) -> Any:
     if not np.can_cast(array.dtype, float, "same_kind"):
         raise TypeError(f"between got the bound {bound!r}. Give a real number, an array, or None.")
     return array.astype(float)
+
+
+def _middle(low: jax.Array, high: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The centre of an interval, and half its width."""
+    return low / 2 + high / 2, high / 2 - low / 2
 
 
 def _like(bound: Any, like: jax.Array) -> jax.Array:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._classes import errors
 from .base import brief, free_of
 from .entries import Only
+from .numerics import each_where
+from .steps import is_lost, start
 
 
 def first_outside(only: Only, buffer: Any) -> str | None:
@@ -39,28 +41,62 @@ def refuse_outside(only: Only, buffer: Any, place: str) -> None:
         )
 
 
-def warn_of_a_lossy_start(only: Only, buffer: Any, place: str) -> None:
-    """Bounds such as 1e20, given for "none", leave no digits for a value of ordinary size."""
-    if only.constraint is None or isinstance(buffer, jax.core.Tracer):
-        return
+def checked_start(only: Only, buffer: Any, place: str) -> jax.Array:
+    """The free coordinates of a buffer; an error if it has none, or NaN if that is traced."""
+    options = jax.tree.leaves(getattr(only.constraint, "__dict__", {}))
+    if any(isinstance(x, jax.core.Tracer) for x in (buffer, *options)):
+        refuse_outside(only, buffer, place)
+        return start(only.constraint, only.of(jnp.asarray(buffer)))
     with jax.ensure_compile_time_eval():
         value = only.of(jnp.asarray(buffer))
-        back = only.constraint.from_free(free_of(only.constraint, value)).astype(value.dtype)
-        error, size = (jnp.max(jnp.abs(x), initial=0) for x in (back - value, value))
-        if isinstance(error, jax.core.Tracer) or not size or error <= size / 50:
+    with jax.core.eval_context():
+        free, has_nan = _compiled_start(Only((), only.constraint), value)
+    if not isinstance(has_nan, jax.core.Tracer) and has_nan:
+        refuse_outside(only, buffer, place)
+        _refuse_a_lost_start(only, buffer, place)
+    return free  # type: ignore[no-any-return]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _compiled_start(whole: Only, value: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """One program, where each of its many operations would compile by itself for a new shape."""
+    free = start(whole.constraint, value)
+    return free, jnp.isnan(free).any() | ~jnp.all(whole.constraint.contains(value))
+
+
+def _refuse_a_lost_start(only: Only, buffer: Any, place: str) -> None:
+    """Bounds such as 1e20, given for "none", leave no digits for a value of ordinary size."""
+    with jax.ensure_compile_time_eval():
+        value = only.of(jnp.asarray(buffer))
+        lost = is_lost(only.constraint, value)
+        if not jnp.any(lost):
             return
-    errors.warn(
-        f"{place} holds {brief(value)}, but its free coordinates under {only.constraint!r} lead "
-        f"back to {brief(back)} in {value.dtype}. Give None for a bound that is not meant, or use "
-        "a wider dtype; in a Constraint of your own, make to_free the inverse of from_free."
+        back = only.constraint.from_free(free_of(only.constraint, value))
+        raise ValueError(
+            f"{place} holds {brief(value[lost][0])}, but its free coordinates under "
+            f"{only.constraint!r} lead back to {brief(back[lost][0])} in {value.dtype}. Give None "
+            "for a bound that is not meant, or use a wider dtype; in a Constraint of your own, "
+            "make to_free the inverse of from_free."
+        )
+
+
+def kept_inside(only: Only, before: Any, after: jax.Array, place: str) -> jax.Array:
+    """A buffer after an update that keeps to its constraint; else an error, or NaN if traced."""
+    cure = (
+        "Take updates from jax_diffspec.wrap_optimizer as they are, and give apply_updates the "
+        "same constraints= as that."
     )
-
-
-def warn_if_it_left(only: Only, before: Any, after: Any, place: str) -> None:
-    if isinstance(after, jax.core.Tracer):
-        return
-    cure = "Take updates from jax_diffspec.wrap_optimizer, which keeps to constraints, as they are."
-    if (outside := first_outside(only, after)) and not first_outside(only, before):
-        errors.warn(f"{place} has left {only.constraint!r}, and now holds {outside}. {cure}")
-    if only.index and jnp.any(only.put(only.of(after), jnp.asarray(before)) != after):
-        errors.warn(f"{place} has moved in entries that {only!r} holds fixed. {cure}")
+    if only.index:
+        moved = jnp.abs(only.put(only.of(after), jnp.asarray(before, after.dtype)) - after) > 0
+        if not isinstance(moved, jax.core.Tracer) and jnp.any(moved):
+            raise ValueError(f"{place} would move in entries that {only!r} holds fixed. {cure}")
+        after = jnp.where(moved, jnp.nan, after)
+    if only.constraint is None:
+        return after
+    entries = only.of(after)
+    inside = only.constraint.contains(entries)
+    is_known = not isinstance(inside, jax.core.Tracer)
+    if is_known and not jnp.all(inside) and not jnp.any(jnp.isnan(entries)):
+        outside = first_outside(only, after)
+        raise ValueError(f"{place} would leave {only.constraint!r}, and hold {outside}. {cure}")
+    return only.put(each_where(inside, entries, jnp.nan), after)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,13 @@ class Only:
         self.index = tuple(map(_as_step, index if isinstance(index, tuple) else (index,)))
         self.constraint = constraint
         self._misfits: dict[tuple[int, ...], str | None] = {}  # checking a large mask is slow
+        self._checksums: dict[tuple[int, ...], str] = {}
+
+    def within(self, constraint: Any) -> Only:
+        """The same entries, in another set."""
+        other = object.__new__(Only)
+        vars(other).update(vars(self), constraint=constraint)
+        return other
 
     def of(self, buffer: jax.Array) -> jax.Array:
         if not self.index:
@@ -50,6 +58,13 @@ class Only:
         """For each axis of the buffer, the position along it of each entry."""
         axes = np.indices(shape, sparse=True)
         return [np.broadcast_to(axis, shape)[self.index] for axis in axes]
+
+    def checksum(self, shape: tuple[int, ...]) -> str:
+        """The same for two indices that choose the same entries in the same order."""
+        if shape not in self._checksums:
+            positions = np.array(self.positions(shape), "<i8")
+            self._checksums[shape] = f"{zlib.crc32(positions.tobytes()):08x}"
+        return self._checksums[shape]
 
     def misfit(self, shape: tuple[int, ...]) -> str | None:
         """Why the index does not suit a buffer of this shape, with the cure."""

@@ -9,13 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .base import Constraint
+from .base import Constraint, keeps_whole
 from .numerics import bounded_exp, each_where, narrowed, smallest_gap, tolerance, working_dtype
+from .polar import nearest_orthogonal
 
 
-class Orthogonal(Constraint):
-    _scale = 1.0
+class _OfMatrices(Constraint):
+    def _at(self, index: tuple[Any, ...], shape: tuple[int, ...]) -> Constraint | None:
+        return self if keeps_whole(index, shape, 2) else None
 
+
+class Orthogonal(_OfMatrices):
     def to_free(self, value: jax.Array) -> jax.Array:
         return value
 
@@ -30,7 +34,7 @@ class Orthogonal(Constraint):
         wide = value if value.shape[-2] < value.shape[-1] else value.mT
         products = _gram(wide.astype(working_dtype(value.dtype)))
         error = jnp.abs(products - _identity_like(products))
-        return jnp.all(error <= tolerance(value), axis=(-2, -1))
+        return jnp.all(error <= tolerance(value, wide.shape[-1]), axis=(-2, -1))
 
     def log_jacobian(self, free: jax.Array) -> jax.Array:
         return -jnp.sum(free**2) / 2
@@ -43,8 +47,39 @@ class Orthogonal(Constraint):
             return None
         return f"it is for matrices, and the shape is {shape}. For a vector, use unit_norm."
 
+    def starting_at(self, value: jax.Array) -> Constraint:
+        """The half of the set that holds this value. No path leads to the other."""
+        if value.shape[-2] != value.shape[-1] or not value.size:
+            return self
+        wide = jax.lax.stop_gradient(value).astype(working_dtype(value.dtype))
+        sign = jnp.where(jnp.linalg.slogdet(wide)[0] < 0, -1, 1)
+        return SquareOrthogonal(sign if isinstance(sign, jax.core.Tracer) else np.asarray(sign))
 
-class PositiveDefinite(Constraint):
+    def _resumed(self, kept: jax.Array, value: jax.Array, agrees: jax.Array) -> jax.Array:
+        if kept.shape[-2] < kept.shape[-1]:
+            return self._resumed(kept.mT, value.mT, agrees.mT).mT
+        # Entry by entry, as for unit_norm. The coordinates are Q @ R, and R stays.
+        wide, q = value.astype(kept.dtype), self.from_free(kept)
+        r = jnp.matmul(q.mT, kept, precision="highest")
+        edited = kept + jnp.matmul(jnp.where(agrees, 0, wide - q), r, precision="highest")
+        is_usable = jnp.all(jnp.isfinite(r), axis=(-2, -1)) & (_diagonal(r)[..., 0] > 0)
+        return each_where(is_usable, edited, wide)
+
+
+class SquareOrthogonal(Orthogonal):
+    """The nearest orthogonal matrix with a given determinant.
+
+    A QR factor would jump to the other determinant as the coordinates pass a singular matrix.
+    """
+
+    def __init__(self, determinant: Any) -> None:
+        self.determinant = determinant
+
+    def from_free(self, free: jax.Array) -> jax.Array:
+        return nearest_orthogonal(free, jnp.asarray(self.determinant, free.dtype))
+
+
+class PositiveDefinite(_OfMatrices):
     def to_free(self, value: jax.Array) -> jax.Array:
         rows, columns = np.tril_indices(value.shape[-1])
         entries = jnp.linalg.cholesky(value)[..., rows, columns]
@@ -64,7 +99,7 @@ class PositiveDefinite(Constraint):
     def contains(self, value: jax.Array) -> jax.Array:
         matrix = value.astype(working_dtype(value.dtype))
         roots = jnp.sqrt(_diagonal(matrix))
-        allowed = tolerance(value) * roots[..., :, None] * roots[..., None, :]
+        allowed = tolerance(value, value.shape[-1]) * roots[..., :, None] * roots[..., None, :]
         is_symmetric = jnp.all(jnp.abs(matrix - matrix.mT) <= allowed, axis=(-2, -1))
         pivots = _diagonal(jnp.linalg.cholesky(_diagonal_grown(matrix, -_margin(matrix))))
         return is_symmetric & jnp.all((pivots > 0) & jnp.isfinite(pivots), axis=-1)

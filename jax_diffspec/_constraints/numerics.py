@@ -46,9 +46,10 @@ def bounded_exp(x: jax.Array, least: float = 0.0) -> jax.Array:
     return jnp.exp(with_slope_of(jnp.clip(x, low, high), x))
 
 
-def tolerance(value: jax.Array) -> float:
-    """How far the rounding of a value, and of what computed it, may take a sum or length from 1."""
-    return 2 * float(jnp.finfo(value.dtype).eps) + 1e-5
+def tolerance(value: jax.Array, terms: int) -> float:
+    """How far rounding, of a value and of a sum of so many terms, may take that sum from 1."""
+    of_the_sum = 8 * math.sqrt(terms) * float(jnp.finfo(working_dtype(value.dtype)).eps)
+    return 2 * float(jnp.finfo(value.dtype).eps) + max(1e-5, of_the_sum)
 
 
 def each_all(flags: jax.Array, batch_rank: int) -> jax.Array:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .base import Constraint
+from .base import Constraint, keeps_whole
 from .numerics import bounded_exp, smallest_gap, tolerance, working_dtype
 
 
@@ -16,6 +16,9 @@ class _OfVectors(Constraint):
         if shape and shape[-1]:
             return None
         return f"it is for vectors, and the shape is {shape}. Give a last axis of length 1 or more."
+
+    def _at(self, index: tuple[Any, ...], shape: tuple[int, ...]) -> Constraint | None:
+        return self if keeps_whole(index, shape, 1) else None
 
 
 class Simplex(_OfVectors):
@@ -31,7 +34,9 @@ class Simplex(_OfVectors):
 
     def contains(self, value: jax.Array) -> jax.Array:
         total = value.sum(axis=-1, dtype=working_dtype(value.dtype))
-        return jnp.all(value > 0, axis=-1) & (jnp.abs(total - 1) <= tolerance(value))
+        return jnp.all(value > 0, axis=-1) & (
+            jnp.abs(total - 1) <= tolerance(value, value.shape[-1])
+        )
 
     def log_jacobian(self, free: jax.Array) -> jax.Array:
         return jnp.sum(jax.nn.log_softmax(_with_last_logit(free)))
@@ -79,8 +84,6 @@ def _above_previous(previous: jax.Array, entry: jax.Array) -> tuple[jax.Array, j
 
 
 class UnitNorm(_OfVectors):
-    _scale = 1.0
-
     def to_free(self, value: jax.Array) -> jax.Array:
         return value
 
@@ -92,10 +95,17 @@ class UnitNorm(_OfVectors):
 
     def contains(self, value: jax.Array) -> jax.Array:
         squares = jnp.sum(value.astype(working_dtype(value.dtype)) ** 2, axis=-1)
-        return jnp.abs(jnp.sqrt(squares) - 1) <= tolerance(value)
+        return jnp.abs(jnp.sqrt(squares) - 1) <= tolerance(value, value.shape[-1])
 
     def log_jacobian(self, free: jax.Array) -> jax.Array:
         return -jnp.sum(free**2) / 2
 
     def __repr__(self) -> str:
         return "unit_norm"
+
+    def _resumed(self, kept: jax.Array, value: jax.Array, agrees: jax.Array) -> jax.Array:
+        # Entry by entry: in a long vector, some update is always rounded.
+        length = jnp.linalg.norm(kept, axis=-1, keepdims=True)
+        is_usable = jnp.isfinite(length) & (length > 0)
+        edited = value.astype(kept.dtype) * jnp.where(is_usable, length, 1)
+        return jnp.where(agrees & is_usable, kept, edited)

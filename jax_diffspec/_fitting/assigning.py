@@ -7,11 +7,14 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import jax.numpy as jnp
+
 from .._classes.roles import CONSTRAINT, MARKER
 from .._constraints.base import Constraint
 from .._constraints.entries import Only
 from .._integrations import numpyro
-from .._selecting.patterns import PathTree
+from .._integrations.equinox import hides_its_value
+from .._selecting.patterns import PathIndex
 from .._selecting.selectors import by_path
 from .._trees.leaves import Kind, dtype_of, is_complex, shape_of
 from .._trees.parts import Parts
@@ -24,7 +27,11 @@ def assign(parts: Parts, constraints: Any) -> dict[int, Only]:
         return {}
     given = dict(_declared(parts.plan))
     if constraints is not None:
-        given |= _by_patterns(parts, constraints)
+        by_patterns = dict(_by_patterns(parts, constraints))
+        _refuse_integers(parts, by_patterns)
+        chosen = set(parts.chosen)
+        for i, constraint in by_patterns.items():
+            given[i] = _narrowed(parts, i, given.get(i), constraint) if i in chosen else constraint
     given = {i: constraint for i, constraint in given.items() if constraint is not None}
     if not given:
         return {}
@@ -36,15 +43,65 @@ def assign(parts: Parts, constraints: Any) -> dict[int, Only]:
                 f"{node.form.cls.__name__} has a tangent space, which already says where it moves. "
                 "Narrow the pattern, or lift the constraint there with None."
             )
+    for node in parts.plan.branches:
+        if hides_its_value(node.form.cls):
+            for i in filter(given.__contains__, parts.plan.positions(under=node)):
+                raise TypeError(
+                    f"{parts.place(i)} has the constraint {given[i]!r}, but is the raw value "
+                    f"inside a {node.form.cls.__name__}, and not what the model reads. Put the "
+                    "plain array in the wrapper's place, or lift the constraint there with None."
+                )
     return {n: _fitted(parts, i, given[i]) for n, i in enumerate(parts.chosen) if i in given}
 
 
-def declared_and_fitting(parts: Parts) -> dict[int, Only]:
-    """Those of the fields, for a call that applies none, and so has no cause to refuse one."""
-    try:
-        return assign(parts, None)
-    except (TypeError, ValueError):
-        return {}
+def _narrowed(parts: Parts, position: int, declared: Any, given: Any) -> Any:
+    """An `only` that names no set keeps the field's."""
+    if declared is None or not isinstance(given, Only) or given.constraint is not None:
+        return given
+    field = _fitted(parts, position, declared)
+    if field.constraint is None:
+        return given
+    shape = shape_of(parts.leaves[position])
+    _fitted(parts, position, given)
+    within = None if field.index else field.constraint._at(given.index, shape)
+    if within is None:
+        raise ValueError(
+            f"{parts.place(position)} is declared {field!r}, which {given!r} might not keep. "
+            "Choose whole vectors or matrices, or name the entries' set: only(index, constraint)."
+        )
+    return given.within(within)
+
+
+def _is_an_integer_by_chance(plan: Plan, position: int) -> bool:
+    """Whether only its type holds it fixed."""
+    leaf = plan.leaves[position]
+    return leaf.why == Kind.INTEGER and position not in (plan.left_out or ())
+
+
+def _refuse_integers(parts: Parts, constraints: Mapping[int, Any]) -> None:
+    for i, constraint in constraints.items():
+        if constraint is None or not _is_an_integer_by_chance(parts.plan, i):
+            continue
+        if jnp.issubdtype(dtype_of(parts.leaves[i]), jnp.signedinteger):
+            raise TypeError(
+                f"{parts.place(i)} has the constraint {constraint!r}, but is an integer. Only real "
+                "floats move: convert it (10.0, not 10), or if it is fixed, add "
+                f"{{{parts.plan.leaves[i].path!r}: None}} to the constraints."
+            )
+
+
+def refuse_floats_typed_as_ints(parts: Parts) -> None:
+    for node in parts.plan.branches:
+        if node.spec and not node.form.is_stock_layer and dataclasses.is_dataclass(node.form.cls):
+            floats = {
+                x.name for x in dataclasses.fields(node.form.cls) if x.type in (float, "float")
+            }
+            for i in (i for name, field in node.fields if name in floats for i in field.span):
+                if type(parts.leaves[i]) is int and _is_an_integer_by_chance(parts.plan, i):
+                    raise TypeError(
+                        f"{parts.place(i)} is annotated float, but holds an int, which would not "
+                        f"move. Write {float(parts.leaves[i])}, or declare the field constant."
+                    )
 
 
 @functools.lru_cache(maxsize=64)
@@ -76,7 +133,7 @@ def _by_patterns(parts: Parts, constraints: Any) -> Iterator[tuple[int, Any]]:
             'as {"layers.*.scale": positive}, or {"**": positive} for every buffer.'
         )
     leaves = parts.plan.leaves
-    paths, firsts = PathTree.of(leaf.path for leaf in leaves), _first_appearances(parts.plan)
+    paths, firsts = PathIndex(leaf.path for leaf in leaves), _first_appearances(parts.plan)
     for pattern, constraint in constraints.items():
         matches = sorted(by_path(paths, leaves, pattern, "constraints"))
         if constraint is not None:
@@ -104,7 +161,7 @@ def _first_appearances(plan: Plan) -> dict[int, int]:
 def _normalised(given: Any, place: str) -> Only:
     only = given if isinstance(given, Only) else Only((), given)
     if numpyro.is_theirs(only.constraint):
-        return Only(only.index, numpyro.NumPyroConstraint(only.constraint))
+        return only.within(numpyro.NumPyroConstraint(only.constraint))
     if only.constraint is None or isinstance(only.constraint, Constraint):
         return only
     if isinstance(only.constraint, Only):

@@ -9,13 +9,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._constraints import checks, steps
+from .._constraints import checks
 from .._constraints.base import free_of, value_of
 from .._constraints.entries import Only
+from .._constraints.matrices import Orthogonal
 from .._constraints.numerics import working_dtype
 from .._spaces.volume import log_jacobians
 from .._trees.leaves import dtype_of, shape_of
 from .._trees.parts import Parts
+from .assigning import assign, refuse_floats_typed_as_ints
 
 
 class Coordinates:
@@ -25,6 +27,31 @@ class Coordinates:
         self.parts, self.constrained = parts, constrained
         # The buffers that are kept in a set, rather than only narrowed to some entries.
         self.sets = {n: x.constraint for n, x in constrained.items() if x.constraint is not None}
+
+    @classmethod
+    def at(cls, parts: Parts, constraints: Any) -> Coordinates:
+        """Those for these parameters, by their fields and the user's `constraints=`."""
+        constrained = assign(parts, constraints)
+        whole_sets = cls(parts, constrained)
+        for n, constraint in whole_sets.sets.items():
+            if isinstance(constraint, Orthogonal):
+                with jax.ensure_compile_time_eval():
+                    piece = constraint.starting_at(whole_sets.entries(n))
+                constrained[n] = constrained[n].within(piece)
+        return cls(parts, constrained)
+
+    @classmethod
+    def of_a_point(cls, parts: Parts, constraints: Any) -> Coordinates:
+        """The same, for a caller that may also be given a derivative."""
+        coordinates = cls.at(parts, constraints)
+        if constraints is None and coordinates.constrained:
+            number = min(coordinates.constrained)
+            raise ValueError(
+                f"{coordinates.place(number)} is declared {coordinates.constrained[number]!r}, and "
+                "parameters cannot be told from their gradient. Pass constraints={} for "
+                "parameters, to get free coordinates, or constraints=False for a derivative."
+            )
+        return coordinates
 
     def buffer(self, number: int) -> Any:
         return self.parts.leaves[self.parts.chosen[number]]
@@ -39,13 +66,13 @@ class Coordinates:
 
     def start(self) -> list[Any]:
         """The coordinates of the parameters as they stand."""
+        refuse_floats_typed_as_ints(self.parts)
         free = self.parts.buffers
         for n, only in self.constrained.items():
-            checks.refuse_outside(only, free[n], self.place(n))
-            checks.warn_of_a_lossy_start(only, free[n], self.place(n))
-            free[n] = self.entries(n)
-        for n, constraint in self.sets.items():
-            free[n] = steps.start(constraint, free[n])
+            if n in self.sets:
+                free[n] = checks.checked_start(only, free[n], self.place(n))
+            else:
+                free[n] = self.entries(n)
         return free
 
     @functools.cached_property
@@ -54,8 +81,11 @@ class Coordinates:
         likes = self.parts.buffers
         for n, only in self.constrained.items():
             likes[n] = jax.ShapeDtypeStruct(only.shape(shape_of(likes[n])), dtype_of(likes[n]))
+        known: dict[Any, Any] = {}  # many buffers share a constraint and a shape
         for n, constraint in self.sets.items():
-            likes[n] = jax.eval_shape(functools.partial(free_of, constraint), likes[n])
+            if (key := (id(constraint), likes[n])) not in known:
+                known[key] = jax.eval_shape(functools.partial(free_of, constraint), likes[n])
+            likes[n] = known[key]
         return likes
 
     def natural(self, number: int, free: Any) -> jax.Array:

@@ -12,7 +12,6 @@ from jax.typing import ArrayLike
 from .._selecting.selectors import parameters
 from .._trees.leaves import common_dtype, shape_of
 from .._trees.parts import Parts
-from .assigning import assign
 from .coordinates import Coordinates
 from .unravel import Unravel
 
@@ -49,14 +48,13 @@ def ravel(params: T, *, wrt: Any = None, constraints: Any = None) -> tuple[jax.A
     The order is that of the fields, as `explain` lists them. JAX flattens `split`'s dict and
     `partition`'s `free` by sorted keys, so a vector made from those has another order.
 
-    The gradient of the vector comes from differentiating through `unravel`. A derivative has its
-    primal's class, so `ravel(gradient)` would apply that class's constraints to it too. To flatten
-    a derivative in natural units, in the order of its parameters, pass `constraints=False`.
+    The gradient of the vector comes from differentiating through `unravel`.
 
     Args:
         params: the parameters.
         wrt: as for `grad`.
-        constraints: as for `wrap_optimizer`. `False` keeps natural units.
+        constraints: as for `wrap_optimizer`. Where fields declare some it must be given, since a
+            derivative has its primal's class: `{}` applies them, and `False` keeps natural units.
 
     Returns:
         `(vector, unravel)`. `unravel(vector)` rebuilds the parameters, and is differentiable.
@@ -69,13 +67,12 @@ def ravel(params: T, *, wrt: Any = None, constraints: Any = None) -> tuple[jax.A
         >>> print(vector, unravel(2 * vector)["b"], unravel.names)
         [3. 1. 1.] 6.0 ['b', 'w[0]', 'w[1]']
     """
-    parts = parameters(params, "params", wrt)
-    constrained = assign(parts, constraints)
-    free = Coordinates(parts, constrained).start()
+    coordinates = Coordinates.of_a_point(parameters(params, "params", wrt), constraints)
+    free = coordinates.start()
     dtype = common_dtype(free)
     pieces = [jnp.ravel(jnp.asarray(array, dtype)) for array in free]
     vector = jnp.concatenate(pieces) if pieces else jnp.zeros(0, dtype)
-    return vector, Unravel(parts, constrained)
+    return vector, Unravel(coordinates.parts, coordinates.constrained)
 
 
 class Rebuild:

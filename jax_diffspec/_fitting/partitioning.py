@@ -8,7 +8,6 @@ import jax
 
 from .._selecting.selectors import parameters, select
 from .._trees.free_tree import FreeTree
-from .assigning import assign
 from .coordinates import Coordinates
 from .rest import Rest
 
@@ -22,7 +21,7 @@ def partition(params: Any, *, wrt: Any = None, constraints: Any = None) -> tuple
     Args:
         params: the parameters.
         wrt: as for `grad`.
-        constraints: as for `wrap_optimizer`. `False` keeps natural units, as a derivative needs.
+        constraints: as for `ravel`.
 
     Returns:
         `(free, rest)`. `free` is the tree that the inner optimizer of `wrap_optimizer` sees. `rest`
@@ -35,9 +34,8 @@ def partition(params: Any, *, wrt: Any = None, constraints: Any = None) -> tuple
         {'A': {'data': Array([1., 1.], dtype=float32)}, 'name': None}
     """
     parts = parameters(params, "params", wrt)
-    constrained = assign(parts, constraints)
-    free = Coordinates(parts, constrained).start()
-    return FreeTree(parts).of_arrays(free), Rest.of(parts, constrained)
+    coordinates = Coordinates.of_a_point(parts, constraints)
+    return FreeTree(parts).of_arrays(coordinates.start()), Rest.of(parts, coordinates.constrained)
 
 
 def combine(free: Any, rest: Any) -> Any:
@@ -90,7 +88,8 @@ def _read(free: Any, rest: Any) -> tuple[Coordinates, list[Any]]:
             f"got a {type(rest).__name__} as rest. Pass the two results of partition, in that "
             "order."
         )
-    tree = FreeTree(rest.template.filled(rest.arrays))
+    parts, constrained = rest.template.filled(rest.arrays)
+    tree = FreeTree(parts)
     given = [path for path, _ in jax.tree_util.tree_leaves_with_path(free)]
     if given != list(tree.key_paths()):
         misfits = sorted(map(jax.tree_util.keystr, tree.key_paths().keys() ^ given)) or ["its root"]
@@ -98,11 +97,13 @@ def _read(free: Any, rest: Any) -> tuple[Coordinates, list[Any]]:
             f"free differs at {misfits[0] or 'its root'} from the tree that partition gave with "
             "this rest. Use the two from one call."
         )
-    return Coordinates(tree.parts, rest.template.constrained), tree.buffers(free)
+    return Coordinates(parts, constrained), tree.buffers(free)
 
 
 def mask(params: Any, *selectors: Any, wrt: Any = None) -> Any:
-    """Bools in the form of `partition`'s `free`, for optax's `mask=` and labels.
+    """Bools for the `mask=` or the labels of an optimizer inside `wrap_optimizer`.
+
+    For an unwrapped optimizer on the `free` tree of `partition`, give that tree as `params`.
 
     Args:
         params: the parameters.
@@ -118,4 +119,6 @@ def mask(params: Any, *selectors: Any, wrt: Any = None) -> Any:
     """
     parts = parameters(params, "params", wrt)
     (chosen,) = select([parts], selectors or [True], "mask")
-    return FreeTree(parts).holding([parts.plan.leaves[i] in chosen for i in parts.chosen])
+    return FreeTree(parts, attributes=True).holding(
+        [parts.plan.leaves[i] in chosen for i in parts.chosen]
+    )

@@ -3,31 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from .._constraints import checks, steps
-from .._integrations import nnx
 from .._trees.free_tree import FreeTree
 from .._trees.leaves import dtype_of, shape_of
 from .coordinates import Coordinates
+from .state import ConstrainedState, kept
 
-
-class ConstrainedState(NamedTuple):
-    """The state of a wrapped optimizer that keeps some buffer in a set. Checkpoints name it."""
-
-    inner: Any
-    # A free tree, with `None` for the other buffers. Near a bound, the value cannot hold a step.
-    free_coordinates: Any
-
-
-def kept(coordinates: Coordinates, free: Sequence[Any]) -> Any:
-    """What the state holds of these coordinates."""
-    values = [x if n in coordinates.sets else None for n, x in enumerate(free)]
-    return nnx.without_empty_variables(FreeTree(coordinates.parts).holding(values))
+__all__ = ["ConstrainedState", "Position"]
 
 
 class Position:
@@ -35,7 +22,7 @@ class Position:
 
     def __init__(self, coordinates: Coordinates, kept: Any) -> None:
         self.coordinates, self.parts = coordinates, coordinates.parts
-        self.tree = FreeTree(self.parts)
+        self.tree = FreeTree(self.parts, attributes=True)
         self.free = self.parts.buffers
         for n, only in coordinates.constrained.items():
             checks.refuse_outside(only, self.free[n], coordinates.place(n))
@@ -43,7 +30,7 @@ class Position:
         numbers = [n for n in self.tree.order if n in coordinates.sets]
         arrays = jax.tree.leaves(kept)
         if [shape_of(x) for x in arrays] != [coordinates.likes[n].shape for n in numbers]:
-            paths = [self.parts.paths[n] for n in numbers]
+            paths = self.parts.choosing([self.parts.chosen[n] for n in numbers]).paths
             raise ValueError(
                 f"the state was made for other constraints than those that now hold, at {paths}. "
                 "Call init again, or refit it with jax_diffspec.transfer_state."
@@ -55,21 +42,14 @@ class Position:
     def params(self, free_tree: Any) -> Any:
         return self.coordinates.params(self.tree.buffers(free_tree))
 
-    def free_gradient(self, gradient: list[Any], at: Any, stored: Sequence[Any]) -> Any:
-        """The chain rule, at the free tree `at` or else here.
-
-        A gradient that is one of the state's own, as `stored` has them, has had it already.
-        """
+    def free_gradient(self, gradient: list[Any], at: Any) -> Any:
+        """The chain rule, at the free tree `at` or else here."""
         result, free = list(gradient), self.free if at is None else self.tree.buffers(at)
-        stored = [self.tree.buffers(tree) for tree in stored]
         for n in self.coordinates.constrained:
             given = jnp.asarray(gradient[n])
             pull = functools.partial(self._pulled_back, n, free[n])
             by_example = given.ndim > len(shape_of(self.coordinates.buffer(n)))
             result[n] = jax.vmap(pull)(given) if by_example else pull(given)
-            for own in (buffers[n] for buffers in stored):
-                if shape_of(own) == given.shape and dtype_of(own) == given.dtype:
-                    result[n] = jnp.where(jnp.all(own == given), own, result[n])
         return self.tree.of_arrays(result)
 
     def _pulled_back(self, number: int, free: jax.Array, gradient: jax.Array) -> jax.Array:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -23,8 +24,10 @@ class Rest:
 
     @classmethod
     def of(cls, parts: Parts, constrained: Mapping[int, Only]) -> Rest:
-        template = Template(parts, constrained)
-        return cls(template, [parts.leaves[i] for i in template.arrays])
+        # A traced bound, or the determinant of a traced start, must travel as a leaf.
+        traced = _options(constrained, lambda x: isinstance(x, jax.core.Tracer))
+        template = Template(parts, _with_options(constrained, dict.fromkeys(traced, ...)))
+        return cls(template, [*(parts.leaves[i] for i in template.arrays), *traced.values()])
 
     def tree_flatten(self) -> tuple[Sequence[Any], Template]:
         return self.arrays, self.template
@@ -60,7 +63,9 @@ class Template:
         arrays = {i for i, x in enumerate(parts.leaves) if hasattr(x, "dtype") and is_array(x)}
         partly_fixed = {parts.chosen[n] for n, only in constrained.items() if only.index}
         self.arrays = tuple(sorted((arrays - chosen) | partly_fixed))
+        self.options = list(_options(constrained, lambda x: x is ...))
         self.paths = parts.choosing(self.arrays).paths
+        self.paths += [f"{parts.paths[n]}.{name}" for n, name in self.options]
 
         leaves, others = list(parts.leaves), list(parts.leaves)
         for i in (*chosen, *self.arrays):
@@ -71,9 +76,12 @@ class Template:
         values = list(map(_comparable, others))
         self._key = parts.plan.outline, chosen, parts.statics, values, constrained, dtypes
 
-    def filled(self, arrays: Sequence[Any]) -> Parts:
-        """The parameters with these arrays. A buffer that moves as a whole is still blank."""
-        return self.parts.choosing(self.arrays).with_buffers(arrays).choosing(self.parts.chosen)
+    def filled(self, arrays: Sequence[Any]) -> tuple[Parts, Mapping[int, Only]]:
+        """The parameters and their constraints. A buffer that moves as a whole is still blank."""
+        count = len(self.arrays)
+        parts = self.parts.choosing(self.arrays).with_buffers(arrays[:count])
+        options = dict(zip(self.options, arrays[count:], strict=True))
+        return parts.choosing(self.parts.chosen), _with_options(self.constrained, options)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Template) and self._key == other._key
@@ -83,6 +91,24 @@ class Template:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Template, (self.parts, self.constrained)
+
+
+def _options(
+    constrained: Mapping[int, Only], test: Callable[[Any], bool]
+) -> dict[tuple[int, str], Any]:
+    """The attributes of the constraints that pass a test, by buffer and name."""
+    every = ((n, getattr(only.constraint, "__dict__", {})) for n, only in constrained.items())
+    return {(n, name): x for n, options in every for name, x in options.items() if test(x)}
+
+
+def _with_options(
+    constrained: Mapping[int, Only], options: Mapping[tuple[int, str], Any]
+) -> Mapping[int, Only]:
+    changed = dict(constrained)
+    for (n, name), value in options.items():
+        changed[n] = changed[n].within(copy.copy(changed[n].constraint))
+        vars(changed[n].constraint)[name] = value
+    return changed
 
 
 class _Blank(np.ndarray[Any, Any]):

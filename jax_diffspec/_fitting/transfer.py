@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import math
+import operator
 from typing import Any
 
 import jax
@@ -9,21 +12,33 @@ import jax.numpy as jnp
 
 from .._classes import errors
 from .._classes.roles import Role
-from .._integrations.optax import by_name, halves, names, owners
+from .._constraints.base import free_of, value_of
+from .._constraints.entries import Only
+from .._integrations.optax import (
+    by_name,
+    halves,
+    names,
+    names_of_history,
+    names_of_options,
+    owners,
+    without_stored_value,
+)
 from .._tangents.coordinates import sources
 from .._trees.free_tree import FreeTree
-from .._trees.leaves import Kind, kind_of, same_values, shape_of
+from .._trees.leaves import Kind, is_tracer, kind_of, same_values, shape_of
 from .._trees.parts import Parts, take_apart
+from .coordinates import Coordinates
 from .optimizer import Wrapper
-from .position import ConstrainedState
+from .state import ConstrainedState, entries_of, unstamped
 
 
 def transfer_state(optimizer: Any, state: Any, old: Any, new: Any) -> Any:
     """The state of a wrapped optimizer, refitted from one set of parameters to another.
 
     Counters are kept, and so is the state of each buffer that both train. Where a class has
-    `coordinates=`, that state follows each entry to its new slot. What is newly trained or regrown
-    starts as `init` would start it. It runs under `jit`.
+    `coordinates=`, that state follows each entry to its new slot. What is newly trained, regrown
+    or under another constraint starts as `init` would start it, and so then does the history of
+    L-BFGS. Injected hyperparameters are those of `optimizer`. It runs under `jit`.
 
     Args:
         optimizer: the result of `wrap_optimizer` that will train `new`.
@@ -48,35 +63,82 @@ def transfer_state(optimizer: Any, state: Any, old: Any, new: Any) -> Any:
         raise TypeError(
             "transfer_state takes the result of jax_diffspec.wrap_optimizer. Put that outermost."
         )
-    free_tree = FreeTree(wrapper.coordinates(new, "new")[0].parts)
-    before = take_apart(halves(old)[0], "old")
+    coordinates = wrapper.coordinates(new, "new")[0]
+    free_tree, before = FreeTree(coordinates.parts), take_apart(halves(old)[0], "old")
     trained = dict(zip(before.paths, before.buffers, strict=True))
     moves = _moves(before, free_tree.parts)
 
     initial = optimizer.init(new)
     fresh, treedef = jax.tree_util.tree_flatten_with_path(initial)
+    alike = _same_coordinates(coordinates, free_tree, trained, state)
     held = _named_like(by_name(state), isinstance(initial, ConstrainedState))
     owner = owners([path for path, _ in fresh], free_tree)
-    paths, buffers, placed = free_tree.parts.paths, free_tree.parts.buffers, set(owner.values())
+    paths, buffers = free_tree.parts.paths, free_tree.parts.buffers
+    placed = {n for path, n in owner.items() if names(path)[:1] != ("free_coordinates",)}
     # With no leaf of their own, these may be hidden in a vector, as `optax.flatten` makes.
-    hidden = [n for n, path in enumerate(paths) if path in moves and n not in placed]
+    changed = [n for n, path in enumerate(paths) if path in moves or alike[n] is False]
+    hidden = [n for n in changed if n not in placed]
+
+    options, history = names_of_options(initial), names_of_history(initial)
+    has_same_leaves = held.keys() == {names(path) for path, _ in fresh}
+    all_alike = not changed and has_same_leaves and functools.reduce(operator.and_, alike, True)
 
     def refitted(path: Any, start: Any) -> Any:
         value, number = held.get(names(path)), owner.get(path)
+        stays = all_alike if names(path) in history else number is None or alike[number]
+        if stays is False or names(path) in options:
+            return start
         if number is not None and (value is None or paths[number] not in trained):
             return start
         if value is None:
             raise _refusal(path, "the given state has nothing there")
         if number is not None and paths[number] in moves:
             shapes = shape_of(trained[paths[number]]), shape_of(buffers[number])
-            return _moved(path, value, start, moves[paths[number]], *shapes)
-        if shape_of(value) != shape_of(start):
+            value = _moved(path, value, start, moves[paths[number]], *shapes)
+        elif shape_of(value) != shape_of(start):
             raise _refusal(path, f"it has shape {shape_of(value)}, and needs {shape_of(start)}")
-        if number is None and any(_could_hold(start, buffers[n]) for n in hidden):
+        if number is None and any(_could_hold(start, coordinates.likes[n]) for n in hidden):
             raise _refusal(path, f"it does not show where the entries of {paths[hidden[0]]!r} are")
-        return value
+        return value if stays is True else jnp.where(stays, value, start)
 
-    return jax.tree.unflatten(treedef, [refitted(path, start) for path, start in fresh])
+    leaves = [refitted(path, start) for path, start in fresh]
+    return without_stored_value(jax.tree.unflatten(treedef, leaves))
+
+
+def _same_coordinates(
+    coordinates: Coordinates, tree: FreeTree, old: dict[str, Any], state: Any
+) -> list[Any]:
+    """For each buffer, whether the state measured it as it is measured now; traced if need be."""
+    held, paths = by_name(state), coordinates.parts.paths
+    stamp = set(unstamped(state)[1])
+    other_entries = stamp.symmetric_difference(entries_of(coordinates)) if stamp else set()
+    other_paths = {entry.rpartition("@")[0] for entry in other_entries}
+    alike: list[Any] = [True] * len(paths)
+    for key_path, n in tree.key_paths().items():
+        prefixes = ("free_coordinates",), ("free_coordinates", "fast")
+        kept = next((held[x] for y in prefixes if (x := (*y, *names(key_path))) in held), None)
+        if paths[n] in other_paths or (kept is None) != (n not in coordinates.sets):
+            alike[n] = False
+        elif kept is not None:
+            alike[n] = paths[n] in old and _leads_to(
+                coordinates.constrained[n], kept, old[paths[n]]
+            )
+    return alike
+
+
+def _leads_to(only: Only, kept: Any, buffer: Any) -> Any:
+    """Whether these coordinates give the buffer under this constraint, and so were made by it."""
+    if only.misfit(shape_of(buffer)):
+        return False
+    value = only.of(jnp.asarray(buffer))
+    if only.constraint._misfit(value.shape, value.dtype):
+        return False
+    if jax.eval_shape(functools.partial(free_of, only.constraint), value).shape != shape_of(kept):
+        return False
+    error = jnp.abs(value_of(only.constraint, jnp.asarray(kept), value.dtype) - value)
+    allowed = 1e-4 + 4 * float(jnp.finfo(value.dtype).eps)
+    same = jnp.max(error, initial=0) <= allowed * jnp.max(jnp.abs(value), initial=0)
+    return same if is_tracer(same) else bool(same)
 
 
 def _named_like(held: dict[Any, Any], is_constrained: bool) -> dict[Any, Any]:
@@ -90,7 +152,11 @@ def _named_like(held: dict[Any, Any], is_constrained: bool) -> dict[Any, Any]:
 
 
 def _could_hold(leaf: Any, buffer: Any) -> bool:
-    return kind_of(leaf) is Kind.FLOAT and jnp.ndim(leaf) > 0 and leaf.size >= jnp.size(buffer)
+    return (
+        kind_of(leaf) is Kind.FLOAT
+        and jnp.ndim(leaf) > 0
+        and leaf.size >= math.prod(shape_of(buffer))
+    )
 
 
 def _moves(old: Parts, new: Parts) -> dict[str, jax.Array]:

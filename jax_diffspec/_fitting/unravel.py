@@ -13,6 +13,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from .._constraints.entries import Only
+from .._constraints.numerics import working_dtype
+from .._constraints.propagation import standard_errors
 from .._trees.leaves import dtype_of, is_complex, shape_of
 from .._trees.parts import Parts
 from .coordinates import Coordinates
@@ -59,7 +61,8 @@ class Unravel(Generic[T]):
         An entry that `only` holds fixed has 0. A tangent space has those of its part of the vector.
         """
         coordinates, pieces, spans = self.__coordinates__, self._pieces(vector), self._spans()
-        matrix, size = jnp.asarray(covariance), jnp.size(vector)
+        size = jnp.size(vector)
+        matrix = covariance if isinstance(covariance, jax.core.Tracer) else np.asarray(covariance)
         if matrix.shape != (size, size):
             raise ValueError(
                 f"the covariance has shape {matrix.shape}, but the vector has {size} entries. Give "
@@ -68,11 +71,9 @@ class Unravel(Generic[T]):
         errors = []
         for n, (free, span) in enumerate(zip(pieces, spans, strict=True)):
             buffer, block = coordinates.buffer(n), matrix[span, span].real
-            if n in coordinates.sets:
-                variances = _variances(coordinates.sets[n].from_free, free, block)
-            else:
-                variances = jnp.diagonal(block).reshape(free.shape)
-            errors.append(jnp.sqrt(variances).astype(dtype_of(buffer)))
+            function = coordinates.sets[n].from_free if n in coordinates.sets else jnp.asarray
+            point = free.real.astype(working_dtype(free.real.dtype))
+            errors.append(jnp.asarray(standard_errors(function, point, block), dtype_of(buffer)))
             if n in coordinates.constrained:
                 errors[n] = coordinates.constrained[n].spread(errors[n], buffer, fill=0.0)
         return coordinates.parts.derivative(errors, keep_structure=False)
@@ -95,18 +96,3 @@ class Unravel(Generic[T]):
             piece = vector[span].reshape(shape_of(like))
             pieces.append((piece if is_complex(like) else piece.real).astype(dtype_of(like)))
         return pieces
-
-
-def _variances(function: Any, x: jax.Array, covariance: jax.Array) -> jax.Array:
-    """Those of each entry of `function(x)`, to first order."""
-
-    def diagonal_of_product(jacobian: jax.Array, covariance: jax.Array) -> jax.Array:
-        return jnp.sum(jnp.dot(jacobian, covariance, precision="highest") * jacobian, axis=-1)
-
-    jacobian = jax.jacfwd(lambda vector: function(vector.reshape(x.shape)))(x.ravel())
-    covariance = covariance.astype(jacobian.dtype)
-    variances = diagonal_of_product(jacobian, covariance)
-    # Terms can cancel to just below zero. Further below, the covariance is none, and NaN says so.
-    size = diagonal_of_product(jnp.abs(jacobian), jnp.abs(covariance))
-    rounding = (x.size + 2) * jnp.finfo(jacobian.dtype).eps * size
-    return jnp.where(variances >= -rounding, jnp.maximum(variances, 0), jnp.nan)

@@ -9,23 +9,24 @@ import jax.numpy as jnp
 
 from .._classes import errors
 from .._classes.no_tangent import NoTangent
-from .._constraints.checks import warn_if_it_left
+from .._constraints.checks import kept_inside
 from .._selecting.selectors import parameters
 from .._tangents.pairing import read
 from .._trees.leaves import dtype_of, is_tracer
-from .assigning import declared_and_fitting
+from .assigning import assign
 
 T = TypeVar("T")
 
 
-def apply_updates(params: T, updates: Any) -> T:
+def apply_updates(params: T, updates: Any, *, constraints: Any = None) -> T:
     """Moves each tangent buffer by its update, or retracts where its class has a tangent space.
 
-    It only adds. Outside `jit`, it warns if that takes a field out of its constraint.
+    It only adds. An update that breaks a field's constraint is an error, or under `jit` gives NaN.
 
     Args:
         params: the parameters.
         updates: a tree in the form of their gradient.
+        constraints: as for `wrap_optimizer`. Give them here too if they override a field's.
 
     Returns:
         The moved parameters, in their own dtypes. Every other buffer, and any whose update is
@@ -49,10 +50,10 @@ def apply_updates(params: T, updates: Any) -> T:
             with jax.numpy_dtype_promotion("standard"):
                 step = jnp.add(buffer, step).astype(dtype_of(buffer))
         moved.append(step)
-    for n, only in declared_and_fitting(parts).items():
+    for n, only in assign(parts, constraints).items():
         if moved[n] is not NoTangent:
             position = parts.chosen[n]
-            warn_if_it_left(only, parts.leaves[position], moved[n], parts.place(position))
+            moved[n] = kept_inside(only, parts.leaves[position], moved[n], parts.place(position))
     return parts.moved(moved)  # type: ignore[no-any-return]
 
 

@@ -1,5 +1,6 @@
-"""Equinox and paramax: the floats that are no parameters, and the form of Equinox's updates."""
+"""Equinox, paramax and Parax: the floats that are no parameters, and the form of updates."""
 
+import functools
 import sys
 from typing import Any
 
@@ -19,13 +20,37 @@ _CONSTANTS = {
     ("equinox", "StateIndex"): ("init",),
     ("paramax", "NonTrainable"): ("tree",),
     ("paramax", "RealToIncreasingOnInterval"): ("interval", "min_width"),
+    ("parax", "AbstractConstant"): (EVERY_FIELD,),
 }
+# They hold the arguments of a function. As for `filter_grad`, only arrays are parameters there.
+_OF_ARGUMENTS = {
+    ("equinox", "Partial"),
+    ("paramax", "Parameterize"),
+    ("parax", "Parameterize"),
+    ("parax", "Apply"),
+}
+_WRAPPERS = {("paramax", "AbstractUnwrappable"), ("parax", "AbstractUnwrappable")}
+_TRANSPARENT = {("parax", "Annotate"), ("parax", "Combine"), ("parax", "Tie")}
+
+
+def _name(cls: type) -> tuple[str, str]:
+    return str(cls.__module__).partition(".")[0], cls.__name__
 
 
 class EquinoxLayers(NodeKind):
     def spec(self, cls: type) -> Spec | None:
-        constants = _CONSTANTS.get((str(cls.__module__).partition(".")[0], cls.__name__))
+        constants = _CONSTANTS.get(_name(cls))
         return Spec(None, constant=constants) if constants else None
+
+    def holds_python_numbers_fixed(self, cls: type) -> bool:
+        return not _OF_ARGUMENTS.isdisjoint(map(_name, cls.__mro__))
+
+
+@functools.lru_cache(maxsize=1024)
+def hides_its_value(cls: type) -> bool:
+    """Whether it is a wrapper from whose arrays `unwrap` computes what the model reads."""
+    names = set(map(_name, cls.__mro__))
+    return not names.isdisjoint(_WRAPPERS) and names.isdisjoint(_TRANSPARENT)
 
 
 def as_updates(parts: Parts, buffers: list[Any], gradient: Any) -> Any:

@@ -46,22 +46,28 @@ def assign(variable: Any, value: Any) -> bool:
     return True
 
 
-def restore_dicts(state: Any, params: Any) -> Any:
-    """`nnx.Optimizer` hands back as a `State` each dict of fields that it was given to store."""
-    state_type = getattr(sys.modules.get("flax.nnx"), "State", None)
-    if type(params) is not state_type:
-        return state
+def is_state(tree: Any) -> bool:
+    return type(tree) is getattr(sys.modules.get("flax.nnx"), "State", None)
 
-    def as_dict(node: Any) -> Any:
-        is_mapping = type(node) in (dict, state_type)
-        return {key: as_dict(value) for key, value in node.items()} if is_mapping else node
 
-    def is_state(node: Any) -> bool:
-        return type(node) is state_type
+def with_variables(tree: Any) -> Any:
+    """A `State` from which `nnx.Optimizer` took the Variables, with the paths that it had."""
 
-    return jax.tree.map(
-        lambda x: type(x)(as_dict(x)) if is_state(x) else x, state, is_leaf=is_state
-    )
+    def restored(node: Any) -> Any:
+        if type(node) is dict or is_state(node):
+            return type(node)({key: restored(child) for key, child in node.items()})
+        return node if is_variable(node) else {"value": node}
+
+    return restored(tree) if is_state(tree) else tree
+
+
+def refuse_a_constraint(cls: type, name: str) -> None:
+    if is_object(cls):
+        raise TypeError(
+            f"the field {name!r} of {cls.__name__} declares a constraint, which nnx.Optimizer "
+            "would not see, since it strips the classes. Give it by path: "
+            f"wrap_optimizer(optimizer, constraints={{'**.{name}': ...}})."
+        )
 
 
 def without_empty_variables(tree: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._constraints.base import Constraint, free_of
+from .._constraints.base import Constraint, free_of, keeps_whole
 from .._constraints.numerics import each_all
 
 
@@ -38,6 +38,10 @@ class NumPyroConstraint(Constraint):
 
     def log_jacobian(self, free: jax.Array) -> jax.Array:
         return jnp.sum(self.transform.log_abs_det_jacobian(free, self.from_free(free)))
+
+    def _at(self, index: tuple[Any, ...], shape: tuple[int, ...]) -> Constraint | None:
+        rank, has_arrays = self.theirs.event_dim, any(map(jnp.ndim, jax.tree.leaves(self.theirs)))
+        return self if not has_arrays and (not rank or keeps_whole(index, shape, rank)) else None
 
     def __repr__(self) -> str:
         return f"NumPyro's {self.theirs!r}"

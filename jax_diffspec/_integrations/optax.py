@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from .._trees.free_tree import FreeTree
-from .._trees.plan import Plan
 from . import nnx_changes
 
 KeyPath = tuple[Any, ...]
+Names = tuple[str, ...]
 
 
 def library() -> Any:
@@ -74,11 +76,52 @@ def stored_parameters(state: Any) -> list[Any]:
     return [node.params for node in _nodes(state, library().ScaleByLBFGSState)]
 
 
-def stored_gradients(state: Any) -> list[Any]:
-    """Those that a line search keeps, and `value_and_grad_from_state` gives back."""
+def without_stored_value(state: Any) -> Any:
+    """With an infinite value, `value_and_grad_from_state` computes the gradient afresh."""
     optax = library()
-    types = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
-    return [node.grad for node in _nodes(state, *types) if node.grad is not None]
+    searches = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
+
+    def forgotten(node: Any) -> Any:
+        if not isinstance(node, searches):
+            return node
+        return node._replace(value=jnp.full_like(node.value, jnp.inf))
+
+    return jax.tree.map(forgotten, state, is_leaf=lambda node: isinstance(node, searches))
+
+
+def names_of_history(state: Any) -> set[Names]:
+    """The leaves that describe the loss as a function of all the coordinates together."""
+    optax = library()
+    types = optax.ScaleByLBFGSState, optax.contrib.MomoState, optax.contrib.MomoAdamState
+    return {name for name, _ in _inside(state, *types)}
+
+
+def names_of_options(state: Any) -> set[Names]:
+    """The leaves that hold what the optimizer was made with."""
+    optax = library()
+    types = optax.InjectStatefulHyperparamsState, optax.contrib.ScheduleFreeState
+    return {name for name, field in _inside(state, *types) if field in ("hyperparams", "b1")}
+
+
+def _inside(state: Any, *types: type) -> Iterator[tuple[Names, str]]:
+    """Each leaf under a node of these types, and the field of that node which holds it."""
+    for path, node in jax.tree.leaves_with_path(state, lambda node: isinstance(node, types)):
+        for field in node._fields if isinstance(node, types) else ():  # type: ignore[attr-defined]
+            prefix, value = (*names(path), field), getattr(node, field)
+            yield from (((*prefix, *name), field) for name in by_name(value))
+            yield from (((*prefix, *name), inner) for name, inner in _inside(value, *types))
+
+
+def is_placeholder(params: Any) -> bool:
+    """Whether it is what `optax.tree_map_params` gives `init`, to learn the form of the state."""
+    return type(params).__module__.startswith("optax.") and not jax.tree.leaves(params)
+
+
+def accepted(update: Callable[..., Any], extra: dict[str, Any]) -> dict[str, Any]:
+    """The extra arguments that it takes. The type of `MultiSteps` does not tell."""
+    parameters = inspect.signature(update).parameters if extra else {}
+    takes_any = any(x.kind is x.VAR_KEYWORD for x in parameters.values())
+    return {name: value for name, value in extra.items() if takes_any or name in parameters}
 
 
 def tied_to_past_parameters(state: Any) -> list[Any]:
@@ -120,21 +163,6 @@ def by_name(state: Any) -> dict[tuple[str, ...], Any]:
 
 def names(path: KeyPath) -> tuple[str, ...]:
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
-
-
-def without_former_parameters(
-    state: Any, plan: Plan, init: Callable[[Any], Any], params: Any
-) -> Any:
-    """Stored state may have entries for what other libraries hold fixed, or share."""
-    if not plan.repeats and not plan.stock_layers:
-        return state
-    form = jax.eval_shape(init, params)  # JAX caches this
-    if len(jax.tree.leaves(form)) >= len(jax.tree.leaves(state)):
-        return state
-    held = by_name(state)
-    if not by_name(form).keys() <= held.keys():
-        return state
-    return jax.tree_util.tree_map_with_path(lambda path, _: held[names(path)], form)
 
 
 def is_an_average(state: Any) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from .._fitting import unravel
 from .._spaces.space import Space
@@ -59,15 +59,14 @@ class _Others:
     statics: list[Any]
     leaves: list[Any]
     arrays: tuple[int, ...]
-    constrained: ClassVar[dict[int, Any]] = {}
 
     @property
     def paths(self) -> list[str]:
         return [self.plan.leaves[i].path for i in self.arrays]
 
-    def filled(self, arrays: Sequence[Any]) -> Parts:
+    def filled(self, arrays: Sequence[Any]) -> Any:
         parts = Parts("params", self.plan, self.statics, self.leaves, self.arrays)
-        return parts.with_buffers(arrays).tangents()
+        return parts.with_buffers(arrays).tangents(), {}
 
 
 def _unravel(parts: Parts, vector: Any) -> Any:

@@ -2,49 +2,45 @@
 
 from __future__ import annotations
 
-import dataclasses
+import bisect
+import collections
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 
-@dataclasses.dataclass(eq=False, slots=True)
-class PathTree:
-    """Paths, by their steps. A plain pattern costs only its own length."""
+class PathIndex:
+    """Paths, by the steps in them. A pattern is tried only on those that have its rarest step."""
 
-    steps: dict[str, PathTree] = dataclasses.field(default_factory=dict)
-    numbers: list[int] = dataclasses.field(default_factory=list)  # of the paths at or below here
-
-    @classmethod
-    def of(cls, paths: Iterable[str]) -> PathTree:
-        root = cls()
-        for number, path in enumerate(paths):
-            node = root
-            node.numbers.append(number)
-            for step in _split(path):
-                node = node.steps.get(step) or node.steps.setdefault(step, cls())
-                node.numbers.append(number)
-        return root
+    def __init__(self, paths: Iterable[str]) -> None:
+        self.paths = [f"{path}." if path else "" for path in paths]  # a dot ends each step
+        self.having: dict[str, list[int]] = collections.defaultdict(list)
+        for number, path in enumerate(self.paths):
+            for step in set(path.split(".")[:-1]):
+                self.having[step].append(number)
+        self.steps = sorted(self.having)
 
     def match(self, pattern: str) -> set[int]:
         """The numbers of the paths that start with this pattern."""
-        nodes = {self}
-        for step in _split(pattern):
-            nodes = {found for node in nodes for found in node._follow(step)}
-        return {number for node in nodes for number in node.numbers}
+        steps = pattern.split(".") if pattern else []
+        expression = re.compile("".join(map(self._expression, steps)))
+        plain = [self.having.get(step, []) for step in steps if self._is_plain(step)]
+        candidates = sorted(plain, key=len)[0] if plain else self._starting_like(steps)
+        return {number for number in candidates if expression.match(self.paths[number])}
 
-    def _follow(self, step: str) -> Iterator[PathTree]:
-        if step in self.steps and step != "*":  # a key that looks like a pattern means itself
-            yield self.steps[step]
-        elif step == "**":
-            pending = [self]
-            while pending:
-                node = pending.pop()
-                pending.extend(node.steps.values())
-                yield node
-        elif "*" in step:
-            pattern = re.compile(".*".join(map(re.escape, step.split("*"))), re.DOTALL)
-            yield from (node for name, node in self.steps.items() if pattern.fullmatch(name))
+    def _is_plain(self, step: str) -> bool:
+        """A key that looks like a pattern means itself."""
+        return "*" not in step or (step != "*" and step in self.having)
 
+    def _expression(self, step: str) -> str:
+        if self._is_plain(step):
+            return re.escape(f"{step}.")
+        if step == "**":
+            return r"(?:[^.]*\.)*?"
+        return "[^.]*".join(map(re.escape, f"{step}.".split("*")))
 
-def _split(path: str) -> list[str]:
-    return path.split(".") if path else []
+    def _starting_like(self, steps: list[str]) -> Iterable[int]:
+        prefix = max((step.partition("*")[0] for step in steps), key=len, default="")
+        if not prefix:
+            return range(len(self.paths))
+        first, last = (bisect.bisect_left(self.steps, x) for x in (prefix, f"{prefix}\U0010ffff"))
+        return (number for step in self.steps[first:last] for number in self.having[step])

@@ -16,7 +16,7 @@ from .._trees.leaves import Kind
 from .._trees.parts import Parts, take_apart
 from .._trees.plan import Branch, Leaf, Node, own_span
 from .._trees.scan import is_leaf, open_node
-from .patterns import PathTree
+from .patterns import PathIndex
 
 _ONLY = (
     " A selector chooses whole buffers. To move just some entries of one, give wrap_optimizer, "
@@ -47,7 +47,7 @@ def select(
     """For each tree, the leaves that the selectors choose, taken in order."""
     leaves = [(n, leaf) for n, parts in enumerate(trees) for leaf in parts.plan.leaves]
     nodes = [leaf for _, leaf in leaves]
-    paths = functools.cache(lambda: PathTree.of(leaf.path for leaf in nodes))
+    paths = functools.cache(lambda: PathIndex(leaf.path for leaf in nodes))
     chosen: set[int] = set()
     for order, selector in enumerate(x for given in selectors for x in _listed(given)):
         if isinstance(selector, str) and selector.startswith("!") and not paths().match(selector):
@@ -83,7 +83,7 @@ def _is_function(selector: Any) -> bool:
     return callable(selector) and (is_leaf(selector) or type(selector) is jax.tree_util.Partial)
 
 
-def by_path(paths: PathTree, leaves: list[Leaf], path: str, what: str) -> set[int]:
+def by_path(paths: PathIndex, leaves: list[Leaf], path: str, what: str) -> set[int]:
     found = paths.match(path)
     if not found:
         known = [leaf.path for leaf in leaves if leaf.role is Role.TANGENT]

@@ -34,6 +34,7 @@ class Form:
         self.spec = spec = declaration.spec if declaration else None
         self.stand_in: StandIn | None = ask(lambda kind: spec and kind.stand_in(cls, spec))
         self.keeps_identity = bool(ask(lambda kind: kind.keeps_identity(cls)))
+        self.fixes_numbers = bool(ask(lambda kind: kind.holds_python_numbers_fixed(cls)))
         self.frozen: Names = ()
         # The role of each child, where the class or a mark gives it one.
         self.reasons: list[Reason | None] = [None] * len(names)

@@ -13,14 +13,36 @@ from .parts import Parts
 from .plan import Branch, Node
 
 
+class Fields(dict[str, Any]):
+    """The dict of a declared class's fields, with the key paths of attributes.
+
+    An optimizer gets these, so that a mask sees `.bias`, as it would without the wrapper.
+    """
+
+
+jax.tree_util.register_pytree_with_keys(
+    Fields,
+    lambda x: ([(jax.tree_util.GetAttrKey(name), x[name]) for name in sorted(x)], tuple(sorted(x))),
+    lambda names, children: Fields(zip(names, children, strict=True)),
+)
+
+
+def with_plain_dicts(tree: Any) -> Any:
+    def plain(node: Any) -> Any:
+        return with_plain_dicts(dict(node)) if type(node) is Fields else node
+
+    return jax.tree.map(plain, tree, is_leaf=lambda node: type(node) is Fields)
+
+
 class FreeTree:
     """It has a dict of tangent fields for each declared class, and `None` for other constants.
 
     Its form is a stored format, since optimizer state repeats it.
     """
 
-    def __init__(self, parts: Parts) -> None:
-        self.parts = parts
+    def __init__(self, parts: Parts, attributes: bool = False) -> None:
+        self.parts, self._dict = parts, Fields if attributes else dict
+        self.has_fields = False
         self._numbers = {position: n for n, position in enumerate(parts.chosen)}
         # A dict sorts its keys, so `order` gives the number of the buffer at each leaf.
         self.order, self.treedef = jax.tree.flatten(self._numbered(parts.plan.root))
@@ -36,7 +58,8 @@ class FreeTree:
                 fields[position] = self._numbered(child)
         if keeps_class:
             return unmarked(node.form).build(self.parts.statics[node.number], [*fields.values()])
-        return {node.form.names[i]: field for i, field in fields.items()} or None
+        self.has_fields |= bool(fields)
+        return self._dict({node.form.names[i]: field for i, field in fields.items()}) or None
 
     def holding(self, values: Sequence[Any]) -> Any:
         """The tree with one of these in the place of each buffer."""

@@ -19,6 +19,7 @@ ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 
 class Kind(enum.StrEnum):
     FLOAT = "float or complex"
+    ARGUMENT = "a Python number given to a function"
     INTEGER = "integer or bool"
     KEY = "PRNG key"
     FLOAT0 = "float0"

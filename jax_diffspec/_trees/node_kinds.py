@@ -42,6 +42,9 @@ class NodeKind:
         """Whether one instance in two places is one thing, which must be built only once."""
         return False
 
+    def holds_python_numbers_fixed(self, cls: type) -> bool:
+        return False
+
     def stand_in(self, cls: type, spec: Spec | TangentSpace) -> StandIn | None:
         return None
 

@@ -65,6 +65,7 @@ class Scan:
         self.nodes: list[Any] = []
         self._firsts: dict[tuple[int, bool], int] = {}
         self._ancestors: dict[int, str] = {}
+        self._fixing_numbers = 0  # how many of the ancestors do
 
     def visit(self, value: Any, name: str, is_tangent: bool) -> None:
         """`is_tangent` is false under a field that is declared structure or constant."""
@@ -77,6 +78,8 @@ class Scan:
             form, static, children = open_object(value)
         else:
             kind = kind_of(value)
+            if self._fixing_numbers and type(value) in (float, complex):
+                kind = Kind.ARGUMENT
             is_object = is_tangent and kind is Kind.NOT_JAX_TYPE
             self.outline.append(kind_of_object(value) if is_object else kind)
             self.leaves.append(value)
@@ -95,6 +98,7 @@ class Scan:
             raise self._too_deep(value, name)
         ancestors[address] = name
         stand_in = form.stand_in if is_tangent else None
+        self._fixing_numbers += form.fixes_numbers
         for n, child in enumerate(children):
             cls: type = type(child)
             if is_array_type(cls):  # the usual case, which is worth saving a call
@@ -102,6 +106,7 @@ class Scan:
                 self.leaves.append(child)
             else:
                 self.visit(child, form.names[n], is_tangent and form.is_tangent[n] and not stand_in)
+        self._fixing_numbers -= form.fixes_numbers
         del ancestors[address]
         if stand_in:
             self._visit_stand_in(value, name, stand_in)

@@ -1,6 +1,7 @@
 """Constraints on a tree: where they come from, and what `partition`, `ravel` and `explain` give."""
 
 import dataclasses
+import functools
 import pickle
 
 import equinox as eqx
@@ -10,10 +11,18 @@ import numpy as np
 import optax
 import pytest
 from absl.testing import parameterized
-from support import Pair, Positive, close, identical, operations, trees_close
+from support import Frozen, Pair, Positive, close, identical, operations, trees_close
 
 import jax_diffspec as jds
-from jax_diffspec.constraints import between, only, orthogonal, positive, positive_definite, simplex
+from jax_diffspec.constraints import (
+    between,
+    only,
+    ordered,
+    orthogonal,
+    positive,
+    positive_definite,
+    simplex,
+)
 
 pytestmark = pytest.mark.every_jax
 
@@ -44,10 +53,10 @@ FREE = np.array([np.log(2), np.log(3), np.log(1 / 3), -1])
 
 class CoordinatesTest(parameterized.TestCase):
     def test_fields_give_their_constraints(self):
-        vector, unravel = jds.ravel(tissue())
+        vector, unravel = jds.ravel(tissue(), constraints={})
         close(vector, FREE)
         trees_close(unravel(vector), tissue())
-        free, rest = jds.partition([tissue(), Layer(jnp.ones(()))])
+        free, rest = jds.partition([tissue(), Layer(jnp.ones(()))], constraints={})
         close(free[0]["fraction"], FREE[2])
         close(jax.tree.leaves(free[1]), [0.0])
         trees_close(jds.combine(free, rest), [tissue(), Layer(jnp.ones(()))])
@@ -58,8 +67,11 @@ class CoordinatesTest(parameterized.TestCase):
         close(jds.partition(gradient, constraints=False)[0]["fraction"], 13)
         close(jds.split(tissue())[0]["t1"], [2, 3])
         with self.assertRaisesRegex(ValueError, r"fraction' holds 13.*derivative.*unravel"):
-            jds.ravel(gradient)
-        vector, unravel = jds.ravel(tissue())
+            jds.ravel(gradient, constraints={})
+        for take in (jds.ravel, jds.partition):
+            with self.assertRaisesRegex(ValueError, "'t1' is declared positive.*={}.*=False"):
+                take(gradient)
+        vector, unravel = jds.ravel(tissue(), constraints={})
         close(jax.grad(lambda v: loss(unravel(v)))(vector), [2, 4.5, 13 * 3 / 16, 1])
 
     def test_a_later_entry_wins_and_none_lifts(self):
@@ -71,9 +83,35 @@ class CoordinatesTest(parameterized.TestCase):
         close(jds.ravel(jds.freeze(outside, "offset", "fraction"), constraints=within)[0], FREE[:2])
         close(jds.ravel(outside, wrt="t1", constraints=within)[0], FREE[:2])
 
-    def test_a_wide_pattern_passes_over_what_does_not_move(self):
-        vector, _ = jds.ravel({"a": 1.0, "steps": 3, "name": "x"}, constraints={"**": positive})
-        close(vector, [0.0])
+    def test_a_wide_pattern_passes_over_what_is_no_number(self):
+        tree = {"a": 1.0, "on": True, "name": "x", "box": Frozen(1.0, jnp.arange(2), 3)}
+        close(jds.ravel(tree, constraints={"**": positive})[0], [0.0, 0.0])
+
+    def test_a_start_typed_as_an_int(self):
+        tree = {"amp": 10, "tau": 1.0}
+        with self.assertRaisesRegex(TypeError, "'amp'.*10.0, not 10.*{'amp': None}"):
+            jds.ravel(tree, constraints={"**": positive})
+        for how in ({"constraints": {"**": positive, "amp": None}}, {"wrt": "tau"}):
+            self.assertEqual(jds.ravel(tree, **how)[1].names, ["tau"])
+        cls = jds.register(dataclasses.make_dataclass("Decay", [("amp", float), ("n", int)]))
+        for call in CALLS:
+            with self.assertRaisesRegex(TypeError, "'amp' is annotated float.*Write 10.0"):
+                call(cls(10, 3), None)
+        self.assertEqual(jds.ravel(cls(10.0, 3))[1].names, ["amp"])
+
+    def test_only_keeps_the_fields_set(self):
+        def moved(constraint, value, index):
+            fields = [("x", jax.Array, jds.field(constraint=constraint))]
+            tree = jds.register(dataclasses.make_dataclass("Box", fields))(value)
+            vector, unravel = jds.ravel(tree, constraints={"x": only(index)})
+            return unravel(vector - 50).x
+
+        close(moved(positive, jnp.ones(3), slice(2)), [0, 0, 1])
+        close(moved(between(np.arange(3), 9), jnp.full(3, 5.0), [2, 1]), [5, 1, 2])
+        halves = jnp.full((2, 2), 0.5)
+        close(moved(simplex, halves, 1), [[0.5, 0.5], [0, 1]])
+        with self.assertRaisesRegex(ValueError, "'x' is declared simplex.*whole vectors"):
+            moved(simplex, halves, (slice(None), 0))
 
     def test_names(self):
         tree = {"amp": jnp.ones(3), "peaks": [None, Pair(1.0, jnp.ones((1, 2)))], "tau": 1.0}
@@ -96,14 +134,14 @@ class CoordinatesTest(parameterized.TestCase):
 
     def test_the_log_jacobian_covers_tangent_spaces(self):
         tree = {"scale": Positive(jnp.array([2.0, 3.0])), "tissue": tissue()}
-        vector, unravel = jds.ravel(tree)
+        vector, unravel = jds.ravel(tree, constraints={})
 
         def natural(vector):
             return jnp.hstack(jax.tree.leaves(unravel(vector)))
 
         expected = np.linalg.slogdet(jax.jacfwd(natural)(vector + 0.5))[1]
         close(unravel.log_jacobian(vector + 0.5), expected)
-        free, rest = jds.partition(tree)
+        free, rest = jds.partition(tree, constraints={})
         close(jax.jit(jds.log_jacobian)(jax.tree.map(lambda x: x + 0.5, free), rest), expected)
         self.assertEqual(jds.log_jacobian(*jds.partition({"w": 1.0})), 0)
 
@@ -133,14 +171,33 @@ class CoordinatesTest(parameterized.TestCase):
         self.assertEqual([row.why for row in table[:4]], expected)
         self.assertEqual((table.trainable_size, table.fixed_size), (31, 776))
 
-    def test_apply_updates_adds_and_warns_if_a_field_leaves(self):
+    def test_an_update_that_leaves_a_fields_set(self):
         updates = Tissue(jnp.array([0, -4.0]), 0.0, 0.0)
-        with self.assertWarnsRegex(jds.DiffspecWarning, r"t1' has left positive.*-1 at \[1\]") as w:
-            moved = jds.apply_updates(tissue(), updates)
-        self.assertEqual(w.filename, __file__)
-        close(moved.t1, [2, -1])
-        x = jnp.ones(2)
-        self.assertEqual(operations(jds.apply_updates, Layer(x), Layer(x)), ["add"])
+        with self.assertRaisesRegex(ValueError, r"t1' would leave positive.*-1 at \[1\]"):
+            jds.apply_updates(tissue(), updates)
+        np.testing.assert_array_equal(jax.jit(jds.apply_updates)(tissue(), updates).t1, [2, np.nan])
+        close(jds.apply_updates(tissue(), updates, constraints={"t1": None}).t1, [2, -1])
+        apply = functools.partial(jds.apply_updates, constraints={"**": only(0)})
+        with self.assertRaisesRegex(ValueError, "would move in entries"):
+            apply(jnp.ones(2), jnp.ones(2))
+        np.testing.assert_array_equal(jax.jit(apply)(jnp.ones(2), jnp.ones(2)), [2, np.nan])
+
+    @parameterized.parameters(lambda f: f, jax.jit)
+    def test_standard_errors_at_extremes(self, compile):
+        def errors(x, constraint, covariance):
+            vector, unravel = jds.ravel({"x": jnp.array(x)}, constraints={"x": constraint})
+            return compile(unravel.standard_errors)(vector, np.array(covariance))["x"]
+
+        np.testing.assert_allclose(errors([1.6e-19], positive, [[1e-4]]), [1.6e-21], 1e-4)
+        close(errors([1.0, 2, 3], positive, np.diag([0.01, np.inf, 0.01])), [0.1, np.inf, 0.3])
+        knots = errors([[0.0, 1, 2]] * 2, ordered, np.diag([9, 16, np.inf, 9, 16, 0]))
+        close(knots, [[3, 5, np.inf], [3, 5, 5]])
+        self.assertTrue(np.isnan(errors([1.0], None, [[-1.0]])))
+
+    def test_standard_errors_of_many_entries(self):
+        x, size = jnp.linspace(1, 2, 40_000), 40_000  # a dense Jacobian would take 6.4 GB
+        vector, unravel = jds.ravel({"x": x}, constraints={"x": positive})
+        close(unravel.standard_errors(vector, np.broadcast_to(0.01, (size, size)))["x"], x / 10)
 
     def test_with_no_constraint_the_step_is_that_of_optax(self):
         params, adam = {"w": jnp.ones(2)}, optax.adam(0.1)
@@ -209,6 +266,15 @@ class BadInputTest(parameterized.TestCase):
         with self.assertRaisesRegex((ValueError, TypeError), r"constraints\.only"):
             jds.grad(lambda p: p["w"].sum(), wrt=mask)(params)
 
-    def test_bounds_too_wide_to_hold_the_start(self):
-        with self.assertWarnsRegex(jds.DiffspecWarning, "lead back to.*Give None"):
-            jds.ravel(1.5, constraints={"**": between(-1e20, 1e20)})
+    @parameterized.parameters(
+        ([0.0, 0.0], between(-1e20, None)),
+        ([1.5], between(-1e20, 3e20)),
+        ([1e-19], between(-1, None)),
+        ([-1e8, 0, 1, 2], ordered),
+    )
+    def test_a_start_that_the_coordinates_cannot_hold(self, start, constraint):
+        for call in CALLS:
+            with self.assertRaisesRegex(ValueError, "'x' holds.*lead back to.*wider dtype"):
+                call({"x": jnp.array(start)}, {"x": constraint})
+        traced = jax.jit(lambda x: jds.ravel(x, constraints={"**": constraint})[0])
+        self.assertTrue(np.isnan(traced(jnp.array(start))).all())

@@ -141,9 +141,10 @@ class SamplingTest(parameterized.TestCase):
 
         start = {"p": jnp.ones(3) / 3, "S": jnp.eye(2), "u": jnp.eye(3)[0], "Q": jnp.eye(3, 2)}
         within = {"p": c.simplex, "S": c.positive_definite, "u": c.unit_norm, "Q": c.orthogonal}
-        draws = nuts(start, within, log_density, 8000)
+        draws = nuts(start | {"R": -jnp.eye(3)}, within | {"R": c.orthogonal}, log_density, 8000)
+        close(np.linalg.det(draws["R"]), -np.ones(8000))
         close(draws["p"].mean(0), alpha / alpha.sum(), 0.01)
         np.testing.assert_allclose(draws["S"].mean(0), 5 * scale, atol=0.3)
         # On the sphere in three dimensions, each coordinate is uniform.
-        for coordinate in np.hstack([draws["u"], draws["Q"].reshape(-1, 6)]).T:
+        for coordinate in np.hstack([draws["u"], draws["Q"].reshape(-1, 6), draws["R"][:, 0]]).T:
             self.assertLess(scipy.stats.kstest(coordinate, "uniform", (-1, 2)).statistic, 0.03)

@@ -1,5 +1,7 @@
 """Each constraint by itself: its set, its coordinates and its log-Jacobian."""
 
+import contextlib
+import functools
 import pickle
 
 import jax
@@ -58,6 +60,7 @@ SETS = {
         lambda x, tol: abs(np.linalg.norm(x, axis=-1) - 1) < tol,
     ),
     "tall": (c.orthogonal, batch(np.eye(4, 2)), is_orthonormal),
+    "square": (c.orthogonal, batch(-np.eye(3)), is_orthonormal),
     "wide": (c.orthogonal, -np.eye(2, 3), is_orthonormal),
     "positive_definite": (
         c.positive_definite,
@@ -94,7 +97,7 @@ class SetsTest(parameterized.TestCase):
         for row in np.random.default_rng(0).normal(size=(20, vector.size)):
             self.assertTrue(is_inside(name, unravel(vector + row)))
 
-    @parameterized.parameters(*sorted(SETS.keys() - {"unit_norm", "tall", "wide"}))
+    @parameterized.parameters(*sorted(SETS.keys() - {"unit_norm", "tall", "square", "wide"}))
     def test_the_log_jacobian_is_that_of_autodiff(self, name):
         constraint, start, _ = SETS[name]
         vector, unravel = jds.ravel(jnp.array(start), constraints={"**": constraint})
@@ -145,6 +148,32 @@ class SetsTest(parameterized.TestCase):
         within = {"**": c.between([0, None, 1, -np.inf], [4, 3, None, None])}
         vector, _ = jds.ravel(jnp.array([1.0, 1, 4, 9]), constraints=within)
         close(vector, [np.log(1 / 3), np.log(2), np.log(3), 9])
+
+    @parameterized.parameters(contextlib.nullcontext, x64)
+    def test_the_middle_of_a_range_is_zero(self, precision):
+        """SciPy's first step is as long as the start, unless that is exactly zero."""
+        low = np.round(np.random.default_rng(0).uniform(-20, 20, 500), 1)
+        high = low + np.round(np.random.default_rng(1).uniform(0.1, 30, 500), 1)
+        with precision():
+            start = jnp.array(np.round((low + high) / 2, 6))
+            vector, unravel = jds.ravel(start, constraints={"**": c.between(low, high)})
+            close(unravel(vector), start)
+            self.assertEqual(np.count_nonzero(vector), 0)
+
+    def test_a_small_value_between_symmetric_bounds(self):
+        start = jnp.array([1e-19, -1e-6, 0, 0.3])
+        vector, unravel = jds.ravel(start, constraints={"**": c.between(-1, 1)})
+        np.testing.assert_allclose(unravel(vector), start, rtol=1e-6)
+
+    def test_a_square_orthogonal_matrix_keeps_its_determinant(self):
+        starts = jnp.stack([jnp.eye(3), -jnp.eye(3)])
+        take = functools.partial(jds.partition, constraints={"**": c.orthogonal})
+        draws = np.random.default_rng(0).normal(size=(50, 2, 3, 3)).astype("float32")
+        for traced in (take, jax.jit(take), jax.vmap(take)):
+            _, rest = pickle.loads(pickle.dumps(traced(starts)))
+            matrices = jax.jit(jax.vmap(jds.combine, (0, None)))(draws, rest)
+            close(np.linalg.det(matrices), [[1, -1]] * 50)
+        jds.check_grads(jax.jit(lambda x: jds.combine(x, rest)), (starts,), order=2)
 
     def test_bounds_may_be_traced_and_differentiated(self):
         def middle(high):

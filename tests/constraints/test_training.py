@@ -1,5 +1,6 @@
 """A wrapped optimizer with constraints, against the same one on coordinates written by hand."""
 
+import pickle
 import tempfile
 
 import equinox as eqx
@@ -13,7 +14,7 @@ from flax.training.train_state import TrainState
 from support import DENSE, close, identical, lenient, mesh, neighbour, orbax, trees_close, using
 
 import jax_diffspec as jds
-from jax_diffspec.constraints import between, only, orthogonal, positive, simplex
+from jax_diffspec.constraints import between, only, orthogonal, positive, simplex, unit_norm
 from jax_diffspec.sparse import SparseMatrix
 
 WITHIN = {"rate": positive, "share": between(0, 1), "rows": only(np.array([2, 0]))}
@@ -110,7 +111,7 @@ class TrainingTest(parameterized.TestCase):
             theirs, _ = inner.update(each(lambda x: loss(natural(x)), free), inner.init(free))
         trees_close(optax.apply_updates(start(), ours), natural(optax.apply_updates(free, theirs)))
 
-    def test_a_gradient_read_back_from_the_state_has_the_chain_rule_once(self):
+    def test_a_gradient_read_back_from_the_state_is_in_natural_units(self):
         def fit(optimizer, loss, params):
             @jax.jit
             def step(params, state):
@@ -119,7 +120,10 @@ class TrainingTest(parameterized.TestCase):
                 updates, state = optimizer.update(grad, state, params, **extra)
                 return optax.apply_updates(params, updates), state
 
-            return run(step, params, optimizer.init(params))[0]
+            params, state = run(step, params, optimizer.init(params))
+            read = optax.value_and_grad_from_state(loss)(params, state=state)[1]
+            close(read, jax.grad(loss)(params), 1e-4)
+            return params
 
         def curved(x):
             return jnp.sum((x - jnp.array([5.0, 0.1])) ** 2) + x.prod()
@@ -155,10 +159,18 @@ class TrainingTest(parameterized.TestCase):
 
         model = Model()
         with lenient():
-            optimizer = nnx.Optimizer(model, wrapped(), wrt=nnx.Param)
+            within = {f"{name}.value": constraint for name, constraint in WITHIN.items()}
+            tx = jds.wrap_optimizer(ADAMW, list(jds.split(model)[0]), constraints=within)
+            optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
             for _ in range(4):
                 step(model, optimizer)
         trees_close(model.values(), by_hand(ADAMW))
+
+    def test_an_nnx_module_cannot_declare_one(self):
+        nnx = neighbour("flax.nnx")
+        with self.assertRaises((TypeError, RuntimeError)) as caught:  # Python 3.11 wraps ours
+            type("Decay", (nnx.Module,), {"tau": jds.field(constraint=positive)})
+        self.assertRegex(str(caught.exception.__cause__ or caught.exception), "'tau'.*by path")
 
     @parameterized.parameters("embed", "head")
     def test_an_nnx_model_with_tied_weights(self, name):
@@ -224,6 +236,61 @@ class TrainingTest(parameterized.TestCase):
         Q, _ = scanned(step, Q, optimizer.init(Q), 10_000)
         close(Q.T @ Q, np.eye(3), 1e-5)
         close(abs(Q.T @ basis[:, :3]), np.eye(3), 1e-3)
+
+    @parameterized.parameters(("adam", 1500), ("lbfgs", 100))
+    @pytest.mark.slow
+    def test_procrustes_problems(self, name, steps):
+        inner = optax.lbfgs() if name == "lbfgs" else optax.adam(0.02)
+        optimizer = jds.wrap_optimizer(inner, constraints={"**": orthogonal})
+        starts, goals = np.linalg.qr(np.random.default_rng(0).normal(size=(2, 200, 5, 5)))[0]
+        starts[::2, :, 0] *= -1
+        goals[..., 0] *= np.linalg.det(starts @ goals)[:, None]
+
+        def solve(start, goal):
+            step = stepper(optimizer, lambda Q: jnp.sum((Q - goal) ** 2))
+            return scanned(step, start, optimizer.init(start), steps)[0]
+
+        with lenient():
+            close(jax.jit(jax.vmap(solve))(starts, goals), goals, 0.02)
+
+    @parameterized.parameters([orthogonal], [unit_norm], [simplex])
+    def test_long_vectors_stay_finite(self, constraint):
+        random, size = np.random.default_rng(0), 200_000
+        rows = np.linalg.qr(np.c_[np.ones(size), random.normal(size=(size, 2))])[0].T
+        x = jnp.array(np.full((3, size), 1 / size) if constraint is simplex else rows)
+        optimizer = jds.wrap_optimizer(optax.adam(1e-4), constraints={"**": constraint})
+        moved, _ = run(stepper(optimizer, lambda x: jnp.sum(x * rows[::-1])), x, optimizer.init(x))
+        self.assertLess(np.sum((moved - x) * rows[::-1]), 0)
+
+    @parameterized.parameters([orthogonal], [unit_norm])
+    def test_an_edit_in_bfloat16_stays(self, constraint):
+        x = jnp.full((1, 100_000), 100_000**-0.5, "bfloat16")
+        optimizer = jds.wrap_optimizer(optax.sgd(1e-9), constraints={"**": constraint})
+        step = stepper(optimizer, lambda x: x[0, 0])
+        for edited in (-x, x.at[0, 5].multiply(-1)):
+            identical(step(edited, optimizer.init(x))[0], edited)
+
+    def test_steps_too_small_for_bfloat16_add_up(self):
+        x = jnp.array([0.6, 0.8, 0], "bfloat16")
+        optimizer = jds.wrap_optimizer(optax.sgd(2e-4), constraints={"**": unit_norm})
+        step = stepper(optimizer, lambda x: x[0] + x[2])
+        ends = [scanned(step, y, optimizer.init(y), 2000)[0] for y in (x, jnp.array([0.6, 0.8, 0]))]
+        close(ends[0].astype("float32"), ends[1], 0.02)
+
+    def test_a_state_for_other_entries_is_refused(self):
+        def on(index):
+            return jds.wrap_optimizer(ADAMW, constraints={"w": only(index)})
+
+        params = {"w": jnp.ones(4)}
+        _, state = on([0, 1]).update(params, on([0, 1]).init(params), params)
+        state = pickle.loads(pickle.dumps(state))
+        self.assertEqual(on(slice(2)).update(params, state, params)[1][0].count, 2)
+        for index in ([2, 3], [1, 0]):
+            with self.assertRaisesRegex(ValueError, "other entries of 'w'.*transfer_state"):
+                jax.jit(on(index).update)(params, state, params)
+        refitted = jds.transfer_state(on([2, 3]), state, params, params)
+        close(refitted[0].mu["w"], [0, 0])
+        self.assertEqual(on([2, 3]).update(params, refitted, params)[1][0].count, 2)
 
     def test_a_run_resumed_from_orbax_goes_on_exactly(self):
         step = stepper(wrapped(), loss)
@@ -321,7 +388,7 @@ class SomeEntriesTest(parameterized.TestCase):
         moved, state = run(stepper(optimizer, far), pruned, optimizer.init(pruned))
         kept, its_state = run(stepper(ADAMW, far), pruned[mask], ADAMW.init(pruned[mask]))
         identical(moved[~mask], pruned[~mask])
-        trees_close((moved[mask], state), (kept, its_state), 1e-5 if dtype == "float32" else 0.05)
+        trees_close((moved[mask], *state), (kept, *its_state), 1e-5 if dtype == "float32" else 0.05)
 
     @parameterized.parameters(
         [1], [(..., -1)], [(slice(None), [2, 0])], [([0, 1], [2, 0])], [(0, slice(None, None, -2))]

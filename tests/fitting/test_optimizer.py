@@ -2,13 +2,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from absl.testing import parameterized
+from jax.tree_util import GetAttrKey
 from support import (
     DENSE,
     KINDS,
     SPARSE_TYPES,
     Frozen,
+    Module,
     Pair,
+    Struct,
+    Tuple,
     by_name,
     close,
     identical,
@@ -18,6 +23,7 @@ from support import (
 )
 
 import jax_diffspec as jds
+from jax_diffspec.constraints import only, positive
 from jax_diffspec.sparse import SparseMatrix
 
 OPTIMIZERS = {
@@ -115,6 +121,48 @@ class OptimizerTest(parameterized.TestCase):
                 optimizer.update(Pair(jnp.ones(2), jnp.ones(3)), state, given)
         with self.assertRaisesRegex(ValueError, "NoTangent at 'b'.*same wrt="):
             optimizer.update(Pair(jnp.ones(2), jds.NoTangent), state, params)
+
+    @parameterized.parameters(Frozen, Module, Tuple, Struct)
+    def test_a_mask_sees_the_models_own_paths(self, cls):
+        def not_w(tree):
+            return jax.tree.map_with_path(lambda path, _: path[-1] != GetAttrKey("w"), tree)
+
+        params = {"x": sample(cls), "y": jnp.ones(2), "z": jnp.ones(2)}
+        labels = jax.tree.map(str, jds.mask(params, "z"))
+        decay = optax.add_decayed_weights(1.0, mask=not_w)
+        inner = optax.partition({"False": decay, "True": optax.trace(0.5)}, lambda _: labels)
+        optimizer = jds.wrap_optimizer(inner)
+        state = optimizer.init(params)
+        updates, after = jax.jit(optimizer.update)(jds.zero_tangent(params), state, params)
+        close(jax.tree.leaves(updates), [[0, 0], [1, 1], [0, 0]])
+        identical(after, state)
+
+    def test_a_mask_of_plain_dicts_is_told_the_cure(self):
+        optimizer = jds.wrap_optimizer(optax.adamw(0.1, mask={"w": True}))
+        with pytest.raises(ValueError, match=r"use jax_diffspec\.mask"):
+            optimizer.init(sample(Frozen))
+        free, _ = jds.partition(sample(Frozen))
+        self.assertEqual(optax.adamw(0.1, mask=jds.mask(free, "w")).init(free)[0].count, 0)
+
+    @parameterized.parameters(lambda x: x, optax.MultiSteps.gradient_transformation)
+    def test_extra_arguments_reach_multisteps(self, convert):
+        optimizer = jds.wrap_optimizer(convert(optax.MultiSteps(optax.polyak_sgd(), 1)))
+        x = jnp.ones(1)
+        close(optimizer.update(x, optimizer.init(x), x, value=jnp.float32(0.5))[0], [-0.5])
+
+    @parameterized.parameters([None], [positive], [only(0)], [only(0, positive)])
+    def test_tree_map_params(self, constraint):
+        params = {"x": Frozen(jnp.ones(2), 0, 1.0), "b": jnp.ones(1)}
+        optimizer = jds.wrap_optimizer(optax.adam(0.1), "x", constraints={"x.w": constraint})
+        state = optimizer.init(params)
+        labelled = optax.tree_map_params(optimizer, lambda _: "param", state)
+        count, *others = jax.tree.leaves(labelled)
+        self.assertEqual((count, set(others)), (0, {"param"}))
+
+    def test_a_state_for_other_parameters_points_to_transfer_state(self):
+        optimizer, params = jds.wrap_optimizer(optax.adam(0.1)), {"a": 1.0, "b": 2.0}
+        with self.assertRaisesRegex(ValueError, "differs at '0.mu.b'.*transfer_state"):
+            optimizer.update(params, optimizer.init(jds.freeze(params, "b")), params)
 
     def test_optax_is_optional(self):
         code = (

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,7 @@ from jax.experimental.sparse import BCOO
 from support import Frozen, close, identical, lenient, trees_close
 
 import jax_diffspec as jds
+from jax_diffspec.constraints import between, positive
 from jax_diffspec.sparse import SparseMatrix
 
 pytestmark = pytest.mark.every_jax
@@ -88,6 +91,44 @@ class TransferTest(parameterized.TestCase):
             jds.transfer_state(optimizer, state, old, new),
             {"of": {"data": jnp.float32([[[-2, -1], [-3, 0]]])}},
         )
+
+    @parameterized.product(
+        change=[(None, positive), (positive, None), (positive, between(10, 30))],
+        ahead=[False, True],
+    )
+    def test_positions_restart_where_the_coordinates_change(self, change, ahead):
+        inner = optax.contrib.schedule_free_adamw(1e-3)
+        inner = optax.lookahead(inner, 2, 0.5) if ahead else inner
+        old, new = (jds.wrap_optimizer(inner, constraints={"tau": x}) for x in change)
+        params = {"tau": jnp.array(19.0), "w": jnp.ones(2)}
+        gradient, params = params, optax.LookaheadParams.init_synced(params) if ahead else params
+        updates, state = jax.jit(old.update)(gradient, old.init(params), params)
+        params = optax.apply_updates(params, updates)
+        transfer = functools.partial(jds.transfer_state, new)
+        for refitted in (x(state, params, params) for x in (transfer, jax.jit(transfer))):
+            z = [optax.tree.get(x, "z") for x in (refitted, new.init(params), state)]
+            close([z[0]["tau"], z[0]["w"][0]], [z[1]["tau"], z[2]["w"][0]])
+        trees_close(jds.transfer_state(old, state, params, params), state)
+
+    def test_lbfgs_forgets_its_history_only_if_the_coordinates_change(self):
+        optimizer, params = jds.wrap_optimizer(optax.scale_by_lbfgs()), {"a": 1.0, "b": 2.0}
+        frozen = jds.freeze(params, "b")
+        for old, new in [(frozen, params), (params, frozen)]:
+            state = trained(optimizer, old)
+            identical(jds.transfer_state(optimizer, state, old, new), optimizer.init(new))
+            identical(jds.transfer_state(optimizer, state, old, old), state)
+
+    def test_hyperparameters_are_the_new_optimizers(self):
+        old, new = (jds.wrap_optimizer(optax.inject_hyperparams(optax.adam)(x)) for x in (0.1, 0.5))
+        params = {"w": jnp.ones(1)}
+        state = jds.transfer_state(new, trained(old, params), params, params)
+        self.assertEqual((state.hyperparams["learning_rate"], state.count), (0.5, 3))
+
+    def test_positions_hidden_in_a_vector_are_refused(self):
+        inner, params = optax.flatten(optax.contrib.schedule_free_sgd()), {"w": jnp.ones(2)}
+        bounded = jds.wrap_optimizer(inner, constraints={"w": positive})
+        with self.assertRaisesRegex(ValueError, "where the entries of 'w' are"):
+            jds.transfer_state(bounded, jds.wrap_optimizer(inner).init(params), params, params)
 
     def test_refusals(self):
         A, B = (SparseMatrix([1.0, 2], x, (2, 2)) for x in (OLD[:2], NEW[:2]))

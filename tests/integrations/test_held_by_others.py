@@ -51,4 +51,29 @@ class HeldTest(parameterized.TestCase):
         params, expected = step(params, OPTIMIZER.init(params))
         pickled = load("held_state.pickle")
         self.assertGreater(len(jax.tree.leaves(pickled)), len(jax.tree.leaves(expected)))
-        trees_close(step(params, pickled), step(params, expected))
+        with self.assertRaisesRegex(ValueError, "transfer_state"):
+            step(params, pickled)
+        trees_close(jds.transfer_state(OPTIMIZER, pickled, params, params), expected)
+
+    def test_python_numbers_given_to_a_function(self):
+        clipped = paramax.Parameterize(jnp.clip, jnp.array(0.5), min=0.0, max=1.0)
+        leaky = eqx.nn.Lambda(eqx.Partial(jax.nn.leaky_relu, negative_slope=0.2))
+        self.assertEqual(list(jds.split([clipped, leaky, 1.0])[0]), ["0.args.0", "2"])
+
+    def test_parax(self):
+        parax = neighbour("parax")
+        tree = {
+            "scale": parax.Constrained(parax.constraints.GreaterThan(1.0), jnp.array(2.0)),
+            "fixed": parax.Fixed(jnp.ones(2)),
+            "frozen": parax.Freeze({"w": jnp.ones(2)}),
+        }
+        self.assertEqual(list(jds.split(tree)[0]), ["scale.raw_value"])
+        with self.assertRaisesRegex(TypeError, "raw value inside a Constrained"):
+            jds.ravel(tree, constraints={"scale": jds.constraints.positive})
+
+    def test_a_constraint_on_a_raw_value_is_refused(self):
+        tree = {"length": paramax.Parameterize(jax.nn.softplus, jnp.array(0.5)), "w": 1.0}
+        within = {"**": jds.constraints.positive}
+        with self.assertRaisesRegex(TypeError, "'length.args.0'.*raw value.*None"):
+            jds.ravel(tree, constraints=within)
+        close(jds.ravel(tree, constraints=within | {"length": None})[0], [0.5, 0])
