@@ -251,3 +251,16 @@ def python(*args, **settings):
     # The leak checker only slows a whole program down, and some neighbours fail under it.
     env = os.environ | {"JAX_CHECK_TRACER_LEAKS": "0"} | settings
     return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=300)
+
+
+_compilations = []
+jax.monitoring.register_event_duration_secs_listener(
+    lambda event, *_, **__: "backend_compile" in event and _compilations.append(event)
+)
+
+
+def compilations(function, *args):
+    """How many programs a call compiles."""
+    before = len(_compilations)
+    jax.block_until_ready(function(*args))
+    return len(_compilations) - before

@@ -87,7 +87,7 @@ class ExamplesTest(parameterized.TestCase):
         self.assertRegex(result.stderr, r"\Aerror: cannot read .*missing.mtx: No such file.*\n\Z")
 
     def test_files_as_editors_save_them(self):
-        contents = [SMALL.encode("utf-8-sig"), SMALL.encode("utf-16"), SMALL.rstrip()]
+        contents = [SMALL.encode("utf-8-sig"), SMALL.rstrip()]
         contents += [
             SMALL.replace(*pair)
             for pair in [("\n", "\r\n\r\n"), (" ", "\t"), ("2.", "+2."), ("e2", "D+02")]
@@ -95,7 +95,7 @@ class ExamplesTest(parameterized.TestCase):
         for content in contents:
             matrix = read_matrix(self.file(content))
             self.assertEqual(matrix.toarray().tolist(), [[2.5, 0, 0], [0, 0, -100]])
-        self.assertEqual(read_matrix(self.file(gzip.compress(SMALL.encode()), "M.MTX.GZ")).nnz, 2)
+        self.assertEqual(read_matrix(self.file(gzip.compress(SMALL.encode()), "m.mtx.gz")).nnz, 2)
 
     def test_either_triangle_of_a_symmetric_file(self):
         for entry in ("2 1 3", "1 2 3"):
@@ -110,14 +110,19 @@ class ExamplesTest(parameterized.TestCase):
         name = self.file(SMALL).name
         for kind in ("zip", "tar", "gztar", "xztar"):
             archive = shutil.make_archive(self.folder / "all", kind, self.folder, name)
-            with self.assertRaisesRegex(UnreadableMatrixError, "is an archive. Unpack it"):
+            with self.assertRaisesRegex(UnreadableMatrixError, "not in an archive"):
                 read_matrix(pathlib.Path(archive))
 
     @parameterized.parameters(
         ("", "does not start"),
         ("a,b\n1,2\n", "does not start"),
-        (SMALL[:-9], "[Tt]runcated"),
+        (SMALL[:-9], "needs 2 values|line 5"),
         (SMALL[:-2], "line 5"),
+        (SMALL.encode("utf-16"), "must be UTF-8"),
+        (SMALL.replace("2 3 2", "2 3 99999999999"), "needs 99999999999 values, but it has 2"),
+        (SMALL.replace("general", "symmetric"), "2 by 3 is not square"),
+        (BANNER + "array real general\n0 3\n", "0 rows"),
+        (BANNER + "array real general\n", "no line with the numbers"),
         (SMALL.replace("2.5", "2,5"), "line 4 is '1 1 2,5'"),
         (SMALL.replace("2 3 -", "9 3 -"), "out of bounds"),
         (BANNER + "array real symmetric\n2 2\n5\n6\n", "needs 3 values, but it has 2"),

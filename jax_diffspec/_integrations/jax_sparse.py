@@ -6,15 +6,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from .._classes.no_tangent import NoTangent
 from .._classes.specs import Spec
 from .._trees.forms import Shape, one_level
-from .._trees.leaves import shape_of
+from .._trees.leaves import is_array, is_tracer, shape_of
 from .._trees.node_kinds import NodeKind
 from .._trees.own_flatten import OwnForm, OwnStatic
 
 
 def _in_range(indices: jax.Array, sizes: tuple[int, ...]) -> jax.Array:
     """A negative index counts from the end, and one past the end is padding."""
+    if jnp.issubdtype(indices.dtype, jnp.unsignedinteger):  # a large one must not turn negative
+        indices = jnp.where(indices.astype(int) < 0, max(sizes, default=0), indices.astype(int))
     indices = indices.astype(int)  # a narrow dtype need not hold the sizes
     bounds = jnp.broadcast_to(jnp.asarray(sizes, int), indices.shape)
     indices = jnp.where(indices < 0, indices + bounds, indices)
@@ -50,6 +53,25 @@ _SPECS = {
 }
 
 
+def _is_padding(matrix: Any) -> jax.Array:
+    """`fromdense` pads a `COO` with zeros at (0, 0), which come after its sorted entries."""
+    slots = jnp.arange(len(matrix.data))
+    if type(matrix).__name__ != "COO":
+        return jnp.asarray(slots >= matrix.indptr[-1])
+    is_entry = (matrix.row != 0) | (matrix.col != 0) | (matrix.data != 0)
+    return slots > jnp.max(jnp.where(is_entry, slots, 0), initial=0)
+
+
+def without_derivative_at_padding(matrix: Any) -> Any:
+    """The data of a `COO`, `CSR` or `CSC`, to whose padding JAX's own rules give a derivative."""
+    is_sorted = getattr(matrix, "_rows_sorted", True) or getattr(matrix, "_cols_sorted", True)
+    if not is_sorted or jnp.ndim(matrix.data) != 1 or not is_tracer(matrix.data):
+        return matrix.data
+    if not all(map(is_array, jax.tree.leaves(matrix, lambda x: x is NoTangent))):
+        return matrix.data  # a derivative, with no indices
+    return jnp.where(_is_padding(matrix), jax.lax.stop_gradient(matrix.data), matrix.data)
+
+
 class JaxSparseForm(OwnForm):
     """`BCOO` and its kin, whose treedef holds the whole shape and flags about the indices."""
 
@@ -59,6 +81,12 @@ class JaxSparseForm(OwnForm):
 
     def build(self, static: Any, children: Sequence[Any]) -> Any:
         return static.treedef.unflatten(children)
+
+    def perturbed(self, static: Any, children: Sequence[Any]) -> Any:
+        matrix = self.build(static, children)
+        if self.cls.__name__ in ("COO", "CSR", "CSC"):
+            matrix.data = without_derivative_at_padding(matrix)
+        return matrix
 
     def build_derivative(self, static: Any, children: Sequence[Any], lead: Shape) -> Any:
         block = static.treedef.unflatten(children)

@@ -117,6 +117,9 @@ class Parts:
                 move = node.form.stand_in.retract if is_update else node.form.stand_in.perturb
                 point, tangent = self._build(node, built), self._build(node.stand_in, built)
                 built[node.first] = move(point, tangent, node.path)
+        for node in () if is_update else self.plan.padded:
+            children = self.leaves[node.span.start : node.span.stop]
+            built[node.first] = node.form.perturbed(self.statics[node.number], children)  # type: ignore[attr-defined]
         return self._build(self.plan.root, built)
 
     def _build(self, node: Node, built: dict[int, Any], lead: Shape | None = None) -> Any:

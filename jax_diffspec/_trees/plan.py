@@ -87,6 +87,7 @@ class Plan:
         self.tangent, self.structure = self.positions(), self.positions(Role.STRUCTURE)
         self.kinds = {leaf.kind for leaf in self.leaves}
         self.with_stand_ins = [x for x in self.branches if x.stand_in]
+        self.padded = [x for x in self.branches if hasattr(x.form, "perturbed") and x.only_leaves]
         self.repeats = [x for x in self.branches if x.first != x.number]
         firsts = [x for x in self.branches if x.first == x.number]
         self.identities = [x for x in firsts if x.form.keeps_identity]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,10 +14,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from . import _checks as checks
+from . import _eager as eager
 from . import _entries as entries
-from . import _patterns as patterns
+from . import _memory as memory
 from ._entries import Shape
-from ._layout import is_traced, joined, keeping_concrete, over_sharded_batch
+from ._layout import batch_of, is_traced, joined, keeping_concrete, over_sharded_batch
 from ._matrix import SparseMatrix, unchecked
 
 Grid = dict[tuple[int, int], SparseMatrix]
@@ -48,6 +50,9 @@ def block(blocks: Sequence[Sequence[SparseMatrix | ArrayLike | None]]) -> Sparse
     first, *_ = grid.values()
     _check_axes_fit(grid)
     dtype = checks.index_dtype(shape)
+    if eager.serves(*grid.values()):
+        corners = [(tops[i], lefts[j]) for i, j in grid]
+        return unchecked(*eager.block(list(grid.values()), corners, shape, dtype))
     with keeping_concrete(*(A.indices for A in grid.values())):
         moved = [
             _moved(A.indices.astype(dtype), tops[i], lefts[j], A.shape, shape)
@@ -77,7 +82,10 @@ def kron(A: SparseMatrix | ArrayLike, B: SparseMatrix | ArrayLike) -> SparseMatr
     checks.refuse_jacobians("kron", A, B)
     shape = A.shape[0] * B.shape[0], A.shape[1] * B.shape[1]
     dtype = checks.index_dtype(shape)
-    patterns.check_room(A.nse * B.nse, "kron gives {:,} entries")
+    count = math.prod(batch_of(A.batch_shape, B.batch_shape)) * A.nse * B.nse
+    memory.check_room(count, 40 + 2 * A.dtype.itemsize, "kron gives {:,} entries")
+    if eager.serves(A, B):
+        return unchecked(*eager.kron(A, B, shape, dtype))
     pattern = functools.partial(_kron_indices, shapes=(A.shape, B.shape, shape))
     with keeping_concrete(A.indices, B.indices):
         both = A.indices.astype(dtype), B.indices.astype(dtype)

@@ -11,6 +11,8 @@ import numpy as np
 
 import jax_diffspec as jds
 
+from . import _memory as memory
+
 
 def concrete(array: Any) -> np.ndarray | None:
     """The array's values, or `None` if they are traced or lie in another process."""
@@ -71,8 +73,20 @@ def index_buffer(indices: Any, data_shape: tuple[int, ...], shape: tuple[int, in
     dtype = index_dtype(shape)
     if isinstance(indices, jax.Array) and indices.dtype in (np.int64, dtype):
         return indices
+    if values is None:
+        return signed(indices, dtype)
     with jax.ensure_compile_time_eval():  # concrete indices stay concrete inside `jit`
-        return jnp.asarray(indices, dtype)
+        if isinstance(indices, jax.Array):
+            return jnp.asarray(indices, dtype)
+        return jnp.asarray(jax.device_put(memory.copied(values, dtype)))
+
+
+def signed(indices: jax.Array, dtype: Any) -> jax.Array:
+    """In a signed dtype. An index that it cannot hold stays out of range, and does not wrap."""
+    dtype = jax.dtypes.canonicalize_dtype(dtype)
+    if np.iinfo(indices.dtype).max > np.iinfo(dtype).max:
+        indices = jnp.minimum(indices, np.asarray(np.iinfo(dtype).max, indices.dtype))
+    return indices.astype(dtype)
 
 
 def index_dtype(shape: tuple[int, int]) -> Any:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from . import _checks as checks
+from . import _eager as eager
 from . import _entries as entries
 from . import _sums as sums
 from ._entries import Shape
@@ -20,10 +21,19 @@ def from_scipy(matrix: Any) -> tuple[Any, Any, Shape]:
             f"from_scipy takes a 2-D SciPy sparse matrix, not a {type(matrix).__name__} of shape "
             f"{getattr(matrix, 'shape', ())}. For a dense array, use SparseMatrix.fromdense."
         )
-    csr = matrix.tocsr(copy=True)
-    csr.sum_duplicates()
-    coo = csr.tocoo()
-    return coo.data, np.stack([coo.row, coo.col], axis=-1), coo.shape
+    data, rows, cols = _entries_of(matrix)
+    return *eager.merged(data, rows, cols, matrix.shape, np.int64), matrix.shape
+
+
+def _entries_of(matrix: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    if matrix.format != "dia":
+        coo = matrix.tocoo()
+        return coo.data, coo.row, coo.col
+    # SciPy's own conversion drops the zeros on a stored diagonal.
+    rows = np.arange(matrix.data.shape[1]) - matrix.offsets[:, None]
+    cols = np.broadcast_to(np.arange(matrix.data.shape[1]), rows.shape)
+    inside = (rows >= 0) & (rows < matrix.shape[0]) & (cols < matrix.shape[1])
+    return matrix.data[inside], rows[inside], cols[inside]
 
 
 def to_scipy(data: Any, indices: Any, shape: Shape) -> Any:
@@ -64,7 +74,7 @@ def from_bcoo(matrix: Any) -> tuple[Any, Any, Shape]:
 
 
 def _from_bcoo_indices(indices: Any, rows: int, cols: int) -> Any:
-    indices = indices if indices.dtype == np.int64 else indices.astype(np.int32)
+    indices = indices if indices.dtype == np.int64 else checks.signed(indices, np.int32)
     # In a BCOO a negative index counts from the end, and any index past the end is padding.
     sizes = jnp.broadcast_to(jnp.asarray([rows, cols], indices.dtype), indices.shape)
     indices = jnp.where(indices < 0, indices + sizes, indices)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import operator
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from . import _memory as memory
 from ._matrix import SparseMatrix
 
 
@@ -26,7 +27,7 @@ def diags(values: ArrayLike, offset: int = 0) -> SparseMatrix:
         >>> diags(jnp.array([5.0]), offset=1).todense().tolist()
         [[0.0, 5.0], [0.0, 0.0]]
     """
-    data = jnp.asarray(values)
+    data = memory.owned(values)
     if data.ndim != 1 or np.ndim(offset):
         raise ValueError(
             f"diags got values of shape {data.shape} and offset={offset}. Give one vector and one "
@@ -54,4 +55,4 @@ def eye(n: int, dtype: DTypeLike | None = None) -> SparseMatrix:
     """
     if operator.index(n) < 0:
         raise ValueError(f"eye got n={n}. Give a number of rows that is not negative.")
-    return diags(jnp.ones(n, dtype))
+    return diags(np.ones(n, jax.dtypes.canonicalize_dtype(dtype or float)))

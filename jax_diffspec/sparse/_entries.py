@@ -74,12 +74,8 @@ def diagonal(data: jax.Array, indices: jax.Array, shape: Shape, offset: int) -> 
     return sums.at(data, (jnp.where(on_it, jnp.minimum(rows, cols), length),), (length,))
 
 
-@functools.partial(jax.jit, static_argnames=("shape", "axis"))
-def line(data: jax.Array, indices: jax.Array, at: jax.Array, shape: Shape, axis: int) -> jax.Array:
-    """One row, or for axis 1 one column."""
-    indices, length = hide_constant(indices), shape[1 - axis]
-    on_it = is_stored(indices, shape) & (indices[:, axis] == at)
-    return sums.at(data, (jnp.where(on_it, indices[:, 1 - axis], length),), (length,))
+def result_dtype(op: Callable[..., Any], data: Any, dense: Any) -> Any:
+    return jnp.result_type(data, dense, *([float] if op is jnp.divide else []))
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "op"))

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from . import _capacity as capacity
 from . import _checks as checks
+from . import _eager as eager
 from . import _entries as entries
 from . import _merging as merging
 from ._entries import Matrix, Shape
@@ -25,6 +26,8 @@ def product(A: Matrix, B: Matrix) -> tuple[Any, Any, Shape]:
             f"cannot multiply shapes {A.shape} and {B.shape} entry by entry. Make them equal, or "
             "give a row or a column as a dense array; for a matrix product, use @."
         )
+    if eager.serves(A, B):
+        return eager.entrywise_product(A, B)
     if A.nse < B.nse:  # only the second is sorted
         A, B = B, A
     plan = functools.partial(merging.common_plan, shape=A.shape)
@@ -44,7 +47,7 @@ def product(A: Matrix, B: Matrix) -> tuple[Any, Any, Shape]:
 
 
 def absolute(A: Matrix) -> tuple[Any, Any, Shape]:
-    return _of_each_entry(A, jnp.abs, "abs(A)")
+    return _of_each_entry(A, abs, "abs(A)")
 
 
 def power(A: Matrix, exponent: Any) -> tuple[Any, Any, Shape]:
@@ -56,14 +59,19 @@ def power(A: Matrix, exponent: Any) -> tuple[Any, Any, Shape]:
     )
     if not is_real_number or (known is not None and not known > 0):
         raise ValueError(f"got p={exponent}, but {message}")
-    data, indices, shape = _of_each_entry(A, lambda data: data**exponent, "A ** p")
+    # A Python number is weakly typed, for NumPy as for JAX.
+    if isinstance(exponent, jax.Array) and known is not None:
+        exponent = known.item() if exponent.weak_type else known
+    data, indices, shape = _of_each_entry(A, lambda data: data**exponent, "A ** p", exponent)
     return capacity.only_if(exponent > 0, data, message) if known is None else data, indices, shape
 
 
 def _of_each_entry(
-    A: Matrix, function: Callable[[jax.Array], jax.Array], what: str
+    A: Matrix, function: Callable[[jax.Array], jax.Array], what: str, *operands: Any
 ) -> tuple[Any, Any, Shape]:
     checks.refuse_jacobians(what, A)
+    if eager.serves(A, *operands):
+        return eager.of_each_entry(A, function)
     A = A.sum_duplicates()
     stored = entries.stored_slots(A.indices, A.shape)
     # Padding reads as 1, where no derivative of these functions is infinite.

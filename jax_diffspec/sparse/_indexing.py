@@ -10,11 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from . import _capacity as capacity
+from . import _eager as eager
 from . import _entries as entries
 from . import _merging as merging
 from . import _selection as selection
-from ._entries import Matrix
+from . import _sums as sums
+from ._entries import Matrix, Shape
 from ._layout import auto_sharded, keeping_concrete
+from ._patterns import is_in, place_in
+from ._product.tuning import hide_constant
 
 
 def index(A: Matrix, key: Any) -> Any:
@@ -87,22 +91,36 @@ def _selected(A: Matrix, rows: Any, cols: Any) -> Matrix:
             "a batch of sparse matrices gives no submatrices at once. Select from each, with "
             "jax.vmap."
         )
-    data, indices, shape = A.data, A.indices, A.shape
     for axis, key in enumerate((rows, cols)):
         if not _is_all(key):
-            data, indices, shape = selection.select(data, indices, shape, axis, key)
-    return A._with(data=data, indices=indices, shape=shape)
+            data, indices, shape = selection.select(A, axis, key)
+            A = A._with(data=data, indices=indices, shape=shape)
+    return A
 
 
 def _line(A: Matrix, axis: int, key: Any, part: slice) -> jax.Array:
     """A part of one row, or for axis 1 of one column."""
     place, fits = selection.positions(key, A.shape[axis], selection.AXES[axis])
 
-    def one(data: jax.Array, indices: jax.Array, place: jax.Array) -> jax.Array:
-        line: jax.Array = entries.line(data, indices, place, A.shape, axis)
-        return line[part]
+    span = range(*part.indices(A.shape[1 - axis]))
+    if eager.serves(A, place):
 
+        def places(*lines: np.ndarray) -> Any:
+            on_it = np.flatnonzero(lines[axis] == place)
+            on_it = on_it[is_in(span, lines[1 - axis][on_it])]
+            return on_it, (place_in(span, lines[1 - axis][on_it]),)
+
+        return eager.sums(A, places, (len(span),), A.dtype)
+    one = functools.partial(_one_line, shape=A.shape, axis=axis, span=span)
     return _if_inside(fits, A._each(one, jnp.asarray(place), rank=0))
+
+
+@functools.partial(jax.jit, static_argnames=("shape", "axis", "span"))
+def _one_line(data: Any, indices: Any, at: Any, shape: Shape, axis: int, span: range) -> jax.Array:
+    indices = hide_constant(indices)
+    along = indices[:, 1 - axis]
+    on_it = entries.is_stored(indices, shape) & (indices[:, axis] == at) & is_in(span, along)
+    return sums.at(data, (jnp.where(on_it, place_in(span, along), len(span)),), (len(span),))
 
 
 def _entries_at(A: Matrix, rows: Any, cols: Any) -> jax.Array:
@@ -116,6 +134,9 @@ def _entries_at(A: Matrix, rows: Any, cols: Any) -> jax.Array:
             f"rows of shape {rows.shape} and columns of shape {cols.shape} do not pair up. Give a "
             "column for each row; for a submatrix, write A[rows][:, cols]."
         ) from None
+
+    if eager.serves(A, rows, cols):
+        return eager.values_at(A, *np.broadcast_arrays(rows, cols))
 
     def flat(array: Any) -> jax.Array:
         return jnp.broadcast_to(array, shape).ravel()

@@ -13,16 +13,20 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 
+def batch_of(*shapes: tuple[int, ...]) -> tuple[int, ...]:
+    try:
+        return tuple(jnp.broadcast_shapes(*shapes))
+    except ValueError:
+        raise ValueError(
+            f"the batch shapes {shapes[0]} and {shapes[-1]} do not broadcast. Give both operands "
+            "the same batch axes, or give one of them none."
+        ) from None
+
+
 def over_batch(fn: Callable[..., Any], args: Sequence[Any], ranks: Sequence[int]) -> Any:
     """Maps `fn` over the axes in front of each argument's last `rank`, which broadcast."""
     leads = [arg.shape[: arg.ndim - rank] for arg, rank in zip(args, ranks, strict=True)]
-    try:
-        batch = jnp.broadcast_shapes(*leads)
-    except ValueError:
-        raise ValueError(
-            f"the batch shapes {leads[0]} and {leads[-1]} do not broadcast. Give both operands the "
-            "same batch axes, or give one of them none."
-        ) from None
+    batch = batch_of(*leads)
     for back in range(1, len(batch) + 1):
         mapped = [len(lead) >= back and lead[-back] == batch[-back] for lead in leads]
         fn = jax.vmap(fn, [0 if yes else None for yes in mapped])

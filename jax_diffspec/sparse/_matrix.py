@@ -20,9 +20,11 @@ import jax_diffspec as jds
 from . import _capacity as capacity
 from . import _checks as checks
 from . import _convert as convert
+from . import _eager as eager
 from . import _entries as entries
 from . import _entrywise as entrywise
 from . import _indexing as indexing
+from . import _memory as memory
 from . import _merging as merging
 from ._layout import (
     auto_sharded,
@@ -75,7 +77,7 @@ class SparseMatrix:
     __iter__ = None  # or Python would iterate by `__getitem__`
 
     def __init__(self, data: Any, indices: Any, shape: Sequence[int]) -> None:
-        data = data if checks.is_placeholder(data) else jnp.asarray(data)
+        data = data if checks.is_placeholder(data) else memory.owned(data)
         data_shape = np.shape(indices)[:-1] if checks.is_placeholder(data) else data.shape
         size = checks.matrix_shape(shape, data_shape[:-1])
         if not checks.is_placeholder(indices):
@@ -88,13 +90,18 @@ class SparseMatrix:
 
         An entry that is zero is not stored, so it gets no derivative.
         """
-        values = checks.concrete(jds.stop_gradient(dense))
         with keeping_concrete(*jax.tree.leaves(dense)):
-            array = jnp.asarray(dense)
+            array = memory.owned(dense)
+        values = checks.concrete(jds.stop_gradient(array))
         if array.ndim < 2:
             raise ValueError(f"fromdense got shape {array.shape}. Give (*batch, rows, columns).")
         needed = None if values is None else np.count_nonzero(values, (-2, -1)).max(initial=0)
         nse = capacity.entry_count(nse, needed and int(needed), "fromdense")
+        if array.ndim == 2 and eager.serves(array):
+            shape = array.shape[0], array.shape[1]
+            return unchecked(
+                *eager.padded(*eager.fromdense(np.asarray(array)), shape, nse, array.dtype), shape
+            )
 
         def one(array: jax.Array) -> tuple[jax.Array, jax.Array]:
             data, indices = entries.fromdense(array, nse)
@@ -128,6 +135,8 @@ class SparseMatrix:
         """The array `(*batch, rows, columns)`; for a Hessian, with both matrices' axes."""
         if isinstance(self.data, SparseMatrix):
             return self._with(data=self.data.todense()).todense()
+        if eager.serves(self):
+            return eager.sums(self, lambda *at: (..., at), self.shape, self.dtype)
         return self._each(functools.partial(entries.todense, shape=self.shape))
 
     @property
@@ -150,6 +159,9 @@ class SparseMatrix:
     @property
     def T(self) -> SparseMatrix:
         """The transpose of each matrix."""
+        if eager.serves(self):
+            indices = eager.put(memory.copied(np.asarray(self.indices)[:, ::-1]))
+            return self._with(indices=indices, shape=self.shape[::-1])
         with keeping_concrete(self.indices):
             return self._with(
                 indices=checks.pattern(self.indices)[..., ::-1], shape=self.shape[::-1]
@@ -157,7 +169,7 @@ class SparseMatrix:
 
     def with_data(self, data: ArrayLike) -> SparseMatrix:
         """The same pattern with other values."""
-        values, wanted = jnp.asarray(data), getattr(self.data, "shape", None)
+        values, wanted = memory.owned(data), getattr(self.data, "shape", None)
         if values.shape != (wanted := wanted or self.indices.shape[:-1]):
             raise ValueError(
                 f"with_data got shape {values.shape}, but data has shape {wanted}. Give one value "
@@ -184,6 +196,10 @@ class SparseMatrix:
         kept = [a for a in (0, 1) if lead + a not in axes]
         if len(kept) == 2:
             return self._sum_matrices(axes)
+        if eager.serves(self):
+            dtype = jax.eval_shape(jnp.sum, jax.ShapeDtypeStruct((), self.dtype)).dtype
+            shape = tuple(self.shape[a] for a in kept)
+            return eager.sums(self, lambda *at: (..., tuple(at[a] for a in kept)), shape, dtype)
         keep = kept[0] if kept else None
         out = self._each(functools.partial(entries.totals, shape=self.shape, keep=keep))
         shift = 2 - len(kept)
@@ -191,6 +207,8 @@ class SparseMatrix:
 
     def diagonal(self, offset: int = 0) -> jax.Array:
         """A diagonal of each matrix; above the main one for a positive `offset`."""
+        if eager.serves(self):
+            return eager.diagonal(self, offset)
         return self._each(functools.partial(entries.diagonal, shape=self.shape, offset=offset))
 
     def sum_duplicates(self, nse: int | None = None) -> SparseMatrix:
@@ -198,6 +216,11 @@ class SparseMatrix:
 
         `nse` defaults to the fewest that fit, or under `jit` to the present number.
         """
+        if eager.serves(self):
+            values, at = eager.sum_duplicates(self)
+            nse = capacity.entry_count(nse, len(values), "sum_duplicates")
+            data, indices = eager.padded(values, at, self.shape, nse, self.dtype)
+            return self._with(data=data, indices=indices)
         plan = functools.partial(merging.merge_plan, shape=self.shape)
         with keeping_concrete(self.indices):
             places, counts = over_sharded_batch(plan, [checks.pattern(self.indices)], [2])
@@ -231,12 +254,12 @@ class SparseMatrix:
             return unchecked(*terms.unplanned_product(self, other))
         if not _is_operand(other, "@"):
             return NotImplemented
-        return products.matmul(self.data, self.indices, other, self.shape, from_left=False)
+        return products.matmul(self, other, from_left=False)
 
     def __rmatmul__(self, other: ArrayLike) -> jax.Array:
         if not _is_operand(other, "@"):
             return NotImplemented
-        return products.matmul(self.data, self.indices, other, self.shape, from_left=True)
+        return products.matmul(self, other, from_left=True)
 
     def __mul__(self, other: SparseMatrix | ArrayLike) -> SparseMatrix:
         if isinstance(other, SparseMatrix):
@@ -257,7 +280,7 @@ class SparseMatrix:
         return unchecked(*entrywise.absolute(self))
 
     def __neg__(self) -> SparseMatrix:
-        return self._result(-self.data)
+        return self._result(eager.put(-np.asarray(self.data)) if eager.serves(self) else -self.data)
 
     def __add__(self, other: SparseMatrix | Literal[0]) -> SparseMatrix:
         """The entries of both, side by side, so `nse` adds up; `sum_duplicates` merges them.
@@ -279,6 +302,9 @@ class SparseMatrix:
             return self._plus_derivative(other)
         if checks.is_placeholder(self.indices):
             return other._plus_derivative(self)
+        if eager.serves(self, other):
+            buffers = [self.data, other.data], [self.indices, other.indices]
+            return unchecked(eager.joined(buffers[0]), eager.joined(buffers[1]), self.shape)
         data = joined([self.data, other.data], rank=1 + self._block_rank)
         with keeping_concrete(self.indices, other.indices):
             return unchecked(data, joined([self.indices, other.indices], rank=2), self.shape)
@@ -338,6 +364,8 @@ class SparseMatrix:
         dense = jnp.asarray(other)
         if checks.is_placeholder(self.indices) and dense.ndim == 0:
             return self if checks.is_placeholder(self.data) else self._result(op(self.data, dense))
+        if jax.typeof(dense).weak_type:  # as a Python number is; gathering it would make it strong
+            dense = dense.astype(entries.result_dtype(op, self.data, dense))
         dense = dense.reshape((1,) * (2 - dense.ndim) + dense.shape)
         if any(
             size not in (1, own) for size, own in zip(dense.shape[-2:], self.shape, strict=True)
@@ -346,6 +374,8 @@ class SparseMatrix:
                 f"a dense operand of shape {np.shape(other)} does not broadcast to {self.shape}. "
                 "Give it that shape, or size 1 in an axis; for a matrix product, use @."
             )
+        if dense.ndim == 2 and eager.serves(self, dense):
+            return self._result(eager.with_dense(self, dense, op))
         spec = (None,) * (dense.ndim - checks.pattern(self.indices).ndim) + sharding_of(self.data)
         one = functools.partial(entries.with_dense, shape=self.shape, op=op)
         data = self._each(one, dense, spec=spec)

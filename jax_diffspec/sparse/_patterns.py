@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy  # which imports `sparse` on first use
 
+from . import _memory as memory
 from ._entries import Shape
 
+PRODUCTS = "A @ B needs {:,} scalar products"
 _BYTES_PER_PAIR = 70  # at the peak of planning a product
 
 
@@ -51,15 +52,14 @@ def _scalar_products(
     It gives tables of rows and of columns; a CSR matrix over those, which has each product's slot
     in A at the place of its result; and each one's slot in B.
     """
-    rows, a_rows = _ranks(a[:, 0][in_a])
-    cols, b_cols = _ranks(b[:, 1][in_b])
-    inner, both = _ranks(np.concatenate([a[:, 1][in_a], b[:, 0][in_b]]))
-    a_cols, b_rows = np.split(both, [len(in_a)])
+    rows, a_rows = ranks(a[:, 0][in_a])
+    cols, b_cols = ranks(b[:, 1][in_b])
+    inner, a_cols, b_rows = ranks(a[:, 1][in_a], b[:, 0][in_b])
 
     # Each entry of B, in column order, meets the entries of one column of A.
     of_a = _grouped(a_cols, len(inner), in_a, a_rows)
     of_b = _grouped(b_cols, len(cols), in_b, b_rows)
-    pairs = _groups_at(of_a, of_b.data, "A @ B needs {:,} scalar products")
+    pairs = groups_at(of_a, of_b.data, PRODUCTS)
 
     def in_row_order(slots: np.ndarray) -> Any:
         """SciPy's conversion is a stable counting sort, and keeps duplicates apart."""
@@ -71,33 +71,63 @@ def _scalar_products(
 
 
 def selection(
-    indices: np.ndarray, shape: Shape, axis: int, chosen: np.ndarray
+    indices: np.ndarray, shape: Shape, axis: int, chosen: np.ndarray | range
 ) -> tuple[np.ndarray, np.ndarray]:
     """The slots of the entries in the chosen rows or columns, and their new indices."""
-    stored, places = _stored(indices, shape), np.arange(len(chosen))
-    table, both = _ranks(np.concatenate([chosen, indices[stored, axis]]))
-    wanted, held = np.split(both, [len(chosen)])
-    groups = _grouped(wanted, len(table), places, places)
-    pairs = _groups_at(groups, held, "the selection has {:,} entries")
-    slots = stored.repeat(np.diff(pairs.indptr))
-    new = indices[slots]
-    new[:, axis] = pairs.data
+    inside = stored(indices, shape)
+    lines = indices[inside, axis]
+    if isinstance(chosen, range):
+        found = np.flatnonzero(is_in(chosen, lines))
+    else:
+        table, wanted, lines = ranks(chosen, lines)
+        numbers = np.arange(len(chosen), dtype=np.int32)
+        groups = _grouped(wanted, len(table), numbers, numbers)
+        found = np.flatnonzero((np.diff(groups.indptr) > 0).take(lines))
+        pairs = groups_at(groups, lines.take(found), "the selection has {:,} entries")
+        found = found.repeat(np.diff(pairs.indptr)) if pairs.nnz > len(found) else found
+    slots = found if isinstance(inside, slice) else inside[found]
+    new = indices.take(slots, axis=0, out=memory.empty((len(slots), 2), indices.dtype), mode="clip")
+    new[:, axis] = place_in(chosen, new[:, axis]) if isinstance(chosen, range) else pairs.data
     return slots, new
 
 
+def is_in(chosen: range, numbers: Any) -> Any:
+    """For NumPy's arrays and JAX's, as is `place_in`."""
+    low, high = sorted((chosen[0], chosen[-1])) if chosen else (0, -1)
+    inside = (numbers >= low) & (numbers <= high)
+    return inside & ((numbers - low) % abs(chosen.step) == 0) if abs(_step(chosen)) > 1 else inside
+
+
+def place_in(chosen: range, numbers: Any) -> Any:
+    offsets = numbers - chosen.start
+    return offsets if _step(chosen) == 1 else offsets // chosen.step
+
+
+def _step(chosen: range) -> int:
+    return chosen.step if len(chosen) > 1 else 1  # it may be too large for the indices' dtype
+
+
+def stored(indices: np.ndarray, shape: Shape) -> Any:
+    """An index of the slots that are no padding."""
+    unsigned = np.ascontiguousarray(indices).view(f"u{indices.itemsize}")  # negatives become huge
+    if not len(indices) or unsigned.max() < min(shape):
+        return slice(None)
+    inside = (unsigned[:, 0] < shape[0]) & (unsigned[:, 1] < shape[1])
+    return slice(None) if inside.all() else np.flatnonzero(inside)
+
+
 def _stored(indices: np.ndarray, shape: Shape) -> np.ndarray:
-    rows, cols = indices.T
-    inside = (rows >= 0) & (rows < shape[0]) & (cols >= 0) & (cols < shape[1])
-    return np.flatnonzero(inside).astype(np.int32)
+    return np.arange(len(indices), dtype=np.int32)[stored(indices, shape)]  # type: ignore[no-any-return]
 
 
-def _ranks(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """An increasing table, no longer than these numbers, and the place of each in it."""
-    size = int(numbers.max(initial=-1)) + 1
-    if size <= len(numbers):
-        return np.arange(size, dtype=numbers.dtype), numbers
-    table, places = np.unique(numbers, return_inverse=True)
-    return table, places.astype(np.int32)
+def ranks(*arrays: np.ndarray) -> tuple[np.ndarray, ...]:
+    """An increasing table, not much longer than these numbers, and the place of each in it."""
+    arrays = tuple(map(np.ascontiguousarray, arrays))
+    size = max(int(numbers.max(initial=-1)) for numbers in arrays) + 1
+    if size <= 4 * sum(map(len, arrays)):
+        return np.arange(size, dtype=arrays[0].dtype), *arrays
+    table, places = np.unique(np.concatenate(arrays), return_inverse=True)
+    return table, *np.split(places.astype(np.int32), np.cumsum([*map(len, arrays[:-1])], dtype=int))
 
 
 def _grouped(keys: np.ndarray, count: int, slots: np.ndarray, values: np.ndarray) -> Any:
@@ -106,24 +136,9 @@ def _grouped(keys: np.ndarray, count: int, slots: np.ndarray, values: np.ndarray
     return scipy.sparse.csr_array((values, (keys, slots)), shape=shape)
 
 
-def _groups_at(groups: Any, keys: np.ndarray, size: str) -> Any:
-    check_room(int(np.diff(groups.indptr)[keys].sum(dtype=np.int64)), size)
+def groups_at(groups: Any, keys: np.ndarray, what: str) -> Any:
+    """Those rows of a CSR matrix, if there is room for them."""
+    total = int(np.diff(groups.indptr).take(keys).sum(dtype=np.int64))
+    # Slots are counted in 32 bits, so no more than those fit, whatever the memory.
+    memory.check_room(total, max(_BYTES_PER_PAIR, memory.room() // (2**31 - 1) + 1), what)
     return groups[keys]
-
-
-def check_room(total: int, size: str) -> None:
-    if total > _most_pairs():
-        raise ValueError(
-            f"{size.format(total)}, or about {total * _BYTES_PER_PAIR / 1e9:,.0f} GB, but at "
-            f"most {_most_pairs():,} fit here. Call sum_duplicates first, or work with "
-            "dense vectors, as in A @ (B @ x)."
-        )
-
-
-def _most_pairs() -> int:
-    most = 2**31 - 1  # slots are counted in 32 bits
-    if hasattr(os, "sysconf"):  # not on Windows
-        return min(
-            most, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // _BYTES_PER_PAIR
-        )
-    return most

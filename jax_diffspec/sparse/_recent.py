@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import sys
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, Protocol, TypeVar
@@ -44,6 +45,7 @@ class Recent(Generic[T]):
 
     def clear(self) -> None:
         self._entries = collections.OrderedDict[_Content, tuple[_Content, T, int]]()
+        self._sightings: dict[int, int] = {}
         self.nbytes = 0
 
     def __len__(self) -> int:
@@ -60,7 +62,18 @@ class Recent(Generic[T]):
         if not self._is_too_much(1, nbytes):
             content = _Content([x.copy() for x in arrays], label)  # a view would keep a whole batch
             self._keep(content, result, nbytes)
+        else:  # a count that never rises, so that nobody makes it again in order to keep it
+            self._sightings[hash(_Content(arrays, label))] = -sys.maxsize
         return result
+
+    def sightings(self, arrays: Sequence[np.ndarray], label: Hashable) -> int:
+        """About how often it has lately been asked this of equal arrays, this time included."""
+        key = hash(_Content(arrays, label))
+        with self._lock:
+            count = self._sightings[key] = self._sightings.pop(key, 0) + 1
+            if len(self._sightings) > 1024:
+                del self._sightings[next(iter(self._sightings))]
+        return count
 
     def _keep(self, content: _Content, result: T, nbytes: int) -> None:
         with self._lock:

@@ -9,14 +9,15 @@ import jax
 import jax.numpy as jnp
 
 from .. import _checks as checks
-from .._entries import Shape
+from .. import _eager as eager
+from .._entries import Matrix, Shape
 from .._layout import auto_sharded, over_batch, over_blocks, sharding_of
 from . import kernel
 
 
-def matmul(data: Any, indices: Any, x: Any, shape: Shape, from_left: bool) -> jax.Array:
+def matmul(A: Matrix, x: Any, from_left: bool) -> jax.Array:
     """`x @ A` if `from_left`, and else `A @ x`."""
-    x = jnp.asarray(x)
+    data, indices, shape, x = A.data, A.indices, A.shape, jnp.asarray(x)
     checks.block_rank(data, indices)
     inner = shape[0] if from_left else shape[1]
     axis = -1 if from_left or x.ndim == 1 else -2
@@ -26,6 +27,8 @@ def matmul(data: Any, indices: Any, x: Any, shape: Shape, from_left: bool) -> ja
             f"the shapes in {written} do not match. Give the dense operand size {inner} in axis "
             f"{axis}; to scale by a number, use *."
         )
+    if x.ndim <= 2 and eager.serves(A, x):
+        return eager.times_dense(A, x, from_left)
     # The result keeps the explicit sharding of the dense operand's free axes.
     spec = list(sharding_of(x))
     spec[axis] = None

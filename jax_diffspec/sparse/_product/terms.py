@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -11,10 +12,12 @@ import numpy as np
 
 from .. import _capacity as capacity
 from .. import _checks as checks
+from .. import _eager as eager
+from .. import _memory as memory
 from .. import _patterns as patterns
 from .. import _sums as sums
 from .._entries import Matrix, Shape
-from .._layout import auto_sharded, keeping_concrete, over_batch
+from .._layout import auto_sharded, batch_of, keeping_concrete, over_batch
 from .._recent import Recent
 from .tuning import hide_constant
 
@@ -28,23 +31,20 @@ _cache = Recent[patterns.Terms](lambda count, nbytes: count > _MAX_PLANS or nbyt
 def unplanned_product(A: Matrix, B: Matrix) -> tuple[Any, Any, Shape]:
     """The buffers and the shape of `A @ B`, by the terms of a recent product if it can."""
     a, b = patterns_of(A, B)
+    # A plan costs as much as several products, so it waits until the patterns recur.
+    if eager.serves(A, B) and _cache.sightings((a, b), (A.shape, B.shape)) <= 3:
+        return eager.product(A, B)
 
     def find_terms() -> patterns.Terms:
-        return patterns.Terms(*map(_aligned, patterns.product(a, A.shape, b, B.shape)))
+        return patterns.Terms(*map(memory.copied, patterns.product(a, A.shape, b, B.shape)))
 
     return by_terms(_cache.find((a, b), (A.shape, B.shape), find_terms), A, B, [])
 
 
-def _aligned(array: np.ndarray) -> np.ndarray:
-    """A copy at an address where JAX on a CPU can read it, and so needs no copy of its own."""
-    room = np.empty(array.nbytes + 64, np.uint8)
-    aligned = room[-room.ctypes.data % 64 :][: array.nbytes].view(array.dtype).reshape(array.shape)
-    aligned[...] = array
-    return aligned
-
-
 def by_terms(terms: Any, A: Matrix, B: Matrix, to_compare: list[Any]) -> tuple[Any, Any, Shape]:
     """`terms` has the arrays of `patterns.Terms`. Each pair in `to_compare` must be equal."""
+    batch = math.prod(batch_of(A.batch_shape, B.batch_shape))
+    memory.check_room(batch * len(terms.left), 16 + 2 * A.dtype.itemsize, patterns.PRODUCTS)
     multiply = functools.partial(_multiply, nse=len(terms.indices))
     slots = terms.left, terms.right, terms.target
     data = auto_sharded(multiply, A.data, B.data, slots, to_compare)

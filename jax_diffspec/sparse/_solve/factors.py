@@ -63,7 +63,7 @@ def factorise(matrix: scipy.sparse.csr_array) -> Factors | Outcome:
     scaled.eliminate_zeros()
     diagonal = abs(scaled.diagonal())
     # SuperLU writes out of bounds on a structurally singular matrix.
-    if not diagonal.all() and scipy.sparse.csgraph.structural_rank(scaled) < len(rows):
+    if not diagonal.all() and _structural_rank(scaled) < len(rows):
         return Outcome.STRUCTURALLY_SINGULAR
 
     pattern = scaled.astype(bool)
@@ -78,6 +78,29 @@ def factorise(matrix: scipy.sparse.csr_array) -> Factors | Outcome:
         if _probe(factors) or not options:
             return factors
     return Outcome.SINGULAR
+
+
+def _structural_rank(matrix: scipy.sparse.csc_array) -> int:
+    """As a flow from a source, through columns and rows, to a sink.
+
+    SciPy's `structural_rank` can take minutes on a Laplacian whose rows are shuffled.
+    """
+    size = matrix.shape[0]
+    source, sink = 2 * size, 2 * size + 1
+    # In an order that keeps neighbours together, few paths of the flow need to be mended.
+    pattern = matrix.astype(bool)
+    both = scipy.sparse.block_array([[None, pattern], [pattern.T, None]], format="csr")
+    order = scipy.sparse.csgraph.reverse_cuthill_mckee(both, symmetric_mode=True)
+    banded = pattern[order[order < size]][:, order[order >= size] - size]
+    banded.sort_indices()
+
+    targets = np.concatenate([banded.indices + size, np.full(size, sink), np.arange(size)])
+    starts = np.concatenate(
+        [banded.indptr, banded.nnz + np.arange(1, size + 1), [len(targets)] * 2]
+    )
+    edges = np.ones(len(targets), np.int32), targets.astype(np.int32), starts.astype(np.int32)
+    network = scipy.sparse.csr_array(edges, shape=(sink + 1, sink + 1))
+    return int(scipy.sparse.csgraph.maximum_flow(network, source, sink).flow_value)
 
 
 def _scale_lines(matrix: Any) -> np.ndarray:

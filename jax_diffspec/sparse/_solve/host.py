@@ -6,11 +6,12 @@ SuperLU frees memory only on the thread that allocated it, and XLA calls back on
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import os
 import queue
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import jax
@@ -26,6 +27,7 @@ _Reply = queue.SimpleQueue[tuple[Any, BaseException | None]]
 _jobs: queue.SimpleQueue[tuple[Callable[[], Any], _Reply] | None] = queue.SimpleQueue()
 _turn = threading.Lock()
 _used = threading.Event()
+_last = threading.local()  # what a callback on this thread raised
 _process_of_worker: int | None = os.getpid()
 
 
@@ -75,6 +77,18 @@ def _stop() -> None:
         _worker.join()
 
 
+@contextlib.contextmanager
+def keeping_interrupts() -> Iterator[None]:
+    """XLA turns what a callback raises into an error of its own. This raises the original."""
+    _last.error = None
+    try:
+        yield
+    except Exception:
+        if _last.error is not None:
+            raise vars(_last).pop("error") from None
+        raise
+
+
 def call(fill: Callable[..., None], results: Sequence[jax.ShapeDtypeStruct], *args: Any) -> Any:
     """Runs `fill(results, *args)` on NumPy arrays. It writes into the results.
 
@@ -91,7 +105,11 @@ def call(fill: Callable[..., None], results: Sequence[jax.ShapeDtypeStruct], *ar
 def _in_place(fill: Callable[..., None], results: Sequence[Any], *args: Any) -> Any:
     # `pure_callback` would copy the arguments on the pool that runs it, and hang if that is full.
     def callback(_: Any, outputs: Any, *inputs: Any) -> None:
-        fill([np.asarray(out) for out in outputs], *map(np.asarray, inputs))
+        try:
+            fill([np.asarray(out) for out in outputs], *map(np.asarray, inputs))
+        except BaseException as error:
+            _last.error = error
+            raise
 
     return buffer_callback(callback, list(results), vmap_method="expand_dims")(*args)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from typing import Any, Literal
 
 import jax
@@ -18,7 +17,7 @@ from .. import _entries as entries
 from .. import _sums as sums
 from .._layout import auto_sharded, over_batch, sharding_of, vary_together
 from .._matrix import SparseMatrix, unchecked
-from . import methods
+from . import host, methods
 from .krylov import Operator
 from .methods import Options, Solution, Solver
 from .outcome import CAUSES, Outcome
@@ -76,12 +75,10 @@ def solve(
     spec = [None] * (A.indices.ndim - max(rhs.ndim, 2)) + spec
     # A function may close over tracers or change, so it cannot be a static argument of `jit`.
     run = _solve if callable(method) or callable(preconditioner) else _solve_jitted
-    x, outcomes = auto_sharded(functools.partial(run, options), *operands, spec=spec, extras=1)
-    if check:
-        A, rhs, found, outcomes = jds.stop_gradient((A, rhs, x, outcomes))
-        _raise_on_failure(options, A, rhs, found, outcomes)
-        if method in ("cg", "gmres") and checks.concrete(found) is not None:
-            _warn_of_drowned_rows(options, A, rhs, found)
+    with host.keeping_interrupts():
+        x, outcomes = auto_sharded(functools.partial(run, options), *operands, spec=spec, extras=1)
+        if check:
+            _raise_on_failure(options, *jds.stop_gradient((A, rhs, x, outcomes)))
     return x  # type: ignore[no-any-return]
 
 
@@ -137,35 +134,6 @@ def _raise_on_failure(options: Options, A: SparseMatrix, b: Any, x: Any, outcome
     else:
         cause = f"the solution overflows {found.dtype}. Scale A or b, or use a wider dtype."
     raise np.linalg.LinAlgError(f"solve failed: {cause}")
-
-
-def _warn_of_drowned_rows(options: Options, A: SparseMatrix, b: jax.Array, x: jax.Array) -> None:
-    """A huge row, as a penalty makes, can meet a relative tolerance all by itself."""
-    with jax.ensure_compile_time_eval():
-        plain, by_row = map(np.asarray, _relative_residuals(A, b, x))
-    # A thousand times is more than ordinary differences in scale explain.
-    if np.any(by_row > 1000 * np.fmax(plain, options.tol or 1e-6)):
-        warnings.warn(
-            f"solve: {options.name} met its tolerance only because a few rows are far larger than "
-            f"the rest. With the rows brought to one scale, the relative residual is "
-            f"{np.nanmax(by_row):.1e}. Eliminate fixed unknowns instead of giving them a penalty, "
-            "or use method='direct'.",
-            jds.DiffspecWarning,
-            stacklevel=3,
-        )
-
-
-@jax.jit
-def _relative_residuals(A: SparseMatrix, b: jax.Array, x: jax.Array) -> list[jax.Array]:
-    """For each right-hand side, as the system stands and with each row divided by its size."""
-    work = sums.accumulator(x.dtype)
-    A, b, x = A.astype(work), b.astype(work), x.astype(work)
-    if b.ndim == 1:
-        b, x = jnp.broadcast_to(b, x.shape)[..., None], x[..., None]
-    b = jnp.broadcast_to(b, x.shape)
-    residual, sizes = abs(A @ x - b), A.with_data(abs(A.data)) @ jnp.ones_like(x.real)
-    weights = jnp.ones_like(sizes), 1 / jnp.where(sizes > 0, sizes, 1)
-    return [(w * residual).max(-2, initial=0) / (w * abs(b)).max(-2, initial=0) for w in weights]
 
 
 def _check_options(method: Any, **options: Any) -> None:

@@ -59,6 +59,7 @@ def solve(
             falling &= cycle.converged
         outcome = _first(
             (solved, Outcome.SOLVED),
+            ((norm(residual) <= system.tol * norm(system.b)) & (budget > 0), Outcome.UNEVEN),
             (cycle.fault != Outcome.SOLVED.value, cycle.fault),
             (~jnp.isfinite(norm(residual)), Outcome.BROKE_DOWN),
             (singular, Outcome.SINGULAR),
@@ -71,7 +72,7 @@ def solve(
     x = jnp.zeros_like(b) if x0 is None else jnp.where(norm(b) > 0, x0 / system.x_scale, 0)
     residual = b if x0 is None else b - system.times(x)
     budget = min(10 * len(b) if maxiter is None else maxiter, 2**31 - 1)
-    going = ~(norm(residual) <= system.target)
+    going = ~(norm(residual) <= system.target) | system.has_unsolved_rows(x, residual)
     start = _Progress(x, residual, jnp.int32(budget), going & (budget > 0))
     start = start._replace(outcome=_first((going, Outcome.OUT_OF_STEPS), otherwise=Outcome.SOLVED))
     end = _while(lambda progress: progress.going, restart, start, b)

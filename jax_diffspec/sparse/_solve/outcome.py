@@ -11,6 +11,7 @@ class Outcome(enum.IntEnum):
     STAGNATED = enum.auto()
     NOT_HERMITIAN = enum.auto()
     INDEFINITE = enum.auto()
+    UNEVEN = enum.auto()
     INACCURATE = enum.auto()
     BROKE_DOWN = enum.auto()
 
@@ -30,6 +31,8 @@ CAUSES = {
     "method='gmres' or 'direct'.",
     Outcome.INDEFINITE: "cg did not converge: the matrix or its preconditioner is indefinite or "
     "singular, and cg needs both positive definite. Use method='gmres' or 'direct'.",
+    Outcome.UNEVEN: "{method} left rows unsolved, since a few are far larger than the rest. "
+    "Eliminate fixed unknowns instead of giving them a penalty, or use method='direct'.",
     Outcome.INACCURATE: "the result of {method} does not solve the system to within tol. Check "
     "that the function suits this matrix, raise tol, or pass check=False.",
     Outcome.BROKE_DOWN: "{method} did not converge: it met NaN or inf. Check that x0 and the "

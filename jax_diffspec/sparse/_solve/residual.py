@@ -23,6 +23,7 @@ class System(NamedTuple):
     tol: float
     data_scale: jax.Array
     b_scale: jax.Array
+    weights: jax.Array  # they bring the rows to one size, and leave the smallest as it is
 
     @classmethod
     def scaled(cls, data: jax.Array, indices: jax.Array, b: jax.Array, tol: float | None) -> System:
@@ -30,7 +31,11 @@ class System(NamedTuple):
             tol = 1e-5 if np.finfo(b.dtype).bits == 32 else 1e-10
         data = jnp.where(entries.is_stored(indices, (len(b), len(b))), data, 0)
         data_scale, b_scale = _magnitude(data), _magnitude(b)
-        return cls(data / data_scale, indices, b / b_scale, tol, data_scale, b_scale)
+        data, ones = data / data_scale, jnp.ones_like(b.real)[:, None]
+        sizes = kernel.product(abs(data), indices, ones, len(b), False)[:, 0]
+        sizes = jnp.where(sizes > 0, sizes, sizes.max())
+        weights = jnp.where(sizes > 0, sizes.min() / sizes, 1)
+        return cls(data, indices, b / b_scale, tol, data_scale, b_scale, weights)
 
     @property
     def eps(self) -> float:
@@ -39,7 +44,24 @@ class System(NamedTuple):
     @property
     def target(self) -> jax.Array:
         """The residual to aim at. Far below `eps`, further steps would change nothing."""
-        return jnp.maximum(self.tol, self.eps**1.5) * norm(self.b)
+        plain = jnp.maximum(self.tol, self.eps**1.5) * norm(self.b)
+        return jnp.minimum(plain, self._target_by_rows)
+
+    @property
+    def _target_by_rows(self) -> jax.Array:
+        """A huge row, as a penalty makes, could meet a relative tolerance all by itself."""
+        tol = jnp.maximum(self.tol, self.eps**1.5)
+        return jnp.minimum(100 * tol, jnp.maximum(tol, jnp.sqrt(tol))) * self._by_rows(self.b)
+
+    def _by_rows(self, vector: jax.Array) -> jax.Array:
+        """The norm with the rows brought to one size."""
+        weighted = self.weights * abs(vector)
+        scale = _magnitude(weighted)
+        return scale * norm(weighted / scale)
+
+    def has_unsolved_rows(self, x: jax.Array, residual: jax.Array) -> jax.Array:
+        allowed = 3 * self._target_by_rows + 1000 * self._by_rows(self.rounding(x))
+        return self._by_rows(residual) > allowed
 
     @property
     def x_scale(self) -> jax.Array:
@@ -68,7 +90,8 @@ class System(NamedTuple):
         small = jnp.minimum(_ROUNDINGS * norm(rounding), self.eps ** (1 / 3) * size)
         explained = jnp.where(converged, _ROUNDINGS, 2) * norm(rounding)
         allowed = jnp.where(singular, small, jnp.maximum(small, explained))
-        return norm(residual) <= 2 * self.target + allowed, singular
+        is_small = norm(residual) <= 2 * jnp.maximum(self.tol * size, self.target) + allowed
+        return is_small & ~self.has_unsolved_rows(x, residual), singular
 
 
 def dot(a: jax.Array, b: jax.Array) -> jax.Array:

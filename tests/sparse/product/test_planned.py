@@ -126,12 +126,16 @@ class ProductTest(parameterized.TestCase):
         for run, error, message in [
             (lambda: jax.jit(lambda A: A.T @ A)(A), TypeError, "traced indices.*plan_product"),
             (lambda: A @ A, ValueError, r"\(2, 3\) @ \(2, 3\) do not match"),
-            (lambda: column @ column.T, ValueError, "10,000,000,000 scalar products.*700 GB"),
+            (lambda: column @ column.T, ValueError, "10,000,000,000 scalar products.*700.0 GB"),
             (lambda: unlike @ A.T, ValueError, "batch with no one pattern"),
             (lambda: plan_product(A, DENSE), TypeError, "not a ndarray"),
         ]:
             with self.assertRaisesRegex(error, message):
                 run()
+
+
+def with_traced_values(A, B):
+    return jax.jit(lambda data: A.with_data(data) @ B)(A.data)
 
 
 class RepeatedProductTest(parameterized.TestCase):
@@ -158,16 +162,23 @@ class RepeatedProductTest(parameterized.TestCase):
             (wider[1], 5),
             (A, 5),
         ]:
-            close((A @ B).todense(), A.todense() @ B.todense())
+            close(with_traced_values(A, B).todense(), A.todense() @ B.todense())
             self.assertEqual(self.plans.call_count, count)
+
+    def test_an_eager_product_is_planned_once_its_patterns_recur(self):
+        A, counts = untidy(0, (4, 4)), []
+        for _ in range(6):
+            close((A @ A).todense(), A.todense() @ A.todense())
+            counts.append(self.plans.call_count)
+        self.assertEqual(counts, [0, 0, 0, 1, 1, 1])
 
     def test_the_plans_stay_within_their_limit(self):
         matrices = [untidy(seed, (4, 4)) for seed in range(9)]
         with mock.patch.object(terms, "_MAX_BYTES", 60_000):
             for A in (*matrices, matrices[-1]):
-                A @ A
+                with_traced_values(A, A)
             large = SparseMatrix.fromdense(np.ones((30, 30)))
-            close((large @ large).data, np.full(900, 30))
+            close(with_traced_values(large, large).data, np.full(900, 30))
         self.assertEqual((self.plans.call_count, len(terms._cache)), (10, 3))
         self.assertLessEqual(terms._cache.nbytes, 60_000)
 

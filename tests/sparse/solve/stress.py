@@ -126,7 +126,10 @@ def interrupted():
             signal.setitimer(signal.ITIMER_REAL, 0.4 * seconds)
             program(2.0 + step).block_until_ready()
             signal.setitimer(signal.ITIMER_REAL, 0)
-        except (KeyboardInterrupt, TimeoutError, RuntimeError, ValueError):
+        except (KeyboardInterrupt, TimeoutError):
+            interrupts += 1
+        except (RuntimeError, ValueError):
+            assert step % 3, "an eager call must raise what the signal's handler raised"
             interrupts += 1
         unrelated = [np.full(size, 7.0, np.float32) for size in (b.size, A.nse, 2 * A.nse) * 3]
         check(program(1.0), 1)  # it waits for the solve that was left behind

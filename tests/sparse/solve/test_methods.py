@@ -1,5 +1,7 @@
 """The options of `solve`, and how each method ends."""
 
+import contextlib
+
 import jax
 import jax.export
 import jax.numpy as jnp
@@ -206,13 +208,26 @@ class PenaltyTest(parameterized.TestCase):
         return SparseMatrix.from_scipy(matrix), b, np.linalg.solve(matrix.toarray(), b)
 
     @parameterized.product(method=("cg", "gmres"), preconditioner=(None, "jacobi"))
-    def test_a_wrong_result_is_not_silent(self, method, preconditioner):
-        with x64(), self.assertWarnsRegex(jds.DiffspecWarning, "few rows.*'direct'") as caught:
-            solve(*self.system(1e30)[:2], method, preconditioner=preconditioner)
-        self.assertEqual(caught.filename, __file__)
+    def test_it_is_solved_or_fails(self, method, preconditioner):
+        run = jax.jit(lambda A, b: solve(A, b, method, preconditioner=preconditioner))
+        for precision, tol in [(x64, 1e-6), (contextlib.nullcontext, 1e-2)]:
+            for penalty in (1e4, 1e8, 1e12, 1e20, 1e30):
+                with precision():
+                    A, b, expected = self.system(penalty)
+                    x = np.asarray(run(A, b))
+                if penalty == 1e4 or not np.isnan(x).all():
+                    close(x, expected, tol)
 
-    @parameterized.parameters((1e30, "direct"), (1e4, "cg"))
-    def test_a_right_result_has_no_warning(self, penalty, method):
+    def test_an_eager_failure_names_the_cure(self):
+        with self.assertRaisesRegex(np.linalg.LinAlgError, "rows unsolved.*'direct'"):
+            solve(*self.system(1e30)[:2], "gmres")
+        A, b, expected = self.system(1e30)
+        close(solve(A, b), expected)
+
+
+class OrderTest(parameterized.TestCase):
+    def test_rows_and_columns_in_any_order(self):
+        random = np.random.default_rng(0)
+        matrix = poisson(100)[random.permutation(10_000)][:, random.permutation(10_000)]
         with x64():
-            A, b, expected = self.system(penalty)
-            close(solve(A, b, method), expected)
+            close(matrix @ solve(SparseMatrix.from_scipy(matrix), np.ones(10_000)), np.ones(10_000))
