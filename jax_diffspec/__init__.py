@@ -1,24 +1,24 @@
 """Declare which buffers of a pytree carry tangents, and differentiate only those."""
 
 from . import _legacy, constraints, tree
-from ._classes.errors import DiffspecWarning
-from ._classes.no_tangent import NoTangent
-from ._classes.specs import Spec, TangentSpace
-from ._fitting.explanation import Explanation, explain
-from ._fitting.flat import ravel, split
-from ._fitting.optimizer import wrap_optimizer
-from ._fitting.partitioning import combine, log_jacobian, mask, partition
-from ._fitting.transfer import transfer_state
-from ._fitting.updates import apply_updates, zero_tangent
-from ._freezing.freezing import freeze, freeze_numpy, unfreeze
-from ._freezing.stopping import nondifferentiable, stop_constants, stop_gradient
-from ._integrations.equinox import EquinoxLayers
-from ._integrations.jax_sparse import JaxSparse
-from ._integrations.nnx import NnxObjects
-from ._rules.checking import check_grads
-from ._rules.custom import custom_jvp, custom_vjp
+from ._core.errors import DiffspecWarning
+from ._core.no_tangent import NoTangent
+from ._core.node_kinds import NODE_KINDS
+from ._core.specs import Spec, TangentSpace
+from ._interop.equinox import EquinoxLayers
+from ._interop.jax_sparse import JaxSparse
+from ._interop.nnx import NnxObjects
 from ._spaces.space import TangentSpaces
-from ._trees.node_kinds import NODE_KINDS
+from ._training.apply import apply_updates, zero_tangent
+from ._training.explain import Explanation, explain
+from ._training.freeze import freeze, freeze_numpy, unfreeze
+from ._training.partition import combine, log_jacobian, mask, partition
+from ._training.ravel import ravel, split
+from ._training.refit import transfer_state
+from ._training.wrapper import wrap_optimizer
+from ._transforms.checking import check_grads
+from ._transforms.custom import custom_jvp, custom_vjp
+from ._transforms.stopping import nondifferentiable, stop_constants, stop_gradient
 from .ad import grad, hessian, jacfwd, jacobian, jacrev, jvp, linearize, value_and_grad, vjp
 from .registry import field, register, register_tangent_space, spec_of
 

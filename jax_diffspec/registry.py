@@ -6,11 +6,11 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar, overload
 
-from ._classes.attributes import is_pytree_class
-from ._classes.roles import CONSTRAINT, MARKER, Role
-from ._classes.specs import Names, Spec, TangentSpace, as_names
-from ._integrations import nnx
-from ._trees import declarations
+from ._core import declaring as declarations
+from ._core.attributes import is_pytree_class
+from ._core.roles import CONSTRAINT, MARKER, Role
+from ._core.specs import Names, Spec, TangentSpace, as_names
+from ._interop import nnx
 
 T = TypeVar("T")
 

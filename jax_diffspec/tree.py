@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ._classes import errors
-from ._classes.no_tangent import NoTangent
-from ._classes.roles import Role
-from ._selecting.selectors import parameters
-from ._tangents.pairing import read, warn_of_other_patterns
-from ._tangents.reading import align
-from ._trees.leaves import Kind, common_dtype
-from ._trees.parts import Parts, take_apart
+from ._core import errors
+from ._core.kinds import Kind, common_dtype
+from ._core.no_tangent import NoTangent
+from ._core.pairing import read, warn_of_other_patterns
+from ._core.reading import align
+from ._core.roles import Role
+from ._core.selectors import parameters
+from ._core.trees import Parts, take_apart
 
 __all__ = ["map", "norm", "vdot"]
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .._fitting import unravel
+from .._core import fields as own_flatten
+from .._core import plans as plan
+from .._core.node_forms import Form
+from .._core.scan import Entry, Repeat
+from .._core.trees import Parts
 from .._spaces.space import Space
-from .._trees import own_flatten, plan
-from .._trees.forms import Form
-from .._trees.parts import Parts
-from .._trees.scan import Entry, Repeat
+from .._training import unravel
 
 _Static = own_flatten.OwnStatic
 

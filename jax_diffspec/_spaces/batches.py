@@ -9,9 +9,9 @@ from typing import Any
 
 import jax
 
-from .._classes import errors
-from .._classes.specs import TangentSpace
-from .._trees.leaves import is_array, is_complex, shape_and_dtype, shape_of
+from .._core import errors
+from .._core.kinds import is_array, is_complex, shape_and_dtype, shape_of
+from .._core.specs import TangentSpace
 
 
 class Batches:

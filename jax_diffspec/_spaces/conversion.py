@@ -12,12 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from .._classes import errors
-from .._classes.no_tangent import NoTangent
-from .._tangents.reading import align, check_shapes, zeros_for_missing
-from .._trees.leaves import Kind, dtype_of, is_tracer, shape_of
-from .._trees.parts import Parts
-from .._trees.plan import Branch, Node, Plan, own_span
+from .._core import errors
+from .._core.kinds import Kind, dtype_of, is_tracer, shape_of
+from .._core.no_tangent import NoTangent
+from .._core.plans import Branch, Node, Plan, own_span
+from .._core.reading import align, check_shapes, zeros_for_missing
+from .._core.trees import Parts
 from .space import Space, like_point
 
 

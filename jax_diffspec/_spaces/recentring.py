@@ -11,11 +11,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._classes import errors
-from .._integrations import optax
-from .._trees.free_tree import FreeTree
-from .._trees.leaves import shape_of
-from .._trees.liveness import reached
+from .._core import errors
+from .._core.kinds import shape_of
+from .._interop import optax
+from .._training.free_tree import FreeTree
+from .._transforms.liveness import reached
 
 
 def recentred(init: Any, tree: FreeTree, params: Any, steps: Any, state: Any) -> Any:

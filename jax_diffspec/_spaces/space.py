@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._classes import errors
-from .._classes.specs import Spec, TangentSpace
-from .._trees.leaves import Kind, dtype_of, is_array, kind_of, shape_of
-from .._trees.node_kinds import NodeKind, StandIn
+from .._core import errors
+from .._core.kinds import Kind, dtype_of, is_array, kind_of, shape_of
+from .._core.node_kinds import NodeKind, StandIn
+from .._core.specs import Spec, TangentSpace
 from .batches import Batches
 
 

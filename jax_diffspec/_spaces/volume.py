@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from .._constraints.numerics import log_volume
-from .._trees.leaves import Kind, is_complex, kind_of
-from .._trees.parts import Parts
-from .._trees.plan import Branch, Node
+from .._core.kinds import Kind, is_complex, kind_of
+from .._core.plans import Branch, Node
+from .._core.trees import Parts
 from .conversion import spaces
 from .space import Space
 

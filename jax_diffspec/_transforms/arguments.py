@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from .._classes import errors
-from .._selecting.selectors import narrow
-from .._trees.leaves import Kind
-from .._trees.parts import Parts, take_apart
+from .._core import errors
+from .._core.kinds import Kind
+from .._core.selectors import narrow
+from .._core.trees import Parts, take_apart
 
 FLOATS = frozenset({Kind.FLOAT, Kind.OTHER_JAX_TYPE})
 NUMBERS = FLOATS | {Kind.INTEGER, Kind.FLOAT0}

@@ -6,12 +6,11 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from .._classes.roles import Role
-from .._integrations import nnx_changes
-from .._trees.carrier import Carrier, carry
-from .._trees.forms import Shape
-from .._trees.leaves import shape_of
-from .._trees.parts import Parts, take_apart
+from .._core.kinds import shape_of
+from .._core.node_forms import Shape
+from .._core.roles import Role
+from .._core.trees import Parts, take_apart
+from .._interop import nnx_changes
 from .arguments import (
     OUTPUT,
     Buffers,
@@ -21,6 +20,7 @@ from .arguments import (
     jax_accepts,
     take_arguments_apart,
 )
+from .carrier import Carrier, carry
 from .outputs import output_for_jax, split_aux
 
 

@@ -9,13 +9,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._classes.roles import Role
-from .._tangents.reading import read_derivative
-from .._trees.carrier import Carrier, carry
-from .._trees.leaves import dtype_of, is_array, same_values, shape_of
-from .._trees.parts import Parts, take_apart
+from .._core.kinds import dtype_of, is_array, same_values, shape_of
+from .._core.reading import read_derivative
+from .._core.roles import Role
+from .._core.trees import Parts, take_apart
 from .arguments import JAX_TYPES, OUTPUT, Buffers, Mode, take_arguments_apart
 from .call import Call
+from .carrier import Carrier, carry
 from .options import for_buffers, refuse_unsaved_arguments
 
 _MODE = Mode(JAX_TYPES, JAX_TYPES)

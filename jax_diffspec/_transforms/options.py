@@ -7,11 +7,11 @@ from typing import Any
 
 import jax
 
-from .._classes import errors
-from .._trees.forms import one_level
-from .._trees.parts import Parts
-from .._trees.plan import Branch
-from .._trees.scan import is_leaf
+from .._core import errors
+from .._core.node_forms import one_level
+from .._core.plans import Branch
+from .._core.scan import is_leaf
+from .._core.trees import Parts
 
 
 def for_buffers(options: dict[str, Any], primals: Any, inputs: Iterable[Parts]) -> dict[str, Any]:

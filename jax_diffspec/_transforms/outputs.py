@@ -7,11 +7,11 @@ from typing import Any
 
 import jax
 
+from .._core.kinds import is_tracer, shape_and_dtype
+from .._core.trees import Parts, take_apart
 from .._spaces.conversion import output_buffers
-from .._trees.leaves import is_tracer, shape_and_dtype
-from .._trees.liveness import warn_of_dropped_derivative, when_differentiated
-from .._trees.parts import Parts, take_apart
 from .arguments import OUTPUT, Mode, as_buffers, differentiable, jax_accepts
+from .liveness import warn_of_dropped_derivative, when_differentiated
 
 
 def split_aux(result: Any) -> tuple[Any, Any]:

@@ -1,1 +1,0 @@
-"""What a declaration does to a class."""

@@ -1,0 +1,1 @@
+"""Declarations, and taking a tree apart by them."""

@@ -1,0 +1,186 @@
+"""Selectors: the one language in which `wrt=`, `freeze` and `mask` choose tangent buffers."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from . import errors
+from .instance_marks import original_type
+from .kinds import Kind
+from .patterns import PathIndex
+from .plans import Branch, Leaf, Node, own_span
+from .roles import Role
+from .scan import is_leaf, open_node
+from .trees import Parts, take_apart
+
+_ONLY = (
+    " A selector chooses whole buffers. To move just some entries of one, give wrap_optimizer, "
+    "partition or ravel constraints={path: jax_diffspec.constraints.only(index)}."
+)
+
+
+def parameters(tree: Any, label: str, wrt: Any = None) -> Parts:
+    """A tree that is to be trained, taken apart and narrowed by `wrt`."""
+    parts = take_apart(tree, label)
+    if wrt is not None:
+        (parts,) = narrow([parts], wrt)
+    return parts.checked()
+
+
+def narrow(trees: list[Parts], wrt: Any, one_mask_each: bool = False) -> list[Parts]:
+    """The trees, with the tangent leaves that `wrt` leaves out made constant."""
+    chosen = select(trees, [wrt], "wrt", one_mask_each)
+    return [
+        parts.narrowed(leaf.span.start for leaf in parts.plan.leaves if leaf not in its_chosen)
+        for parts, its_chosen in zip(trees, chosen, strict=True)
+    ]
+
+
+def select(
+    trees: list[Parts], selectors: Sequence[Any], what: str, one_mask_each: bool = False
+) -> list[set[Leaf]]:
+    """For each tree, the leaves that the selectors choose, taken in order."""
+    leaves = [(n, leaf) for n, parts in enumerate(trees) for leaf in parts.plan.leaves]
+    nodes = [leaf for _, leaf in leaves]
+    paths = functools.cache(lambda: PathIndex(leaf.path for leaf in nodes))
+    chosen: set[int] = set()
+    for order, selector in enumerate(x for given in selectors for x in _listed(given)):
+        if isinstance(selector, str) and selector.startswith("!") and not paths().match(selector):
+            chosen = set(range(len(nodes))) if order == 0 else chosen
+            chosen -= by_path(paths(), nodes, selector[1:], what)
+        elif isinstance(selector, str):
+            matches = by_path(paths(), nodes, selector, what)
+            _require_a_tangent(trees, [nodes[i] for i in sorted(matches)], selector, what)
+            chosen |= matches
+        else:
+            masks = _one_each(selector, len(trees), one_mask_each)
+            found = [_choose(parts, mask, what) for parts, mask in zip(trees, masks, strict=True)]
+            chosen |= {i for i, (n, leaf) in enumerate(leaves) if leaf.span.start in found[n]}
+    by_tree: list[set[Leaf]] = [set() for _ in trees]
+    for n, leaf in (leaves[i] for i in chosen):
+        by_tree[n].add(leaf)
+    return by_tree
+
+
+def _listed(selector: Any) -> Sequence[Any]:
+    """A collection of paths and functions stands for its members."""
+    if isinstance(selector, list | tuple | set | frozenset) and all(
+        isinstance(x, str) or _is_function(x) for x in selector
+    ):
+        if isinstance(selector, list | tuple):
+            return selector
+        return sorted(selector, key=lambda x: str(x).startswith("!"))
+    return [selector]
+
+
+def _is_function(selector: Any) -> bool:
+    """A module of bools is callable too."""
+    return callable(selector) and (is_leaf(selector) or type(selector) is jax.tree_util.Partial)
+
+
+def by_path(paths: PathIndex, leaves: list[Leaf], path: str, what: str) -> set[int]:
+    found = paths.match(path)
+    if not found:
+        known = [leaf.path for leaf in leaves if leaf.role is Role.TANGENT]
+        raise ValueError(
+            f"the {what} path {path!r} matches nothing. {errors.suggest(path, known)} Paths start "
+            "inside the tree; jax_diffspec.explain lists them." + (_ONLY if "[" in path else "")
+        )
+    return found
+
+
+def _require_a_tangent(trees: list[Parts], matches: list[Leaf], path: str, what: str) -> None:
+    if any(leaf.role is Role.TANGENT for leaf in matches):
+        return
+    message = (
+        f"the {what} path {path!r} matches no tangent buffer: {matches[0].path!r} is "
+        f"{matches[0].role.value} ({matches[0].why}). A selector can only narrow: drop the path, "
+        "or make the field tangent."
+    )
+    # Released programs select floats that now come declared constant, above all to freeze them.
+    held = {x.plan.leaves[i] for x in trees for layer in x.plan.stock_layers for i in layer.span}
+    if not any(leaf in held and leaf.kind is Kind.FLOAT for leaf in matches):
+        raise ValueError(message)
+    if what != "freeze":
+        errors.warn(message)
+
+
+def _one_each(selector: Any, count: int, one_mask_each: bool) -> Sequence[Any]:
+    if not one_mask_each or _is_bool(selector) or _is_function(selector):
+        return [selector] * count
+    if not isinstance(selector, list | tuple) or len(selector) != count:
+        raise ValueError(
+            f"wrt is a {type(selector).__name__}, but argnums is a sequence. Give paths, or a "
+            f"tuple of {count} trees of bools, one for each differentiated argument."
+        )
+    return selector
+
+
+def _choose(parts: Parts, selector: Any, what: str) -> set[int]:
+    if _is_function(selector):
+        return set(_by_function(parts, selector))
+    root = parts.plan.root
+    return set(root.span).difference(_left_out_by_mask(parts, root, selector, what))
+
+
+def _by_function(parts: Parts, accepts: Callable[[str, Any], Any]) -> Iterator[int]:
+    for node in parts.plan.movers:
+        answer = accepts(node.path, parts.whole(node))
+        if isinstance(answer, jax.Array | np.ndarray) and answer.size > 1:
+            raise ValueError(f"a selector gave an array for {node.path!r}, not a bool.{_ONLY}")
+        if answer:
+            yield from node.span
+
+
+def _is_bool(mask: Any) -> bool:
+    return isinstance(mask, bool | np.bool_)
+
+
+def _left_out_by_mask(parts: Parts, node: Node, mask: Any, what: str) -> list[int]:
+    if _is_bool(mask) or not node.span:
+        return [] if mask else list(node.span)
+    if isinstance(node, Leaf):
+        if node.role is Role.TANGENT:
+            raise _misfit(what, node, mask, repr(mask), "a buffer")
+        return []
+    # A mask that was made from a gradient has the form of the stand-in.
+    if node.stand_in and original_type(type(mask)) is not node.form.cls:
+        return _left_out_by_mask(parts, node.stand_in, mask, what)
+    left_out = []
+    for child, its_mask in zip(node.children, _masks_of(parts, node, mask, what), strict=True):
+        left_out += _left_out_by_mask(parts, child, its_mask, what)
+    if node.stand_in and len(left_out) == len(own_span(node)):  # it moves as a whole, or not at all
+        return list(node.span)
+    return left_out
+
+
+def _masks_of(parts: Parts, node: Branch, mask: Any, what: str) -> Sequence[Any]:
+    """The mask of each child. Any node with the same names may hold them, such as a dict."""
+    if is_leaf(mask):
+        raise _misfit(what, node, mask, repr(mask), "a subtree")
+    static = parts.statics[node.number]
+    if original_type(type(mask)) is node.form.cls:
+        masks = node.form.match(static, mask)
+    else:
+        form, _, children = open_node(mask)
+        by_name = dict(zip(form.names, children, strict=True))
+        fits = by_name.keys() == set(node.form.names)
+        masks = [by_name[name] for name in node.form.names] if fits else None
+    if masks is None:
+        given = f"a {type(mask).__name__} of another form"
+        raise _misfit(what, node, mask, given, node.form.describe(static))
+    return masks
+
+
+def _misfit(what: str, node: Node, mask: Any, given: str, wanted: str) -> ValueError:
+    of_entries = isinstance(node, Leaf) or any(getattr(x, "ndim", 0) for x in jax.tree.leaves(mask))
+    return ValueError(
+        f"{errors.place(what, node.path)} holds {given}, where the argument has {wanted}. Give "
+        "paths as strings, or a prefix of the argument's tree with True or False at its leaves."
+        + (_ONLY if of_entries else "")
+    )

@@ -1,1 +1,0 @@
-"""What comes after a gradient: updates, optimizers and other people's solvers."""

@@ -1,1 +1,0 @@
-"""Making buffers constant: in a tree with `freeze`, and in a function with `stop_gradient`."""

@@ -1,1 +1,0 @@
-"""Custom derivative rules, and checking them."""

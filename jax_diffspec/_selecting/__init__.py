@@ -1,1 +1,0 @@
-"""The selector language of `wrt=`, `freeze` and `mask`."""

@@ -1,1 +1,0 @@
-"""Reading a tangent, a gradient or an update that the user gives."""

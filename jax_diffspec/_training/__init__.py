@@ -1,0 +1,1 @@
+"""What comes after a gradient: freezing, updates, optimizers and solvers."""

@@ -1,0 +1,189 @@
+"""Which constraint each buffer has: from its field, and then from `constraints=`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+
+from .._constraints.base import Constraint
+from .._constraints.entries import Only
+from .._core.kinds import Kind, dtype_of, is_complex, shape_of
+from .._core.patterns import PathIndex
+from .._core.plans import Plan
+from .._core.roles import CONSTRAINT, MARKER
+from .._core.selectors import by_path
+from .._core.trees import Parts
+from .._interop import numpyro
+from .._interop.equinox import hides_its_value
+
+
+def assign(parts: Parts, constraints: Any) -> dict[int, Only]:
+    """The constraint of each buffer that has one, by the buffer's number."""
+    if constraints is False:
+        return {}
+    given = dict(_declared(parts.plan))
+    if constraints is not None:
+        by_patterns = dict(_by_patterns(parts, constraints))
+        _refuse_integers(parts, by_patterns)
+        chosen = set(parts.chosen)
+        for i, constraint in by_patterns.items():
+            given[i] = _narrowed(parts, i, given.get(i), constraint) if i in chosen else constraint
+    given = {i: constraint for i, constraint in given.items() if constraint is not None}
+    if not given:
+        return {}
+    for node in parts.plan.with_stand_ins:
+        found = [i for i in node.span if i in given]
+        if found and parts.plan.positions(under=node):
+            raise TypeError(
+                f"{parts.place(found[0])} has the constraint {given[found[0]]!r}, but "
+                f"{node.form.cls.__name__} has a tangent space, which already says where it moves. "
+                "Narrow the pattern, or lift the constraint there with None."
+            )
+    for node in parts.plan.branches:
+        if hides_its_value(node.form.cls):
+            for i in filter(given.__contains__, parts.plan.positions(under=node)):
+                raise TypeError(
+                    f"{parts.place(i)} has the constraint {given[i]!r}, but is the raw value "
+                    f"inside a {node.form.cls.__name__}, and not what the model reads. Put the "
+                    "plain array in the wrapper's place, or lift the constraint there with None."
+                )
+    return {n: _fitted(parts, i, given[i]) for n, i in enumerate(parts.chosen) if i in given}
+
+
+def _narrowed(parts: Parts, position: int, declared: Any, given: Any) -> Any:
+    """An `only` that names no set keeps the field's."""
+    if declared is None or not isinstance(given, Only) or given.constraint is not None:
+        return given
+    field = _fitted(parts, position, declared)
+    if field.constraint is None:
+        return given
+    shape = shape_of(parts.leaves[position])
+    _fitted(parts, position, given)
+    within = None if field.index else field.constraint._at(given.index, shape)
+    if within is None:
+        raise ValueError(
+            f"{parts.place(position)} is declared {field!r}, which {given!r} might not keep. "
+            "Choose whole vectors or matrices, or name the entries' set: only(index, constraint)."
+        )
+    return given.within(within)
+
+
+def _is_an_integer_by_chance(plan: Plan, position: int) -> bool:
+    """Whether only its type holds it fixed."""
+    leaf = plan.leaves[position]
+    return leaf.why == Kind.INTEGER and position not in (plan.left_out or ())
+
+
+def _refuse_integers(parts: Parts, constraints: Mapping[int, Any]) -> None:
+    for i, constraint in constraints.items():
+        if constraint is None or not _is_an_integer_by_chance(parts.plan, i):
+            continue
+        if jnp.issubdtype(dtype_of(parts.leaves[i]), jnp.signedinteger):
+            raise TypeError(
+                f"{parts.place(i)} has the constraint {constraint!r}, but is an integer. Only real "
+                "floats move: convert it (10.0, not 10), or if it is fixed, add "
+                f"{{{parts.plan.leaves[i].path!r}: None}} to the constraints."
+            )
+
+
+def refuse_floats_typed_as_ints(parts: Parts) -> None:
+    for node in parts.plan.branches:
+        if node.spec and not node.form.is_stock_layer and dataclasses.is_dataclass(node.form.cls):
+            floats = {
+                x.name for x in dataclasses.fields(node.form.cls) if x.type in (float, "float")
+            }
+            for i in (i for name, field in node.fields if name in floats for i in field.span):
+                if type(parts.leaves[i]) is int and _is_an_integer_by_chance(parts.plan, i):
+                    raise TypeError(
+                        f"{parts.place(i)} is annotated float, but holds an int, which would not "
+                        f"move. Write {float(parts.leaves[i])}, or declare the field constant."
+                    )
+
+
+@functools.lru_cache(maxsize=64)
+def _declared(plan: Plan) -> Mapping[int, Any]:
+    """What fields declare for the leaves under them. An inner field wins over an outer one."""
+    found: dict[int, Any] = {}
+    for branch in plan.branches:
+        if branch.form.declaration and (of_field := _field_constraints(branch.form.cls)):
+            for name, field in branch.fields:
+                if name in of_field:
+                    found |= dict.fromkeys(field.span, of_field[name])
+    return found
+
+
+def _field_constraints(cls: type) -> dict[str, Any]:
+    """As with a role, a field that is only given a new default keeps what its base declared."""
+    found = {}
+    for owner in filter(dataclasses.is_dataclass, reversed(cls.__mro__)):
+        for field in dataclasses.fields(owner):
+            if MARKER in field.metadata:
+                found[field.name] = field.metadata.get(CONSTRAINT)
+    return {name: constraint for name, constraint in found.items() if constraint is not None}
+
+
+def _by_patterns(parts: Parts, constraints: Any) -> Iterator[tuple[int, Any]]:
+    if not isinstance(constraints, Mapping) or not all(isinstance(x, str) for x in constraints):
+        raise TypeError(
+            f"constraints= is {constraints!r}. Give a dict from path patterns to constraints, such "
+            'as {"layers.*.scale": positive}, or {"**": positive} for every buffer.'
+        )
+    leaves = parts.plan.leaves
+    paths, firsts = PathIndex(leaf.path for leaf in leaves), _first_appearances(parts.plan)
+    for pattern, constraint in constraints.items():
+        matches = sorted(by_path(paths, leaves, pattern, "constraints"))
+        if constraint is not None:
+            _normalised(constraint, parts.place(matches[0]))  # even where it is idle
+            if all(leaves[i].kind not in (Kind.FLOAT, Kind.NO_TANGENT) for i in matches):
+                raise TypeError(
+                    f"{parts.place(matches[0])} has the constraint {constraint!r}, but is "
+                    f"{leaves[matches[0]].kind}. Only real floats move: convert it (3.0, not 3), "
+                    f"or drop the pattern {pattern!r}."
+                )
+        yield from ((firsts.get(i, i), constraint) for i in matches)
+
+
+def _first_appearances(plan: Plan) -> dict[int, int]:
+    """A shared buffer moves where it first appears, whichever of its paths a pattern names."""
+    position = {leaf.path: i for i, leaf in enumerate(plan.leaves)} if plan.repeats else {}
+    firsts = {}
+    for repeat in plan.repeats:
+        for i in repeat.span:
+            inside = plan.leaves[i].path.removeprefix(repeat.path)
+            firsts[i] = position[plan.branches[repeat.first].path + inside]
+    return firsts
+
+
+def _normalised(given: Any, place: str) -> Only:
+    only = given if isinstance(given, Only) else Only((), given)
+    if numpyro.is_theirs(only.constraint):
+        return only.within(numpyro.NumPyroConstraint(only.constraint))
+    if only.constraint is None or isinstance(only.constraint, Constraint):
+        return only
+    if isinstance(only.constraint, Only):
+        raise TypeError(f"{place} has one only inside another. Join the two indices into one.")
+    raise TypeError(
+        f"{place} has the constraint {only.constraint!r}, which is none. Give one from "
+        "jax_diffspec.constraints, such as between(0, 1), or an instance of a Constraint subclass."
+    )
+
+
+def _fitted(parts: Parts, position: int, given: Any) -> Only:
+    """The constraint, once it is known to suit the buffer."""
+    buffer, place = parts.leaves[position], parts.place(position)
+    only = _normalised(given, place)
+    if is_complex(buffer):
+        raise TypeError(
+            f"{place} has the constraint {only!r}, but is complex. Constraints are for real "
+            "buffers: store its real and imaginary parts, or give its class a tangent space."
+        )
+    misfit = only.misfit(shape_of(buffer))
+    if not misfit and only.constraint is not None:
+        misfit = only.constraint._misfit(only.shape(shape_of(buffer)), dtype_of(buffer))
+    if misfit:
+        raise ValueError(f"{place} cannot have the constraint {only!r}: {misfit}")
+    return only

@@ -1,0 +1,65 @@
+"""The state of a wrapped optimizer. Its form is a stored format."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from .._core.attributes import recast
+from .._core.instance_marks import FROZEN_NAMES, original_type
+from .._core.kinds import shape_of
+from .._core.marks import with_frozen_names
+from .._interop import nnx
+from .._interop.optax import by_name
+from .coordinates import Coordinates
+from .free_tree import FreeTree
+
+
+class ConstrainedState(NamedTuple):
+    """The state of a wrapped optimizer that keeps some buffer in a set. Checkpoints name it."""
+
+    inner: Any
+    # A free tree, with `None` for the other buffers. Near a bound, the value cannot hold a step.
+    free_coordinates: Any
+
+
+def kept(coordinates: Coordinates, free: Sequence[Any]) -> Any:
+    """What the state holds of these coordinates."""
+    values = [x if n in coordinates.sets else None for n, x in enumerate(free)]
+    return nnx.without_empty_variables(FreeTree(coordinates.parts).holding(values))
+
+
+def entries_of(coordinates: Coordinates) -> tuple[str, ...]:
+    """For each `only`, the buffer's path and a checksum of the entries."""
+    paths, some = coordinates.parts.paths, coordinates.constrained.items()
+    shapes = {n: shape_of(coordinates.buffer(n)) for n, only in some if only.index}
+    return tuple(f"{paths[n]}@{coordinates.constrained[n].checksum(x)}" for n, x in shapes.items())
+
+
+def stamped(state: Any, entries: tuple[str, ...]) -> Any:
+    """The state, with the entries that it is for in its type. Key paths and leaves stay."""
+    can_hold = entries and isinstance(state, tuple | dict)
+    return with_frozen_names(state, entries) if can_hold else state
+
+
+def unstamped(state: Any) -> tuple[Any, tuple[str, ...]]:
+    entries = getattr(type(state), FROZEN_NAMES, ())
+    return (recast(state, original_type(type(state))) if entries else state), entries
+
+
+def in_the_form_of(form: Any, state: Any) -> Any:
+    """The leaves of a state in other containers, if those have the same names."""
+    if list(by_name(form)) != list(by_name(state)):
+        return state
+    return jax.tree.unflatten(jax.tree.structure(form), jax.tree.leaves(state))
+
+
+def refuse_a_foreign_state(form: Any, state: Any) -> None:
+    if misfits := by_name(form).keys() ^ by_name(state).keys():
+        raise ValueError(
+            f"the state was made for other parameters or another optimizer: it differs at "
+            f"{'.'.join(min(misfits))!r}. Refit it with jax_diffspec.transfer_state(optimizer, "
+            "state, old_params, params)."
+        )

@@ -1,0 +1,224 @@
+"""An optax transformation that sees tangent buffers only."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+
+from .._core.kinds import is_array
+from .._core.reading import check_shapes
+from .._core.selectors import parameters
+from .._core.trees import take_apart
+from .._interop import nnx
+from .._interop import optax as optax_support
+from .._interop.equinox import as_updates
+from .._spaces.recentring import recentred
+from .coordinates import Coordinates
+from .free_tree import FreeTree, with_plain_dicts
+from .gradient_shapes import (
+    check_state_kept_its_shapes,
+    fits_only_by_example,
+    read_gradient,
+    shapes,
+)
+from .position import Position
+from .state import (
+    ConstrainedState,
+    entries_of,
+    in_the_form_of,
+    kept,
+    refuse_a_foreign_state,
+    stamped,
+    unstamped,
+)
+
+if TYPE_CHECKING:
+    import optax
+
+
+def wrap_optimizer(
+    optimizer: optax.GradientTransformation, wrt: Any = None, *, constraints: Any = None
+) -> optax.GradientTransformationExtraArgs:
+    """Makes an optax optimizer see, and keep state for, tangent buffers only.
+
+    The optimizer sees the buffers of `partition`'s `free`, under the model's own key paths. Its
+    updates hold `NoTangent` in every other slot, so both `jax_diffspec.apply_updates` and
+    `optax.apply_updates` leave those alone. The wrapper goes outermost, around `chain`,
+    `MultiSteps` and the like.
+
+    Where a buffer has a constraint, the optimizer sees its free coordinates and their gradient.
+    The updates come back in natural units, and `update` needs `params`. If any buffer is kept in a
+    set, the optimizer's own state is `state.inner`.
+
+    Args:
+        optimizer: any optax transformation.
+        wrt: narrows it to some tangent buffers, as for `grad`.
+        constraints: a dict from path patterns to constraints, which adds to those of the fields.
+            A later entry wins, and `None` lifts one.
+
+    Returns:
+        An optax transformation of the user's own parameters and gradients.
+
+    Examples:
+        >>> import optax
+        >>> A = SparseMatrix.fromdense(jnp.eye(2))
+        >>> optimizer = jds.wrap_optimizer(optax.sgd(0.25))
+        >>> updates, state = optimizer.update(jds.grad(SparseMatrix.sum)(A), optimizer.init(A), A)
+        >>> print(jds.apply_updates(A, updates).data)
+        [0.75 0.75]
+    """
+    optax = optax_support.library()
+    constraints = dict(constraints) if isinstance(constraints, Mapping) else constraints
+    wrapper = Wrapper(optimizer, wrt, constraints)
+    return optax.GradientTransformationExtraArgs(wrapper.init, wrapper.update)
+
+
+@dataclasses.dataclass(eq=False)
+class Wrapper:
+    inner: Any
+    wrt: Any
+    constraints: Any = None
+    # Whether the latest state kept coordinates, and its stamp. `optax.tree_map_params` asks for the
+    # form of a state, and gives no parameters.
+    latest: tuple[bool, tuple[str, ...]] = (False, ())
+
+    def coordinates(self, params: Any, label: str = "params") -> list[Coordinates]:
+        """Those of the parameters; for `lookahead`, of the fast ones and of the slow."""
+        return [self._coordinates(tree, label) for tree in optax_support.halves(params)]
+
+    def _coordinates(self, tree: Any, label: str) -> Coordinates:
+        named = nnx.with_variables(tree)
+        found = Coordinates.at(parameters(named, label, self.wrt), self.constraints)
+        if named is tree:
+            return found
+        parts = take_apart(tree, label)
+        left_out = set(range(len(parts.leaves))).difference(found.parts.chosen)
+        return Coordinates(parts.narrowed(left_out), found.constrained)
+
+    def init(self, params: Any) -> Any:
+        if optax_support.is_placeholder(params):
+            state, (keeps_coordinates, entries) = self.inner.init(params), self.latest
+            return stamped(ConstrainedState(state, params) if keeps_coordinates else state, entries)
+        optax_support.refuse_shared_halves(params)
+        starts = [(x, x.start()) for x in self.coordinates(params)]
+        trees = [FreeTree(x.parts, attributes=True).of_arrays(start) for x, start in starts]
+        try:
+            state = with_plain_dicts(self.inner.init(optax_support.joined(trees)))
+        except ValueError as error:
+            error.add_note("For a mask or labels, give a function, or use jax_diffspec.mask.")
+            raise
+        coordinates = starts[0][0]
+        if coordinates.sets:
+            free = optax_support.joined([kept(x, start) for x, start in starts])
+            # A copy, since the optimizer may keep these arrays too, and none can be donated twice.
+            state = ConstrainedState(state, jax.tree.map(jnp.copy, free))
+        self.latest = bool(coordinates.sets), entries_of(coordinates)
+        return stamped(state, entries_of(coordinates))
+
+    def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        if optax_support.is_an_average(state):
+            _refuse_to_drop_buffers(updates, self.wrt)
+        state, entries = unstamped(state)
+        positions, inner_state = self._resume(updates, state, entries, params)
+        here = positions[0]
+        gradient = here.free_gradient(read_gradient(here.parts, updates, "the gradient"), None)
+        steps = None
+        if gradient is not None:  # else nothing trains, which optax takes for missing parameters
+            free = optax_support.joined([x.tree.of_arrays(x.free) for x in positions])
+            given = None if params is None else free
+            steps, inner_state = self._step(here, gradient, inner_state, given, extra)
+        steps = steps if len(positions) > 1 and steps else [steps] * len(positions)
+        moves, coordinates = zip(*map(Position.after, positions, steps), strict=True)
+
+        if here.coordinates.constrained:
+            inner_state = optax_support.without_stored_value(inner_state)
+        if here.coordinates.sets:
+            inner_state = ConstrainedState(inner_state, optax_support.joined(list(coordinates)))
+        self.latest = bool(here.coordinates.sets), entries
+        trees = [as_updates(x.parts, y, updates) for x, y in zip(positions, moves, strict=True)]
+        return optax_support.joined(trees), stamped(inner_state, entries)
+
+    def _resume(
+        self, updates: Any, state: Any, entries: tuple[str, ...], params: Any
+    ) -> tuple[list[Position], Any]:
+        """The position of each half of the parameters, and the state of the inner optimizer."""
+        if params is not None:
+            halves = self.coordinates(params)
+        else:
+            halves = self.coordinates(updates, "the gradient")
+            if halves[0].constrained:
+                raise ValueError(
+                    f"{halves[0].place(min(halves[0].constrained))} has a constraint, so update "
+                    "needs the parameters. Call update(gradient, state, params)."
+                )
+        if entries and (changed := _changed_entries(entries, entries_of(halves[0]))):
+            raise ValueError(
+                f"the state was made for other entries of {changed!r} than only now chooses. Call "
+                "init again, or refit it with jax_diffspec.transfer_state."
+            )
+        if not isinstance(state, ConstrainedState):
+            return [Position(x, None) for x in halves], state
+        pairs = zip(halves, optax_support.halves(state.free_coordinates), strict=True)
+        return [Position(x, its_own) for x, its_own in pairs], state.inner
+
+    def _step(
+        self, here: Position, gradient: Any, state: Any, free: Any, extra: dict[str, Any]
+    ) -> tuple[Any, Any]:
+        """The inner optimizer's update, all in free coordinates."""
+        tree, parts = here.tree, here.parts
+
+        def form() -> Any:
+            return jax.eval_shape(self.inner.init, gradient if free is None else free)
+
+        def to_free_gradient(gradient: Any, what: str, at: Any = None) -> Any:
+            return here.free_gradient(read_gradient(parts, gradient, what), at)
+
+        # The state stores fields as plain dicts, and `nnx.Optimizer` makes a `State` of each dict.
+        if tree.has_fields or nnx.is_state(gradient):
+            state = in_the_form_of(form(), state)
+        if free is None:
+            by_example = fits_only_by_example(self.inner, state, gradient)
+        else:
+            by_example = shapes(tree.buffers(gradient)) != shapes(here.free)
+        extra = optax_support.accepted(self.inner.update, extra)
+        for name, value in extra.items():
+            extra[name] = optax_support.extra_argument(name, value, here.params, to_free_gradient)
+        try:
+            steps, new_state = self.inner.update(gradient, state, free, **extra)
+        except (ValueError, TypeError, AttributeError):
+            refuse_a_foreign_state(form(), state)
+            raise
+
+        step = optax_support.halves(steps)[0]
+        if by_example:
+            if free is not None:
+                stepped = parts.with_buffers(tree.buffers(step))
+                check_shapes(parts.with_buffers(here.free), stepped.leaves, "the gradient")
+            check_state_kept_its_shapes(state, new_state)
+        if free is not None:
+            new_state = recentred(self.inner.init, tree, free, step, new_state)
+        return steps, with_plain_dicts(new_state) if tree.has_fields else new_state
+
+
+def _changed_entries(stored: tuple[str, ...], present: tuple[str, ...]) -> str | None:
+    """The paths are not compared: `nnx.Optimizer` gives other ones to `init` than to `update`."""
+    for old, new in itertools.zip_longest(stored, present, fillvalue=""):
+        if old[-8:] != new[-8:]:
+            return (new or old)[:-9] or "the buffer"
+    return None
+
+
+def _refuse_to_drop_buffers(tree: Any, wrt: Any) -> None:
+    parts = parameters(tree, "the tree", wrt)
+    for position in sorted(set(range(len(parts.leaves))).difference(parts.chosen)):
+        if is_array(parts.leaves[position]):
+            raise ValueError(
+                f"{parts.place(position)} does not train, so a wrapped optax.ema would leave it "
+                "out of the average. Average parameters with "
+                "jax_diffspec.tree.map(f, average, params, frozen=True)."
+            )

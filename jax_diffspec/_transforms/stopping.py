@@ -1,0 +1,80 @@
+"""Cutting the flow of derivatives."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from .._core.roles import Role
+from .._core.selectors import parameters
+from .._core.trees import take_apart
+from .._interop import nnx_changes
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def stop_gradient(tree: T) -> T:
+    """`jax.lax.stop_gradient` for any tree, whatever its leaves are.
+
+    Args:
+        tree: a value inside a differentiated function.
+
+    Returns:
+        The same value, through which no derivative flows.
+
+    Examples:
+        >>> print(jds.grad(lambda x: x * jds.stop_gradient(("label", x))[1])(3.0))
+        3.0
+    """
+    parts = take_apart(tree, "the tree", Role.CONSTANT)
+    return parts.stopped(range(len(parts.leaves))).whole()  # type: ignore[no-any-return]
+
+
+def stop_constants(tree: T) -> T:
+    """Stops derivatives at constant, frozen and structure leaves.
+
+    Call it inside a function so that a plain `jax.grad` honours the declarations.
+
+    Args:
+        tree: a value inside a differentiated function.
+
+    Returns:
+        The same value, through which derivatives flow at tangent buffers only.
+
+    Examples:
+        >>> A = jds.freeze(SparseMatrix.fromdense(jnp.eye(2)))
+        >>> print(jax.grad(lambda A: jds.stop_constants(A).sum(), allow_int=True)(A).data)
+        [0. 0.]
+    """
+    parts = parameters(tree, "the tree")
+    return parts.stopped(parts.plan.fixed_floats).whole()  # type: ignore[no-any-return]
+
+
+def nondifferentiable(fn: Callable[P, T]) -> Callable[P, T]:
+    """`fn`, run on values that carry no derivative, to every order.
+
+    It may then hold operations that have no rule, such as a host callback. Pass such operations
+    their inputs as arguments: a value that `fn` closes over still carries its derivative.
+
+    Args:
+        fn: a function of any trees.
+
+    Returns:
+        A function with the same values, and derivatives of zero.
+
+    Examples:
+        >>> print(jds.grad(lambda x: x * jds.nondifferentiable(jnp.square)(x))(3.0))
+        9.0
+    """
+
+    @functools.wraps(fn)
+    def stopped(*args: Any, **kwargs: Any) -> T:
+        positional, keywords = stop_gradient((args, kwargs))
+        watch = nnx_changes.Watch({"the arguments": (positional, keywords)})
+        result = fn(*positional, **{name: keywords[name] for name in kwargs})
+        nnx_changes.keep(stop_gradient(watch.changes(result)), {"the arguments": (args, kwargs)})
+        return stop_gradient(result)
+
+    return stopped
