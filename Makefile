@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # Rank promotion and warnings are errors. LEAKS=1 adds JAX's tracer-leak checker, which is slow.
 LEAKS ?= 0
 PYTEST = JAX_NUMPY_RANK_PROMOTION=raise JAX_CHECK_TRACER_LEAKS=$(LEAKS) \
-	JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(<D)/bin/python -m pytest -q -n $(WORKERS) -W error
+	JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(<D)/bin/python -m pytest -q -rfEs -n $(WORKERS) -W error
 
 .PHONY: demo test test-slow test-oldest test-middle test-newest test-versions lint docs benchmarks clean
 

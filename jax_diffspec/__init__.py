@@ -1,14 +1,9 @@
 """Declare which buffers of a pytree carry tangents, and differentiate only those."""
 
-from . import _legacy, constraints, tree
+from . import _stored, constraints, tree
 from ._core.errors import DiffspecWarning
 from ._core.no_tangent import NoTangent
-from ._core.node_kinds import NODE_KINDS
 from ._core.specs import Spec, TangentSpace
-from ._interop.equinox import EquinoxLayers
-from ._interop.jax_sparse import JaxSparse
-from ._interop.nnx import NnxObjects
-from ._spaces.space import TangentSpaces
 from ._training.apply import apply_updates, zero_tangent
 from ._training.explain import Explanation, explain
 from ._training.freeze import freeze, freeze_numpy, unfreeze
@@ -67,8 +62,7 @@ __all__ = [
     "zero_tangent",
 ]
 
-NODE_KINDS.extend([TangentSpaces(), JaxSparse(), EquinoxLayers(), NnxObjects()])
-_legacy.keep_old_paths(__name__)
+_stored.provide_old_modules()
 
 
 def __dir__() -> list[str]:

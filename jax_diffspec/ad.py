@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from ._transforms import linear
-from ._transforms.arguments import FLOATS, JAX_TYPES, NUMBERS, Mode
-from ._transforms.call import transform_of
+from ._transforms.call import FLOATS, JAX_TYPES, NUMBERS, Mode, transform_of
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -12,10 +12,10 @@ import numpy as np
 from ._core import errors
 from ._core.kinds import Kind, common_dtype
 from ._core.no_tangent import NoTangent
-from ._core.pairing import read, warn_of_other_patterns
-from ._core.reading import align
+from ._core.plans import FROZEN
+from ._core.reading import align, read, refuse_other_patterns
 from ._core.roles import Role
-from ._core.selectors import parameters
+from ._core.selectors import parameters, refuse_lost_marks
 from ._core.trees import Parts, take_apart
 
 __all__ = ["map", "norm", "vdot"]
@@ -44,18 +44,19 @@ def map(f: Callable[..., Any], tree: T, *rest: Any, frozen: bool | None = None) 
         {'w': 2.0}
     """
     parts = take_apart(tree, "the tree", ignore_marks=bool(frozen)).checked()
+    refuse_lost_marks(parts)
     if frozen is None:
         _refuse_frozen_arrays(parts, rest)
     columns = [align(parts, other, f"tree {n}") for n, other in enumerate(rest, start=2)]
     for n, column in enumerate(columns, start=2):
-        warn_of_other_patterns(parts, column, f"tree {n}")
+        refuse_other_patterns(parts, column, f"tree {n}")
     rows = ([parts.leaves[i], *(column[i] for column in columns)] for i in parts.chosen)
     results = [NoTangent if any(x is NoTangent for x in row) else f(*row) for row in rows]
     return parts.moved(results)  # type: ignore[no-any-return]
 
 
 def _refuse_frozen_arrays(parts: Parts, others: Sequence[Any]) -> None:
-    held = {x.path for x in parts.plan.leaves if x.why == "frozen" and x.kind is Kind.FLOAT}
+    held = {x.path for x in parts.plan.leaves if x.why == FROZEN.why and x.kind is Kind.FLOAT}
     for other in others if held else ():
         leaves = take_apart(other, "the tree", Role.CONSTANT).plan.leaves
         held &= {leaf.path for leaf in leaves if leaf.kind is Kind.FLOAT}
@@ -82,7 +83,8 @@ def vdot(a: Any, b: Any) -> jax.Array:
         8.0
     """
     parts = parameters(a, "the first tree")
-    pairs = zip(parts.buffers, read(parts, b, "the second tree"), strict=True)
+    both = parts.buffers, read(parts, b, "the second tree")
+    pairs = zip(*(_without_padding(parts, buffers) for buffers in both), strict=True)
     return _sum_of_products([(x, y) for x, y in pairs if y is not NoTangent])
 
 
@@ -90,7 +92,7 @@ def norm(tree: Any) -> jax.Array:
     """The Euclidean norm of a tree's tangent buffers.
 
     Args:
-        tree: parameters or a gradient. Each slot counts, the padding of a sparse matrix too.
+        tree: parameters or a gradient. Each entry of a sparse matrix counts, but no padding.
 
     Returns:
         A real scalar, in at least single precision.
@@ -99,8 +101,22 @@ def norm(tree: Any) -> jax.Array:
         >>> print(jds.tree.norm({"steps": 7, "w": jnp.array([3.0, 4.0])}))
         5.0
     """
-    buffers = parameters(tree, "the tree").buffers
+    parts = parameters(tree, "the tree")
+    buffers = _without_padding(parts, parts.buffers)
     return jnp.sqrt(_sum_of_products([(x, x) for x in buffers]).real)
+
+
+def _without_padding(parts: Parts, buffers: list[Any]) -> list[Any]:
+    """With zero in the slots that a sparse class with its structure at hand calls padding."""
+    leaves = parts.with_buffers(buffers).leaves
+    for node in parts.plan.branches:
+        kinds = {parts.plan.leaves[i].kind for i in node.structure}
+        if node.spec and node.spec.coordinates and kinds == {Kind.INTEGER}:
+            is_entry = jnp.all(node.spec.coordinates(parts.whole(node)) >= 0, axis=-1)
+            for i in (i for i in parts.trained(node) if leaves[i] is not NoTangent):
+                trailing = tuple(range(is_entry.ndim, jnp.ndim(leaves[i])))
+                leaves[i] = jnp.where(jnp.expand_dims(is_entry, trailing), leaves[i], 0)
+    return parts.with_leaves(leaves).buffers
 
 
 def _sum_of_products(pairs: list[tuple[Any, Any]]) -> jax.Array:

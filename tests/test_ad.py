@@ -201,8 +201,7 @@ class ArgumentsTest(parameterized.TestCase):
         g = getattr(jds, name)(sample_loss)(jds.freeze(sample(Frozen)))
         self.assertIs(g.w, NoTangent)
 
-    @parameterized.parameters(False, True)
-    def test_a_constructor_that_checks_and_transforms(self, own_flatten):
+    def test_a_constructor_that_checks_and_transforms(self):
         @dataclasses.dataclass
         class Positive:
             w: jax.Array
@@ -213,8 +212,6 @@ class ArgumentsTest(parameterized.TestCase):
                     raise ValueError("wrong shape")
                 self.w, self.n = 2 * jnp.abs(self.w), jnp.asarray(self.n)
 
-        if own_flatten:
-            jax.tree_util.register_dataclass(Positive)
         x = jds.register(Positive, tangent="w")(jnp.array([1.0, -2.0]), 1)
 
         def f(x):

@@ -26,7 +26,7 @@ MODULES = jds, jds.tree, jds.constraints, jax_diffspec.sparse
 PUBLIC = [
     f"{m.__name__}.{name}" for m in MODULES for name in m.__all__ if getattr(m, name) not in MODULES
 ]
-# A block that imports one of these is passed over where it is missing, or fails on this JAX.
+# A block that imports one of these is skipped, and reported, where that cannot be imported.
 OPTIONAL = {"asdex", "blackjax", "sparsax"}
 
 
@@ -45,10 +45,12 @@ class DocsTest(parameterized.TestCase):
             neighbour("flax.nnx")
         blocks = re.findall(r"^```(\w*)\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
         module, printed = types.ModuleType("page"), io.StringIO()
+        skipped = []
         sys.modules["page"] = module  # dataclasses look their module up
         for language, code in blocks:
             imported = set(re.findall(r"^(?:import|from) (\w+)", code, re.M))
-            if not all(map(can_import, imported & OPTIONAL)):
+            if missing := sorted(name for name in imported & OPTIONAL if not can_import(name)):
+                skipped.append(f"the block that imports {missing[0]}")
                 continue
             if language == "python":
                 printed = io.StringIO()
@@ -60,6 +62,8 @@ class DocsTest(parameterized.TestCase):
                 self.assertEqual(language, "sh")
                 for line in code.splitlines():
                     self.assertIn(line.split("#")[0].strip(), (ROOT / ".ci/run").read_text())
+        if skipped:
+            self.skipTest(f"{page} passed, but for {' and '.join(skipped)}")
 
     @parameterized.parameters(*PUBLIC)
     def test_a_public_name_is_in_the_reference_with_an_example(self, name):

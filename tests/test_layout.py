@@ -2,14 +2,14 @@ import ast
 import graphlib
 import importlib.metadata
 import importlib.util
-import sys
 
 from absl.testing import parameterized
-from support import ROOT, Frozen, sample, sample_loss
+from support import ROOT
 
 import jax_diffspec as jds
 import jax_diffspec.sparse
 
+CLIENTS = {"sparse", "fit"}
 PACKAGE = {path.stem for path in (ROOT / "jax_diffspec").iterdir()}
 
 
@@ -31,10 +31,8 @@ class LayoutTest(parameterized.TestCase):
     def test_imports_point_one_way(self):
         for path, imported in modules():
             ours = {name.split(".")[1] for name in imported if name.startswith("jax_diffspec.")}
-            if path[0] == "sparse":
-                allowed = {"sparse", "_legacy", *jds.__all__}
-            else:
-                allowed = PACKAGE - {"sparse"}
+            is_client = path[0] in CLIENTS
+            allowed = {path[0], *jds.__all__} if is_client else PACKAGE - CLIENTS
             self.assertContainsSubset(ours, allowed, path)
 
     def test_there_is_no_import_circle(self):
@@ -44,22 +42,6 @@ class LayoutTest(parameterized.TestCase):
             for name in (x.removeprefix("jax_diffspec.") for x in names if "jax_diffspec." in x):
                 graph.add(module, name if name in imports else name.rpartition(".")[0])
         self.assertContainsSubset(["_core.trees", "sparse._matrix"], graph.static_order())
-
-    def test_a_warm_gradient_runs_few_functions(self):
-        gradient, tree, called = jds.grad(sample_loss), sample(Frozen), []
-        gradient(tree)
-
-        def note(frame, event, _):
-            if event == "call" and frame.f_globals["__name__"].startswith("jax_diffspec"):
-                called.append(frame.f_code)
-
-        sys.setprofile(note)
-        try:
-            gradient(tree)
-        finally:
-            sys.setprofile(None)
-        self.assertLessEqual(len(set(called)), 35)
-        self.assertEqual([code.co_name for code in called].count("take_apart"), 1)
 
     def test_jaxs_internals_stand_in_one_file(self):
         inner = ("jax._src", "jax.extend", "jax.interpreters")

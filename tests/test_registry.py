@@ -161,8 +161,6 @@ class DeclarationTest(parameterized.TestCase):
         jds.register(other, tangent=lambda x: "a")
         with self.assertRaisesRegex(ValueError, "already registered"):
             jds.register(other, tangent=lambda x: "b")
-        jds.register(sparse.BCOO, tangent="data", structure="indices", static="shape")
-        self.assertIsNotNone(jds.spec_of(sparse.BCOO).coordinates)
 
     def test_replace_reaches_functions_that_were_compiled(self):
         cls = jds.register(new_class(), tangent="a")
@@ -182,18 +180,14 @@ class DeclarationTest(parameterized.TestCase):
         jds.register(cls, tangent=lambda x, *, k="b": k)
         self.assertEqual(gradient(cls(2.0, 3.0)), cls(jds.NoTangent, 2.0))
 
-    @parameterized.parameters(True, False)
-    def test_ones_own_reducer_stays(self, first):
-        cls = new_class()
-        steps = [
-            lambda: copyreg.pickle(cls, lambda x: (cls, (x.a, -x.b))),
-            lambda: jds.register(cls, tangent=("a", "b")),
-        ]
-        for step in steps if first else steps[::-1]:
-            step()
-        clone = copy.copy(jds.freeze(cls(1.0, 2.0), "a"))
-        self.assertEqual(jds.split(clone)[0], {"b": -2.0})
-        self.assertEqual(copy.copy(cls(1.0, 2.0)).b, -2.0)
+    @parameterized.parameters({}, {"slots": True})
+    def test_the_class_stays_as_it_was_written(self, **options):
+        namespace = {"twice": functools.cached_property(lambda x: 2 * x.a)}
+        cls = dataclasses.make_dataclass("Mine", ["a", "b"], namespace=namespace, **options)
+        before = dict(vars(cls))
+        frozen = jds.freeze(jds.register(cls)(1.0, 2.0), "a")
+        self.assertEqual((jds.ravel(frozen)[0], dict(vars(cls))), (2, before))
+        self.assertNotIn(cls, copyreg.dispatch_table)
 
     def test_dataclass_above_register_keeps_marks(self):
         @dataclasses.dataclass
@@ -206,26 +200,17 @@ class DeclarationTest(parameterized.TestCase):
         self.assertEqual(jds.split(replaced)[0], {"a": 3.0})
         self.assertEqual(paths(replaced), [".a", ".b"])
 
-    def test_a_cached_property_that_was_assigned(self):
-        @jds.register(tangent="w")
+    def test_a_class_that_assigns_to_its_cached_property(self):
         class Scaled:
-            def __init__(self, w, scale=None):
-                self.w = w
-                if scale:
-                    self.scale = scale
+            def __init__(self, scale):
+                self.scale = scale
 
             @functools.cached_property
             def scale(self):
-                return self.w
+                return 1.0
 
-        f = jds.value_and_grad(lambda x: x.w * x.scale)
-        assigned, computed = Scaled(2.0, 5.0), Scaled(2.0)
-        self.assertEqual(computed.scale, 2.0)
-        for x, expected in [(assigned, (10, 5)), (computed, (4, 4)), (assigned, (10, 5))]:
-            for clone in (x, copy.deepcopy(x), jax.jit(lambda x: x)(x)):
-                self.assertEqual((f(clone)[0], f(clone)[1].w), expected)
-        del assigned.scale
-        self.assertEqual(f(assigned)[0], 4)
+        with self.assertRaisesRegex(TypeError, "assigns to its cached_property 'scale'"):
+            jds.register(Scaled)
 
     def test_slots_under_a_base_with_none(self):
         base = jds.register(type("Base", (), {"__slots__": ()}), tangent=())
@@ -238,7 +223,7 @@ class DeclarationTest(parameterized.TestCase):
     @parameterized.parameters(jds.explain, jax.jit(jds.grad(lambda x: x.b["w"])))
     def test_a_constant_that_aliases_a_tangent_subtree(self, use):
         cls, layer = jds.register(new_class(), tangent="a"), {"w": 3.0}
-        with self.assertWarnsRegex(jds.DiffspecWarning, "'b'.*same dict.*'a.0'.*property"):
+        with self.assertRaisesRegex(ValueError, "'b'.*same dict.*'a.0'.*property"):
             use(cls([layer], layer))
         use(cls([layer], dict(layer)))
         literal = (1.0, 2.0)

@@ -5,17 +5,13 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any, TypeVar
 
 import jax
 
 T = TypeVar("T")
-
-
-class SlotProperty(property):
-    """A property that stands in front of a slot, and still counts as storage."""
 
 
 def is_namedtuple(cls: type) -> bool:
@@ -48,15 +44,19 @@ def _is_computed(cls: type, name: str) -> bool:
 @functools.lru_cache(maxsize=1024)
 def slot_names(cls: type) -> tuple[str, ...]:
     members = (item for base in cls.__mro__[::-1] for item in vars(base).items())
-    slots = (name for name, kind in members if type(kind) in (MemberDescriptorType, SlotProperty))
+    slots = (name for name, kind in members if type(kind) is MemberDescriptorType)
     return tuple(name for name in dict.fromkeys(slots) if not name.startswith("__"))
 
 
 def stored(obj: Any) -> dict[str, Any]:
-    """Every attribute that the instance holds, less dunders."""
+    """Every attribute that the instance holds, less dunders and what is cached."""
     cls: type = type(obj)
     found = {name: getattr(obj, name) for name in slot_names(cls) if hasattr(obj, name)}
-    return found | {x: y for x, y in getattr(obj, "__dict__", {}).items() if not x.startswith("__")}
+    for name, value in getattr(obj, "__dict__", {}).items():
+        is_cache = isinstance(getattr(cls, name, None), functools.cached_property)
+        if not name.startswith("__") and not is_cache:
+            found[name] = value
+    return found
 
 
 def assemble(cls: type[T], attributes: Iterable[tuple[str, Any]]) -> T:
@@ -67,14 +67,17 @@ def assemble(cls: type[T], attributes: Iterable[tuple[str, Any]]) -> T:
     return obj
 
 
-def recast(obj: Any, cls: type) -> Any:
-    """A shallow copy as an instance of `cls`, a subclass or a base with the same storage."""
+def recast(obj: Any, cls: type, key: Callable[[Any], Any] = lambda key: key) -> Any:
+    """A shallow copy as an instance of `cls`, a subclass or a base with the same storage.
+
+    `key` converts the keys of a dict.
+    """
     if isinstance(obj, tuple):
         new: Any = tuple.__new__(cls, obj)
     elif isinstance(obj, dict):
         builtin: Any = collections.OrderedDict if isinstance(obj, collections.OrderedDict) else dict
         new = builtin.__new__(cls)
-        builtin.update(new, obj)
+        builtin.update(new, {key(name): value for name, value in obj.items()})
     elif isinstance(obj, list):
         new = list.__new__(cls)
         list.extend(new, obj)

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import dis
+import functools
+import inspect
 import itertools
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +14,7 @@ from typing import Any
 import jax
 
 from . import errors
-from .attributes import assemble, is_namedtuple, known_fields
+from .attributes import assemble, declared_fields, is_namedtuple, known_fields
 from .roles import MARKER, Role, hidden_by_closing, resolve
 from .specs import Spec, TangentSpace, refuse_two_roles
 
@@ -24,9 +27,11 @@ def check_declaration(
 ) -> None:
     options = {role.value: getattr(spec, role.value, ()) for role in Role}
     _check_fields(cls, {role: x for role, x in options.items() if isinstance(x, tuple)})
+    if not flattens_itself:
+        _refuse_assigned_caches(cls)
     specs = {base: x for base, x in bases.items() if isinstance(x, Spec)}
     if isinstance(spec, TangentSpace):
-        _warn_of_roles_in_a_space(cls, spec, specs, flattens_itself)
+        _refuse_roles_in_a_space(cls, spec, specs, flattens_itself)
         return
     _check_markers(cls, spec)
     specs = {cls: spec} | specs
@@ -38,10 +43,10 @@ def check_declaration(
     hidden = {x: y for x, y in hidden.items() if y.role is not Role.STATIC or not flattens_itself}
     if hidden:
         listed = ", ".join(f"{name!r} ({y.role}, {y.why})" for name, y in hidden.items())
-        errors.warn(
-            f"{cls.__name__} is registered with tangent=, so each field that no keyword names is "
-            f"constant, and so {listed} too. Drop tangent= to keep those roles, or name each such "
-            "field in a keyword; constant= keeps it as it is."
+        raise TypeError(
+            f"{cls.__name__} is registered with tangent=, so each field that no keyword names "
+            f"would be constant, and so {listed} too. Drop tangent= to keep those roles, or name "
+            "each such field in a keyword, such as constant=."
         )
 
 
@@ -61,6 +66,21 @@ def _check_fields(cls: type, roles: dict[str, tuple[str, ...]]) -> None:
             raise errors.unknown_field(cls, name, known)
 
 
+def _refuse_assigned_caches(cls: type) -> None:
+    """What a `cached_property` holds must not outlive the buffers, so the flatten drops it."""
+    members = dict(inspect.getmembers_static(cls))
+    cached = {name for name, x in members.items() if isinstance(x, functools.cached_property)}
+    methods = filter(inspect.isfunction, members.values() if cached else ())
+    for step in itertools.chain.from_iterable(map(dis.get_instructions, methods)):
+        is_field = step.argval in (declared_fields(cls) or ())
+        if step.opname == "STORE_ATTR" and step.argval in cached and not is_field:
+            raise TypeError(
+                f"{cls.__name__} assigns to its cached_property {step.argval!r}, which a transform "
+                "would compute again. Store the given value under another name, and read that in "
+                "the property."
+            )
+
+
 def _unread_markers(cls: type) -> dict[str, dataclasses.Field[Any]]:
     """A marker that is still a default value was never read by `@dataclass`."""
     defaults = {**vars(cls), **getattr(cls, "_field_defaults", {})}
@@ -77,7 +97,7 @@ def _check_markers(cls: type, spec: Spec) -> None:
             )
 
 
-def _warn_of_roles_in_a_space(
+def _refuse_roles_in_a_space(
     cls: type, space: TangentSpace, bases: Mapping[type, Spec], flattens_itself: bool
 ) -> None:
     """Only `static=` counts there. To honour a marker too would change the leaves users stored."""
@@ -96,7 +116,7 @@ def _warn_of_roles_in_a_space(
             cure = "Move the field into the aux data of the class's own flatten."
         else:
             continue
-        errors.warn(
+        raise TypeError(
             f"the field {name!r} of {cls.__name__} is marked {role}, which register_tangent_space "
             f"does not read. {cure}"
         )

@@ -12,22 +12,22 @@ from typing import Any
 
 import jax
 
-from . import class_checks as checks
+from .._interop import equinox, jax_sparse, nnx
 from .attributes import is_pytree_class
+from .class_checks import check_declaration
 from .flatten import Flattener
-from .instance_marks import original_type
-from .node_kinds import ask
+from .marks import original_type
 from .roles import FieldRoles, Role, has_markers, resolve
 from .specs import Spec, TangentSpace, reads_alike
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Declaration:
-    """What is known of one class. A change makes a new one, so caches can key on it."""
+    """What is known of one class."""
 
     spec: Spec | TangentSpace
     roles: FieldRoles
-    flattener: Flattener | None  # `None` if the class brought its own flatten
+    flattens_itself: bool
     inferred: bool  # from a base or from markers, with no call of `register`
     # Only another library's layer has declared anything, so it stays the pytree that it was.
     is_stock_layer: bool
@@ -37,6 +37,7 @@ _given: dict[type, Spec | TangentSpace] = {}  # the options of each registration
 _flatteners: dict[type, Flattener] = {}
 _in_use: weakref.WeakSet[type] = weakref.WeakSet()  # compiled code may depend on their roles
 _lock = threading.RLock()
+PLANS: dict[Any, Any] = {}  # what was worked out from the declarations, for each treedef
 
 
 def _look_up(cls: type) -> Declaration | None:
@@ -50,7 +51,7 @@ def _look_up(cls: type) -> Declaration | None:
         spec, roles = _resolved(cls, stated or Spec(None))
         by_user = has_markers(cls) or any(base in _given for base in cls.__mro__)
         is_stock_layer = not by_user and isinstance(spec, Spec) and spec.tangent is None
-        return Declaration(spec, roles, _flatteners.get(cls), stated is None, is_stock_layer)
+        return Declaration(spec, roles, cls not in _flatteners, stated is None, is_stock_layer)
 
 
 _cache = functools.lru_cache(maxsize=4096)(_look_up)
@@ -63,9 +64,10 @@ def declared_base(cls: type) -> type | None:
 
 
 def declare(cls: type, spec: Spec | TangentSpace, replace: bool) -> None:
+    cls = original_type(cls)
     with _lock:
         earlier = _given.get(cls)
-        if earlier == spec or (earlier is None and not replace and _repeats_stock(cls, spec)):
+        if earlier == spec:
             return
         if earlier is not None and not replace and not reads_alike(earlier, spec):
             raise ValueError(
@@ -73,7 +75,7 @@ def declare(cls: type, spec: Spec | TangentSpace, replace: bool) -> None:
                 "overwrite that declaration."
             )
         flattens_itself = cls not in _flatteners and is_pytree_class(cls)
-        checks.check_declaration(cls, spec, _lineage(cls, _given.get), flattens_itself)
+        check_declaration(cls, spec, _lineage(cls, _given.get), flattens_itself)
         if cls not in _flatteners and not flattens_itself:
             with contextlib.suppress(ValueError):  # an abstract class can be a pytree too
                 _flatteners[cls] = Flattener(cls, FieldRoles({}))
@@ -81,6 +83,7 @@ def declare(cls: type, spec: Spec | TangentSpace, replace: bool) -> None:
         for heir in _flatteners.keys() & _family(cls):
             _flatteners[heir].declare(_resolved(heir, _given[heir])[1])
         _cache.cache_clear()
+        PLANS.clear()
         stale = earlier is not None or any(heir in _in_use for heir in _family(cls))
     if stale:
         jax.clear_caches()  # roles are not in the treedef, so `jit` would keep using the old ones
@@ -88,8 +91,7 @@ def declare(cls: type, spec: Spec | TangentSpace, replace: bool) -> None:
 
 def stock_spec(cls: type) -> Spec | None:
     """The declaration that a class of another library comes with."""
-    spec: Spec | None = ask(lambda kind: kind.spec(cls))
-    return spec
+    return jax_sparse.spec(cls) or equinox.spec(cls) or nnx.spec(cls)
 
 
 def _stated(cls: type) -> Spec | TangentSpace | None:
@@ -127,12 +129,3 @@ def _resolved(cls: type, spec: Spec | TangentSpace) -> tuple[Spec | TangentSpace
         structure, static = roles.names(Role.STRUCTURE), roles.names(Role.STATIC)
         spec = Spec(None, structure, static, coordinates, roles.names(Role.CONSTANT))
     return spec, roles
-
-
-def _repeats_stock(cls: type, spec: Spec | TangentSpace) -> bool:
-    """Such a declaration of `BCOO` would only lose its coordinates."""
-    stock = stock_spec(cls)
-    if stock is None or stock.coordinates is None or not isinstance(spec, Spec):
-        return False
-    same = reads_alike(Spec(spec.tangent, spec.structure), Spec(stock.tangent, stock.structure))
-    return same and spec.coordinates is None

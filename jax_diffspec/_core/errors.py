@@ -1,31 +1,19 @@
 """The warning, and pieces of wording that several messages share."""
 
 import difflib
-import inspect
-import warnings
 from collections.abc import Iterable
-
-# A warning points at the first line outside these.
-_LIBRARIES = {"jax_diffspec", "jax", "jaxlib", "optax", "equinox", "flax", "contextlib"}
 
 
 class DiffspecWarning(UserWarning):
-    """The program runs, but its result is probably not the one that was meant.
+    """The result may have lost its digits, as for an ill-conditioned system.
 
-    Every warning of this library is one, so a single filter makes them all errors.
+    What is known to be wrong is an error. Every warning of this library is of this class.
 
     Examples:
         >>> import warnings
         >>> with warnings.catch_warnings():
         ...     warnings.simplefilter("error", jds.DiffspecWarning)
     """
-
-
-def warn(message: str) -> None:
-    frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, DiffspecWarning, stacklevel=level)
 
 
 def place(label: str, path: str) -> str:
@@ -59,12 +47,4 @@ def static_is_a_child(cls: type, name: str) -> ValueError:
         f"{cls.__name__} declares {name!r} static, but its own flatten makes that field a child. "
         "Move the field into the aux data of that flatten, or drop it from static= to make it a "
         "constant."
-    )
-
-
-def warn_of_alias(constant: str, tangent: str, cls: type) -> None:
-    warn(
-        f"{constant} is constant, but holds the same {cls.__name__} as the tangent {tangent!r}. A "
-        "transform parts the two, so what reads the constant adds nothing to the derivative. Make "
-        "it a property; or, if it is meant to stay fixed, store a copy."
     )

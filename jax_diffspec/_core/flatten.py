@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from . import errors
-from . import instance_marks as marks
-from .attributes import assemble, declared_fields, slot_names
-from .cached import stored_without_caches, watch_assignments
+from . import errors, marks
+from .attributes import assemble, declared_fields, slot_names, stored
 from .roles import FieldRoles, Role
 
 
@@ -22,127 +21,105 @@ class Layout(NamedTuple):
 
     children: tuple[str, ...]
     static: tuple[str, ...]
-    frozen: tuple[str, ...]
+    frozen: tuple[str, ...] = ()  # only in a stored treedef, whose class is not the marked one
 
 
 Aux = tuple[Layout, tuple[Any, ...]]
-_Getter = Callable[[Any], tuple[Any, ...]]
-
-
-# How to flatten an instance with the same attributes as an earlier one: the keys of its
-# `__dict__`, its layout, and a getter of its children and then its static values.
-_Shortcut = tuple[frozenset[str], Layout, _Getter]
 
 
 class Flattener:
-    """The flatten and unflatten of one class.
+    """The flatten and unflatten of one class, and of its marked subclasses.
 
     Leaf order is a stored format: declared fields in their order, then other attributes by name.
     """
 
     def __init__(self, cls: type, roles: FieldRoles) -> None:
-        """Registers the class with JAX."""
-        self.cls = cls
-        self.fields = declared_fields(cls) or ()
+        self.cls, self.fields = cls, declared_fields(cls) or ()
         self.slots, self.has_dict = slot_names(cls), bool(cls.__dictoffset__)
         self.declare(roles)
+        self.register(cls)
+        marks.flatten_with(cls, self.register)
+
+    def register(self, cls: type) -> None:
+        unflatten = functools.partial(self.unflatten, cls)
         jax.tree_util.register_pytree_with_keys(
-            cls, self.flatten_with_keys, self.unflatten, self.flatten
+            cls, self.flatten_with_keys, unflatten, self.flatten
         )
-        marks.make_room(cls)
-        if "__dataclass_fields__" in vars(cls):  # otherwise `@dataclass` may be still to come
-            marks.keep_in_copies(cls)
-        self.has_descriptors = watch_assignments(cls) or bool(self.slots)
 
     def declare(self, roles: FieldRoles) -> None:
-        self.roles, self.seen_by_jax = roles, False
-        self.structure = frozenset(roles.names(Role.STRUCTURE))
-        self.static = frozenset(roles.names(Role.STATIC))
-        self.shortcuts: dict[tuple[str, ...] | None, _Shortcut] = {}  # by the frozen names
+        self.roles = roles
+        # The attributes of the latest instance, its layout, and a getter of all its values.
+        self.latest: Any = None
 
-    def flatten(self, obj: Any, by_jax: bool = True) -> tuple[Sequence[Any], Aux]:
-        # `jit` flattens its arguments on every call, hence the shortcut.
-        marked = obj.__jds_marks__
-        frozen = marked.frozen if marked else None
-        try:
-            keys, layout, get_values = self.shortcuts[frozen]
-            alike = not self.has_dict or obj.__dict__.keys() == keys
-            values, count = get_values(obj), len(layout.children)
-            children, static = values[:count], values[count:]
-            hash(static)
-        except (KeyError, AttributeError, TypeError):  # the last: perhaps an array in `static`
-            alike = False
-        if not alike:
-            children, (layout, static) = self._inspect(obj, frozen)
-            if by_jax and not self.seen_by_jax:
-                self.seen_by_jax = True
-                self._warn_of_aliases(obj, dict(zip(layout.children, children, strict=True)))
-        return children, (layout, static)
+    def flatten(self, obj: Any) -> tuple[Sequence[Any], Aux]:
+        try:  # `jit` flattens its arguments on every call, and most are like the one before
+            attributes, layout, count, get_values = self.latest
+            if not self.has_dict or obj.__dict__.keys() == attributes:
+                values = get_values(obj)
+                hash(static := values[count:])  # no array has a hash
+                return values[:count], (layout, static)
+        except (AttributeError, TypeError):
+            pass
+        return self._inspect(obj)
 
     def flatten_with_keys(self, obj: Any) -> tuple[list[tuple[Any, Any]], Aux]:
         children, aux = self.flatten(obj)
         keys = map(jax.tree_util.GetAttrKey, aux[0].children)
         return list(zip(keys, children, strict=True)), aux
 
-    def _inspect(self, obj: Any, frozen: tuple[str, ...] | None) -> tuple[tuple[Any, ...], Aux]:
-        marks.keep_in_copies(self.cls)
-        held = stored_without_caches(obj)
+    def _inspect(self, obj: Any) -> tuple[tuple[Any, ...], Aux]:
+        held, declared_static = stored(obj), self.roles.names(Role.STATIC)
         names = [name for name in self.fields if hasattr(obj, name)]
         names += sorted(held.keys() - names)
-        if unknown := (self.structure | self.static).difference(names):
+        if unknown := {*self.roles.names(Role.STRUCTURE), *declared_static}.difference(names):
             raise errors.unknown_field(self.cls, min(unknown), names)
-        children = tuple(name for name in names if name not in self.static)
-        static = tuple(name for name in names if name in self.static)
+        children = tuple(name for name in names if name not in declared_static)
+        static = tuple(name for name in names if name in declared_static)
         for name in static:
             if holds_array(getattr(obj, name)):
                 raise errors.array_in_static(self.cls, f"the static field {name!r}")
-        layout = Layout(children, static, frozen or ())
+        if self.latest is None:  # `jit` parts an alias before any transform can see it
+            refuse_aliases(obj, {name: getattr(obj, name) for name in children}, self.roles)
+        layout = Layout(children, static)
         if held.keys() >= set(self.slots):
-            keys = frozenset(vars(obj) if self.has_dict else ())
-            self.shortcuts[frozen] = keys, layout, _getter(children + static)
+            attributes = frozenset(vars(obj) if self.has_dict else ())
+            self.latest = attributes, layout, len(children), _getter(children + static)
         return _getter(children)(obj), (layout, _getter(static)(obj))
 
-    def _warn_of_aliases(self, obj: Any, fields: dict[str, Any]) -> None:
-        """`jit` parts an alias before any transform sees it. Every flatten would be too often."""
-        reasons = {name: self.roles.of(name, self.roles.chosen(obj)) for name in fields}
-        roles = {name: reason.role if reason else Role.TANGENT for name, reason in reasons.items()}
-        constants = {id(x): name for name, x in fields.items() if roles[name] is Role.CONSTANT}
-        tangents = {name: x for name, x in fields.items() if roles[name] is Role.TANGENT}
-        if jax.tree_util.all_leaves([fields[name] for name in constants.values()]):
-            return
-        for path, node in jax.tree_util.tree_leaves_with_path(
-            tangents, is_leaf=lambda x: id(x) in constants
-        ):
-            if id(node) in constants and is_alias(node):
-                where = jax.tree_util.keystr(path, simple=True, separator=".")
-                name = f"the field {constants[id(node)]!r} of {self.cls.__name__}"
-                errors.warn_of_alias(name, where, type(node))
-
-    def unflatten(self, aux: Aux, children: Iterable[Any]) -> Any:
-        layout, static = aux
-        return self.build(layout, static, children)
-
-    def build(self, layout: Layout, static: Any, children: Iterable[Any]) -> Any:
-        obj: Any
-        marked = marks.Marks(layout.frozen) if layout.frozen else None
-        if self.has_descriptors:
-            names = layout.children + layout.static
-            obj = assemble(self.cls, zip(names, (*children, *static), strict=True))
-            if marked:
-                object.__setattr__(obj, marks.MARKS, marked)
-            return obj
-        # Every transform builds each node twice, and `zip` would double the time of that.
-        obj = object.__new__(self.cls)
-        attributes, values = obj.__dict__, (*children, *static)
-        for n, name in enumerate(layout.children + layout.static):
+    def unflatten(self, cls: type, aux: Aux, children: Iterable[Any]) -> Any:
+        (names, static_names, frozen), static = aux
+        if frozen:
+            cls = marks.marked_type(cls, frozen)
+        names, values = names + static_names, (*children, *static)
+        if self.slots:
+            return assemble(cls, zip(names, values, strict=True))
+        obj: Any = object.__new__(cls)
+        attributes = obj.__dict__ if names else {}
+        for n, name in enumerate(names):  # `zip` would double the time
             attributes[name] = values[n]
-        if marked:
-            attributes[marks.MARKS] = marked
         return obj
 
 
-def is_alias(node: Any) -> bool:
-    """Whether a value that stands in two places was put there as one object with floats in it."""
+def refuse_aliases(obj: Any, fields: Mapping[str, Any], roles: FieldRoles) -> None:
+    """Of one object with floats in it, in both a constant field and a tangent one."""
+    chosen = roles.chosen(obj)
+    role = {x: reason.role if (reason := roles.of(x, chosen)) else Role.TANGENT for x in fields}
+    constants = {id(x): name for name, x in fields.items() if role[name] is Role.CONSTANT}
+    if jax.tree_util.all_leaves([fields[name] for name in constants.values()]):
+        return
+    tangents = {name: x for name, x in fields.items() if role[name] is Role.TANGENT}
+    for path, node in jax.tree.leaves_with_path(tangents, lambda x: id(x) in constants):
+        if id(node) in constants and _holds_floats_by_reference(node):
+            where = jax.tree_util.keystr(path, simple=True, separator=".")
+            raise ValueError(
+                f"the field {constants[id(node)]!r} of {type(obj).__name__} is constant, but holds "
+                f"the same {type(node).__name__} as the tangent {where!r}. A transform parts the "
+                "two, so what reads the constant would add nothing to the derivative. Make it a "
+                "property; or, if it is meant to stay fixed, store a copy."
+            )
+
+
+def _holds_floats_by_reference(node: Any) -> bool:
     if jax.tree_util.all_leaves([node]):
         return False
     scalars = () if type(node) is tuple else (float, complex)  # Python shares equal literals
@@ -170,7 +147,7 @@ def holds_array(static: Any) -> bool:
     return False
 
 
-def _getter(names: tuple[str, ...]) -> _Getter:
+def _getter(names: tuple[str, ...]) -> Callable[[Any], tuple[Any, ...]]:
     if len(names) > 1:
         return operator.attrgetter(*names)
     return (lambda obj: (getattr(obj, names[0]),)) if names else (lambda obj: ())

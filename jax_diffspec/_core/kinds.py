@@ -19,15 +19,13 @@ ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 
 class Kind(enum.StrEnum):
     FLOAT = "float or complex"
-    ARGUMENT = "a Python number given to a function"
     INTEGER = "integer or bool"
     KEY = "PRNG key"
     FLOAT0 = "float0"
     NO_TANGENT = "no tangent"
     OTHER_JAX_TYPE = "a JAX type but no array"
     NOT_JAX_TYPE = "not an array"
-    CALLABLE_WITH_FLOATS = "a callable, with floats in it"
-    REFUSED = "not an array, but in a tangent's place"
+    REFUSED = "not an array, and no sure constant"
 
 
 @functools.lru_cache(maxsize=256)

@@ -3,16 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
+from .._interop import jax_sparse
 from . import errors
-from .kinds import dtype_of, is_array, is_complex, is_placeholder, same_values, shape_of
+from .fields import is_leaf, one_level
+from .flatten import Layout
+from .kinds import (
+    dtype_of,
+    is_array,
+    is_complex,
+    is_placeholder,
+    is_tracer,
+    kind_of,
+    same_values,
+    shape_of,
+)
+from .marks import unmarked
 from .no_tangent import NoTangent
 from .plans import Branch, Node
 from .roles import Role
-from .scan import is_leaf, open_node
 from .trees import Parts
 
 
@@ -33,67 +46,89 @@ def align(
     pending = [(under or plan.root, given)]
     while pending:
         node, value = pending.pop()
-        node = node.stand_in or node
+        node = node.tangent or node
         if value is NoTangent or node.role is Role.CONSTANT:
             continue
         strict = node.role is Role.TANGENT
-        if value is None and (none_is_zero or not plan.positions(under=node)):
+        if value is None and (none_is_zero or not parts.trained(node)):
             continue
         if isinstance(node, Branch):
-            children = node.form.match(parts.statics[node.number], value)
+            children = children_like(node, value)
             if children is not None:
                 pending.extend(zip(node.children, children, strict=True))
             elif strict:
-                raise _misfit(parts, node, value, what)
+                raise _misfit(node, value, what)
+        elif node.span.start in parts.left_out and strict:
+            continue
         elif not strict or hasattr(value, "dtype") or isinstance(value, float | complex | int):
             if strict and not is_leaf(value):
-                raise _misfit(parts, node, value, what)
+                raise _misfit(node, value, what)
             found[node.span.start - offset] = NoTangent if is_placeholder(value) else value
         else:
-            raise _misfit(parts, node, value, what)
+            raise _misfit(node, value, what)
     return found
 
 
-def read_derivative(parts: Parts, given: Any, what: str) -> list[Any]:
-    """The buffers of a tangent or cotangent, with zeros for `NoTangent`.
+def children_like(node: Branch, other: Any) -> list[Any] | None:
+    """The children of another node, frozen or not; `None` if it is not like this one."""
+    other = unmarked(other)
+    if type(other) is not node.cls:
+        return None
+    if jax_sparse.spec(node.cls):
+        return one_level(other)[1] if jax_sparse.has_the_shape(node.treedef, other) else None
+    try:
+        return node.treedef.flatten_up_to(other)  # type: ignore[no-any-return]
+    except ValueError:
+        return None
 
-    Structure is compared only where it is concrete, which adds no operation.
-    """
+
+def read(parts: Parts, given: Any, what: str) -> list[Any]:
+    """The tangent buffers of `given`, once they are known to pair with those of `parts`."""
     found = align(parts, given, what)
-    for doubt in doubtful_structure(parts, found):
-        if doubt.differs:
-            raise ValueError(other_structure(parts, doubt, what))
-    buffers = check_dtypes(parts, check_shapes(parts, found, what), what, cast=False)
-    return zeros_for_missing(parts, buffers)
+    refuse_other_patterns(parts, found, what)
+    return check_shapes(parts, found, what)
 
 
-class Doubt(NamedTuple):
-    """A node whose given structure is not known to be the primal's."""
-
-    node: Branch
-    positions: list[int]  # of the structure buffers in doubt
-    differs: bool  # false if they are traced, so that only running the program tells
+def read_derivative(parts: Parts, given: Any, what: str) -> list[Any]:
+    """The buffers of a tangent or cotangent, with zeros for `NoTangent`."""
+    return zeros_for_missing(parts, check_dtypes(parts, read(parts, given, what), what, cast=False))
 
 
-def doubtful_structure(parts: Parts, found: list[Any]) -> Iterator[Doubt]:
-    if not parts.plan.structure:
-        return
-    for node in parts.plan.branches:
-        if node.spec and node.role is Role.TANGENT:
-            given = [i for i in node.structure if found[i] is not NoTangent]
-            same = {i: same_values(parts.leaves[i], found[i]) for i in given}
-            if differing := [i for i in given if same[i] is False]:
-                yield Doubt(node, differing, differs=True)
-            elif traced := [i for i in given if same[i] is None]:
-                yield Doubt(node, traced, differs=False)
+def unproven_structure(parts: Parts, found: list[Any]) -> Iterator[tuple[Branch, list[int]]]:
+    """Each node with given structure buffers that are not known to be the primal's, and those."""
+    for node in parts.plan.branches if parts.plan.structure else ():
+        given = [i for i in node.structure if found[i] is not NoTangent]
+        positions = [i for i in given if not same_values(parts.leaves[i], found[i])]
+        if node.role is Role.TANGENT and positions:
+            yield node, positions
 
 
-def other_structure(parts: Parts, doubt: Doubt, what: str) -> str:
+def refuse_other_patterns(parts: Parts, found: list[Any], what: str) -> None:
+    """Entries are paired by slot. Only concrete structure is compared, which adds no operation."""
+    for node, positions in unproven_structure(parts, found):
+        if any(found[i] is not NoTangent for i in parts.trained(node)):
+            for i in positions:
+                if differs(parts.leaves[i], found[i]):
+                    raise ValueError(other_structure(parts, node, i, what))
+
+
+def differs(primal: Any, given: Any) -> bool:
+    """Whether they are known to differ, but for what `vmap` stacks or a rate turns to floats."""
+    if is_tracer(primal) or is_tracer(given) or kind_of(primal) is not kind_of(given):
+        return False
+    one, many = sorted((primal, given), key=lambda buffer: len(shape_of(buffer)))
+    if shape_of(one) != shape_of(many) and is_array(one) and is_array(many):
+        ends = shape_of(many)[len(shape_of(many)) - len(shape_of(one)) :]
+        return ends != shape_of(one) or bool(np.any(np.asarray(one) != np.asarray(many)))
+    return same_values(primal, given) is False
+
+
+def other_structure(parts: Parts, node: Branch, position: int, what: str) -> str:
     return (
-        f"{errors.place(what, parts.plan.leaves[doubt.positions[0]].path)} differs from the "
-        f"structure of the primal {doubt.node.form.cls.__name__}, so its entries would land in the "
-        "wrong places. Build it on the primal's own structure buffers, and do arithmetic on "
-        "derivatives with jax_diffspec.tree.map."
+        f"{errors.place(what, parts.plan.leaves[position].path)} differs from the structure of the "
+        f"{node.cls.__name__} in {parts.label}, so its entries would land in the wrong places. Put "
+        "both on one pattern. For arithmetic on derivatives, leave out keep_structure, and start a "
+        "sum from jax_diffspec.zero_tangent."
     )
 
 
@@ -129,15 +164,25 @@ def zeros_for_missing(parts: Parts, buffers: list[Any]) -> list[Any]:
     return [jnp.zeros_like(primal) if buffer is NoTangent else buffer for primal, buffer in pairs]
 
 
-def _misfit(parts: Parts, node: Node, value: Any, what: str) -> TreeMismatchError:
+def describe(cls: type, names: tuple[str, ...], treedef: Any) -> str:
+    """A node, for an error that sets it beside another."""
+    if issubclass(cls, list | tuple):
+        return f"a {cls.__name__} of length {len(names)}"
+    static = None if issubclass(cls, dict | type(None)) else treedef.node_data()[1]
+    if isinstance(static, tuple) and static and isinstance(static[0], Layout):
+        static = dict(zip(static[0].static, static[1], strict=True))
+    return f"a {cls.__name__} of {list(names)}" + (f" with {static}" if static else "")
+
+
+def _misfit(node: Node, value: Any, what: str) -> TreeMismatchError:
     wanted = (
-        node.form.describe(parts.statics[node.number]) if isinstance(node, Branch) else "an array"
+        describe(node.cls, node.names, node.treedef) if isinstance(node, Branch) else "an array"
     )
     if value is None or is_leaf(value):
         held = "an array" if hasattr(value, "dtype") else repr(value)
     else:
-        form, static, _ = open_node(value)
-        held = form.describe(static)
+        names, _, treedef = one_level(value := unmarked(value))
+        held = describe(type(value), names, treedef)
     return TreeMismatchError(
         f"{errors.place(what, node.path)} is {held}, but the primal has {wanted} there. Give a "
         "tree with the structure of a gradient; jax_diffspec.zero_tangent(primal) makes one."

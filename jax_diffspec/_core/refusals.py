@@ -17,11 +17,9 @@ from .kinds import ARRAYS, Kind, is_ref, kind_of
 _SHARED_BY_ALL = (types.ModuleType, type, enum.Enum)
 
 
-def kind_of_object(leaf: Any) -> Kind:
-    """The kind of a leaf that JAX does not know, where it stands in a tangent's place."""
-    if refusal(leaf):
-        return Kind.REFUSED
-    return Kind.CALLABLE_WITH_FLOATS if callable(leaf) and holds_floats(leaf) else Kind.NOT_JAX_TYPE
+def kind_with_refusals(leaf: Any) -> Kind:
+    kind = kind_of(leaf)
+    return Kind.REFUSED if kind is Kind.NOT_JAX_TYPE and refusal(leaf) else kind
 
 
 def hides(obj: Any, test: Callable[[Any], bool], depth: float = math.inf) -> bool:
@@ -89,5 +87,11 @@ def refusal(leaf: Any) -> str | None:
         return (
             f"holds an instance of the {what} {name}, which is not a pytree, so its fields would "
             f"get no derivative. Declare it with jax_diffspec.register({name})."
+        )
+    if callable(leaf) and holds_floats(leaf):
+        return (
+            f"is a {name}, a callable that is no pytree, so the floats in it would get no "
+            f"derivative. Declare it with jax_diffspec.register({name}); or, if they are fixed, "
+            "keep it in a constant field or wrap it in a lambda."
         )
     return None

@@ -10,12 +10,12 @@ import jax
 import numpy as np
 
 from . import errors
-from .instance_marks import original_type
-from .kinds import Kind
+from .fields import is_leaf, one_level
+from .marks import original_type
 from .patterns import PathIndex
 from .plans import Branch, Leaf, Node, own_span
+from .reading import children_like, describe
 from .roles import Role
-from .scan import is_leaf, open_node
 from .trees import Parts, take_apart
 
 _ONLY = (
@@ -27,13 +27,24 @@ _ONLY = (
 def parameters(tree: Any, label: str, wrt: Any = None) -> Parts:
     """A tree that is to be trained, taken apart and narrowed by `wrt`."""
     parts = take_apart(tree, label)
+    refuse_lost_marks(parts)
     if wrt is not None:
         (parts,) = narrow([parts], wrt)
     return parts.checked()
 
 
+def refuse_lost_marks(parts: Parts) -> None:
+    for node in parts.plan.lost_marks:
+        if parts.plan.positions(under=node):
+            raise ValueError(
+                f"{parts.place(node)} was frozen, but its dict was built anew, without the mark, "
+                "so it would train. Freeze the tree again: jax_diffspec.freeze(tree, []) restores "
+                "such marks. To train it, call jax_diffspec.unfreeze."
+            )
+
+
 def narrow(trees: list[Parts], wrt: Any, one_mask_each: bool = False) -> list[Parts]:
-    """The trees, with the tangent leaves that `wrt` leaves out made constant."""
+    """The trees, without the buffers that `wrt` leaves out."""
     chosen = select(trees, [wrt], "wrt", one_mask_each)
     return [
         parts.narrowed(leaf.span.start for leaf in parts.plan.leaves if leaf not in its_chosen)
@@ -55,7 +66,7 @@ def select(
             chosen -= by_path(paths(), nodes, selector[1:], what)
         elif isinstance(selector, str):
             matches = by_path(paths(), nodes, selector, what)
-            _require_a_tangent(trees, [nodes[i] for i in sorted(matches)], selector, what)
+            _require_a_tangent([nodes[i] for i in sorted(matches)], selector, what)
             chosen |= matches
         else:
             masks = _one_each(selector, len(trees), one_mask_each)
@@ -94,20 +105,13 @@ def by_path(paths: PathIndex, leaves: list[Leaf], path: str, what: str) -> set[i
     return found
 
 
-def _require_a_tangent(trees: list[Parts], matches: list[Leaf], path: str, what: str) -> None:
-    if any(leaf.role is Role.TANGENT for leaf in matches):
-        return
-    message = (
-        f"the {what} path {path!r} matches no tangent buffer: {matches[0].path!r} is "
-        f"{matches[0].role.value} ({matches[0].why}). A selector can only narrow: drop the path, "
-        "or make the field tangent."
-    )
-    # Released programs select floats that now come declared constant, above all to freeze them.
-    held = {x.plan.leaves[i] for x in trees for layer in x.plan.stock_layers for i in layer.span}
-    if not any(leaf in held and leaf.kind is Kind.FLOAT for leaf in matches):
-        raise ValueError(message)
-    if what != "freeze":
-        errors.warn(message)
+def _require_a_tangent(matches: list[Leaf], path: str, what: str) -> None:
+    if not any(leaf.role is Role.TANGENT for leaf in matches):
+        raise ValueError(
+            f"the {what} path {path!r} matches no tangent buffer: {matches[0].path!r} is "
+            f"{matches[0].role.value} ({matches[0].why}). A selector can only narrow: drop the "
+            "path, or make the field tangent."
+        )
 
 
 def _one_each(selector: Any, count: int, one_mask_each: bool) -> Sequence[Any]:
@@ -148,32 +152,31 @@ def _left_out_by_mask(parts: Parts, node: Node, mask: Any, what: str) -> list[in
         if node.role is Role.TANGENT:
             raise _misfit(what, node, mask, repr(mask), "a buffer")
         return []
-    # A mask that was made from a gradient has the form of the stand-in.
-    if node.stand_in and original_type(type(mask)) is not node.form.cls:
-        return _left_out_by_mask(parts, node.stand_in, mask, what)
+    # A mask that was made from a gradient has the form of the tangent.
+    if node.tangent and original_type(type(mask)) is not node.cls:
+        return _left_out_by_mask(parts, node.tangent, mask, what)
     left_out = []
-    for child, its_mask in zip(node.children, _masks_of(parts, node, mask, what), strict=True):
+    for child, its_mask in zip(node.children, _masks_of(node, mask, what), strict=True):
         left_out += _left_out_by_mask(parts, child, its_mask, what)
-    if node.stand_in and len(left_out) == len(own_span(node)):  # it moves as a whole, or not at all
+    if node.tangent and len(left_out) == len(own_span(node)):  # it moves as a whole, or not at all
         return list(node.span)
     return left_out
 
 
-def _masks_of(parts: Parts, node: Branch, mask: Any, what: str) -> Sequence[Any]:
+def _masks_of(node: Branch, mask: Any, what: str) -> Sequence[Any]:
     """The mask of each child. Any node with the same names may hold them, such as a dict."""
     if is_leaf(mask):
         raise _misfit(what, node, mask, repr(mask), "a subtree")
-    static = parts.statics[node.number]
-    if original_type(type(mask)) is node.form.cls:
-        masks = node.form.match(static, mask)
+    if original_type(type(mask)) is node.cls:
+        masks = children_like(node, mask)
     else:
-        form, _, children = open_node(mask)
-        by_name = dict(zip(form.names, children, strict=True))
-        fits = by_name.keys() == set(node.form.names)
-        masks = [by_name[name] for name in node.form.names] if fits else None
+        names, children, _ = one_level(mask)
+        by_name = dict(zip(names, children, strict=True))
+        fits = by_name.keys() == set(node.names)
+        masks = [by_name[name] for name in node.names] if fits else None
     if masks is None:
         given = f"a {type(mask).__name__} of another form"
-        raise _misfit(what, node, mask, given, node.form.describe(static))
+        raise _misfit(what, node, mask, given, describe(node.cls, node.names, node.treedef))
     return masks
 
 

@@ -5,6 +5,7 @@ Every transform, update and rule is a thin layer on `Parts`.
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -12,25 +13,48 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from .._interop import jax_sparse
 from . import errors
-from .flatten import is_alias
+from .flattening import flatten
 from .kinds import Kind, is_array, is_tracer, shape_and_dtype, shape_of
+from .marks import marked
 from .no_tangent import NoTangent
-from .node_forms import Shape
-from .plans import Branch, Node, Plan, own_span, plan_of
-from .refusals import refusal, subclass_refusal
+from .plans import Branch, Node, Plan, own_span
+from .refusals import refusal
 from .roles import Role
-from .scan import Scan
+
+Shape = tuple[int, ...]
 
 
+def take_apart(
+    tree: Any, label: str, role: Role = Role.TANGENT, ignore_marks: bool = False
+) -> Parts:
+    """Takes a tree apart by its declarations. With the constant role, none applies."""
+    leaves, treedef, plan = flatten(tree, label, role, ignore_marks)
+    parts = Parts(label, plan, treedef, leaves, plan.tangent)
+    if not plan.points:
+        return parts
+    # The zero tangent of each point joins it, and supplies the buffers.
+    charts = {x: x.space.chart(parts.whole(x), parts.place(x)) for x in plan.points if x.space}
+    leaves, treedef, plan = flatten(parts._build(plan.root, charts), label, role, ignore_marks)
+    parts = Parts(label, plan, treedef, leaves, plan.tangent)
+    for point in plan.points:
+        kinds = {plan.leaves[i].kind for i in point.tangent.span} if point.tangent else set()
+        if point.space and Kind.FLOAT not in kinds:
+            raise point.space.refusal(parts.place(point))
+    return parts
+
+
+@dataclasses.dataclass(slots=True, eq=False, repr=False)
 class Parts:
     """A tree that was taken apart. Its `buffers` are the chosen leaves: at first, the tangents."""
 
-    def __init__(
-        self, label: str, plan: Plan, statics: list[Any], leaves: list[Any], chosen: Sequence[int]
-    ) -> None:
-        self.label = label  # what errors call the tree
-        self.plan, self.statics, self.leaves, self.chosen = plan, statics, leaves, chosen
+    label: str  # what errors call the tree
+    plan: Plan
+    treedef: Any
+    leaves: list[Any]
+    chosen: Sequence[int]
+    left_out: frozenset[int] = frozenset()  # by `wrt=`
 
     @property
     def buffers(self) -> list[Any]:
@@ -42,29 +66,32 @@ class Parts:
 
     @property
     def names(self) -> list[str]:
-        """The paths of the buffers, with a number after each that repeats an earlier one."""
-        return _unique(self.paths)
+        """The paths, with a number after a repeat, as `{"a.b": x, "a": {"b": y}}` has."""
+        unique: dict[str, None] = {}
+        for path in self.paths:
+            names = itertools.chain([path], (f"{path}#{n}" for n in itertools.count(2)))
+            unique[next(name for name in names if name not in unique)] = None
+        return list(unique)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle holds the user's own tree and the paths of its buffers, and nothing of ours."""
-        names = self.choosing(range(len(self.leaves))).names
-        return take_apart_again, (self.whole(), self.label, [names[i] for i in self.chosen])
+    def place(self, where: int | Node) -> str:
+        node = self.plan.leaves[where] if isinstance(where, int) else where
+        return errors.place(self.label, node.path)
 
-    def place(self, position: int) -> str:
-        return errors.place(self.label, self.plan.leaves[position].path)
+    def trained(self, under: Node | None = None) -> list[int]:
+        """The positions of the tangent leaves that `wrt=` does not leave out."""
+        return [i for i in self.plan.positions(under=under) if i not in self.left_out]
 
     def choosing(self, positions: Sequence[int]) -> Parts:
-        return Parts(self.label, self.plan, self.statics, self.leaves, positions)
+        return Parts(self.label, self.plan, self.treedef, self.leaves, positions, self.left_out)
 
     def tangents(self) -> Parts:
-        return self.choosing(self.plan.tangent)
+        return self.choosing(self.trained())
 
     def narrowed(self, left_out: Iterable[int]) -> Parts:
-        plan = self.plan.narrowed(frozenset(left_out))
-        return Parts(self.label, plan, self.statics, self.leaves, plan.tangent)
+        return dataclasses.replace(self, left_out=frozenset(left_out)).tangents()
 
     def with_leaves(self, leaves: list[Any]) -> Parts:
-        return Parts(self.label, self.plan, self.statics, leaves, self.chosen)
+        return Parts(self.label, self.plan, self.treedef, leaves, self.chosen, self.left_out)
 
     def with_buffers(self, buffers: Iterable[Any]) -> Parts:
         leaves = list(self.leaves)
@@ -76,78 +103,9 @@ class Parts:
         """It can outlive the trace of the buffers, if they are its only tracers."""
         return self.with_buffers([None] * len(self.chosen))
 
-    def whole(self, node: Node | None = None) -> Any:
-        """The tree, or one node of it, around these leaves."""
-        return self._build(node or self.plan.root, {})
-
-    def perturbed(self, buffers: Iterable[Any]) -> Any:
-        """The tree as a differentiable function of its buffers."""
-        return self.with_buffers(buffers)._build_moved(self.plan.tangent, is_update=False)
-
-    def moved(self, buffers: Sequence[Any]) -> Any:
-        """The tree after an update; a buffer given as `NoTangent` stays as it is."""
-        given = {i: x for i, x in zip(self.chosen, buffers, strict=True) if x is not NoTangent}
-        parts = self.choosing(list(given)).with_buffers(given.values())
-        return parts._build_moved(given, is_update=True)
-
-    def derivative(self, buffers: Sequence[Any], keep_structure: bool, lead: Shape = ()) -> Any:
-        """A derivative in the user's classes; `lead` is the axes that a Jacobian block adds."""
-        leaves: list[Any] = [NoTangent] * len(self.leaves)
-        for position, buffer in zip(self.chosen, buffers, strict=True):
-            leaves[position] = buffer
-        if keep_structure:
-            for position in self.plan.structure:
-                leaf = self.leaves[position]
-                if lead and is_array(leaf):
-                    leaf = jnp.broadcast_to(leaf, lead + shape_of(leaf))
-                leaves[position] = leaf
-        return self.with_leaves(leaves).as_derivative(self.plan.root, lead)
-
-    def as_derivative(self, node: Node, lead: Shape = ()) -> Any:
-        """One node around these leaves, as a derivative has it."""
-        return self._build(node, {}, lead)
-
-    def _build_moved(self, moving: Iterable[int], is_update: bool) -> Any:
-        """The tree, in which each node is moved by its stand-in, if that has a moving leaf."""
-        built: dict[int, Any] = {}
-        moving = self.plan.in_stand_ins.intersection(moving) if self.plan.with_stand_ins else set()
-        for node in self.plan.with_stand_ins:
-            assert node.stand_in and node.form.stand_in
-            if not moving.isdisjoint(node.span):
-                move = node.form.stand_in.retract if is_update else node.form.stand_in.perturb
-                point, tangent = self._build(node, built), self._build(node.stand_in, built)
-                built[node.first] = move(point, tangent, node.path)
-        for node in () if is_update else self.plan.padded:
-            children = self.leaves[node.span.start : node.span.stop]
-            built[node.first] = node.form.perturbed(self.statics[node.number], children)  # type: ignore[attr-defined]
-        return self._build(self.plan.root, built)
-
-    def _build(self, node: Node, built: dict[int, Any], lead: Shape | None = None) -> Any:
-        """With a `lead`, it builds a derivative. `built` has nodes that must not be built again."""
-        if lead is not None:
-            node = node.stand_in or node
-        if type(node) is not Branch:
-            return self.leaves[node.span.start]
-        if node.first in built:
-            return built[node.first]
-        if node.only_leaves:
-            children = self.leaves[node.only_leaves]
-        else:
-            children = []
-            for child in node.children:  # a comprehension would cost a second frame a level
-                children.append(self._build(child, built, lead))
-        form, static = node.form, self.statics[node.number]
-        if lead is None:
-            value = form.build(static, children)
-        else:
-            value = form.build_derivative(static, children, lead)
-        if form.keeps_identity:
-            built[node.first] = value
-        return value
-
     def without_values(self) -> Parts:
         """Only what it takes to build and read derivatives, and a shape for each other array."""
-        needed = set(self.plan.structure).union(*map(own_span, self.plan.with_stand_ins))
+        needed = set(self.plan.structure).union(*map(own_span, self.plan.points))
         leaves = enumerate(self.leaves)
         return self.with_leaves([x if i in needed else shape_and_dtype(x) for i, x in leaves])
 
@@ -159,38 +117,84 @@ class Parts:
         return self.with_leaves(traced.with_buffers(values).leaves)
 
     def checked(self) -> Parts:
-        """Itself, unless a tangent's place holds what cannot be differentiated."""
-        if self.plan.refused:
-            node = self.plan.refused[0]
-            raise TypeError(f"{errors.place(self.label, node.path)} {self._refusal(node)}")
+        """Itself, unless something in a tangent's place cannot be differentiated."""
+        for node, fault in self.plan.faults:
+            raise TypeError(f"{self.place(node)} {fault}")
+        for position in itertools.filterfalse(self.left_out.__contains__, self.plan.not_floats):
+            leaf, node = self.leaves[position], self.plan.leaves[position]
+            cause = (
+                f"is a tangent field, {node.why}, but holds "
+                f"{getattr(leaf, 'dtype', type(leaf).__name__)} ({node.kind}). Convert it to a "
+                "float dtype, or declare the field as structure or leave it constant."
+            )
+            is_number = node.kind in (Kind.INTEGER, Kind.KEY)
+            raise TypeError(f"{self.place(node)} {cause if is_number else refusal(leaf)}")
         return self
 
-    def _refusal(self, node: Node) -> str | None:
-        if isinstance(node, Branch):
-            return subclass_refusal(node.form.cls)
-        leaf = self.leaves[node.span.start]
-        if node.kind not in (Kind.INTEGER, Kind.KEY):
-            return refusal(leaf)
-        return (
-            f"is a tangent field, {node.why}, but holds "
-            f"{getattr(leaf, 'dtype', type(leaf).__name__)} ({node.kind}). Convert it to a float "
-            "dtype, or declare the field as structure or leave it constant."
-        )
+    def whole(self, node: Node | None = None) -> Any:
+        """The tree, or one node of it, around these leaves."""
+        if node is None and not self.plan.points and not self.plan.repeats:
+            return self.treedef.unflatten(self.leaves)
+        return self._build(node or self.plan.root, {})
 
+    def perturbed(self, buffers: Iterable[Any]) -> Any:
+        """The tree as a differentiable function of its buffers."""
+        parts = self.with_buffers(buffers)
+        for matrix in self.plan.padded:
+            if self.trained(matrix) == [matrix.span.start]:
+                parts.leaves[matrix.span.start] = jax_sparse.live_data(parts.whole(matrix))
+        return parts._with_points_moved(is_update=False)
 
-def take_apart(
-    tree: Any, label: str, role: Role = Role.TANGENT, ignore_marks: bool = False
-) -> Parts:
-    """Takes a tree apart by its declarations.
+    def moved(self, buffers: Sequence[Any]) -> Any:
+        """The tree after an update; a buffer given as `NoTangent` stays as it is."""
+        given = {i: x for i, x in zip(self.chosen, buffers, strict=True) if x is not NoTangent}
+        parts = self.choosing(list(given)).with_buffers(given.values())
+        return parts._with_points_moved(is_update=True)
 
-    With the constant role none applies, nothing is refused, and objects that hide tracers open.
-    """
-    scan = Scan(label, ignore_marks, opens_objects=role is Role.CONSTANT)
-    scan.visit(tree, "", is_tangent=role is Role.TANGENT)
-    plan = plan_of(tuple(scan.outline), role, None)
-    if plan.constant_subtrees:
-        _warn_of_aliases(label, plan, scan.nodes)
-    return Parts(label, plan, scan.statics, scan.leaves, plan.tangent)
+    def _with_points_moved(self, is_update: bool) -> Any:
+        if not self.plan.points:
+            return self.whole()
+        built, moving = {}, set(self.chosen)
+        for point in self.plan.points:
+            if point.space and not moving.isdisjoint(point.span):
+                move = point.space.retract if is_update else point.space.perturb
+                built[point] = move(self.whole(point), self.whole(point.tangent), point.path)
+        return self._build(self.plan.root, built)
+
+    def derivative(
+        self, buffers: Sequence[Any], keep_structure: bool, lead: Shape | None = None
+    ) -> Any:
+        """A derivative in the user's classes. A Jacobian's block has the axes `lead` in front."""
+        leaves: list[Any] = [NoTangent] * len(self.leaves)
+        for position, buffer in zip(self.chosen, buffers, strict=True):
+            leaves[position] = buffer
+        for position in self.plan.structure if keep_structure else ():
+            leaves[position] = leaf = self.leaves[position]
+            if lead and is_array(leaf):
+                leaves[position] = jnp.broadcast_to(leaf, lead + shape_of(leaf))
+        parts = self.with_leaves(leaves)
+        built = {point: parts.whole(point.tangent) for point in self.plan.points}
+        for node in self.plan.branches if lead is not None else ():
+            if jax_sparse.spec(node.cls):
+                built[node] = jax_sparse.as_block(parts.whole(node), self.whole(node), lead or ())
+        return parts._build(self.plan.root, built) if built else parts.whole()
+
+    def _build(self, node: Node, built: dict[Branch, Any]) -> Any:
+        """Node by node, where some in `built` stand in for the leaves under them, or are shared."""
+        if not isinstance(node, Branch):
+            return self.leaves[node.span.start]
+        first = node.first or node
+        if first not in built:
+            children = []
+            for child in node.children:  # a comprehension would cost a second frame a level
+                children.append(self._build(child, built))
+            built[first] = marked(node.treedef.unflatten(children), node.frozen)
+        return built[first]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the user's own tree and the paths of its buffers, and nothing of ours."""
+        names = self.choosing(range(len(self.leaves))).names
+        return take_apart_again, (self.whole(), self.label, [names[i] for i in self.chosen])
 
 
 def take_apart_again(tree: Any, label: str, chosen: list[str]) -> Parts:
@@ -200,25 +204,3 @@ def take_apart_again(tree: Any, label: str, chosen: list[str]) -> Parts:
     position = dict(zip(parts.choosing(everything).names, everything, strict=True))
     kept = [position[name] for name in chosen]
     return parts.narrowed(set(everything).difference(kept)).choosing(kept)
-
-
-def _unique(paths: list[str]) -> list[str]:
-    """Numbers the repeats that dict keys with dots can cause: `{"a.b": x, "a": {"b": y}}`."""
-    unique: dict[str, None] = {}
-    for path in paths:
-        names = itertools.chain([path], (f"{path}#{n}" for n in itertools.count(2)))
-        unique[next(name for name in names if name not in unique)] = None
-    return list(unique)
-
-
-def _warn_of_aliases(label: str, plan: Plan, nodes: list[Any]) -> None:
-    """Of one object in both a constant and a tangent field of an instance."""
-    tangent: dict[int, list[Branch]] = {}
-    for branch in plan.branches:
-        if branch.role is Role.TANGENT and branch.span:
-            tangent.setdefault(id(nodes[branch.number]), []).append(branch)
-    for owner, constant in plan.constant_subtrees:
-        node = nodes[constant.number]
-        for twin in tangent.get(id(node), ()):
-            if twin.span.start in owner.span and plan.positions(under=twin) and is_alias(node):
-                errors.warn_of_alias(errors.place(label, constant.path), twin.path, type(node))

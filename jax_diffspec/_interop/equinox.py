@@ -2,16 +2,15 @@
 
 import functools
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from .._core.no_tangent import NoTangent
-from .._core.node_kinds import NodeKind
 from .._core.roles import EVERY_FIELD
 from .._core.specs import Spec
-from .._core.trees import Parts
 
 _CONSTANTS = {
     ("equinox", "Dropout"): ("p",),
@@ -37,13 +36,17 @@ def _name(cls: type) -> tuple[str, str]:
     return str(cls.__module__).partition(".")[0], cls.__name__
 
 
-class EquinoxLayers(NodeKind):
-    def spec(self, cls: type) -> Spec | None:
-        constants = _CONSTANTS.get(_name(cls))
-        return Spec(None, constant=constants) if constants else None
+def spec(cls: type) -> Spec | None:
+    constants = _CONSTANTS.get(_name(cls))
+    return Spec(None, constant=constants) if constants else None
 
-    def holds_python_numbers_fixed(self, cls: type) -> bool:
-        return not _OF_ARGUMENTS.isdisjoint(map(_name, cls.__mro__))
+
+def why_fixed(leaf: Any, inside: Iterable[type]) -> str | None:
+    """For a float with no declared role, in nodes of these classes."""
+    if type(leaf) in (float, complex):
+        names = (_name(base) for cls in inside for base in cls.__mro__)
+        return None if _OF_ARGUMENTS.isdisjoint(names) else "a Python number given to a function"
+    return None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -53,15 +56,14 @@ def hides_its_value(cls: type) -> bool:
     return not names.isdisjoint(_WRAPPERS) and names.isdisjoint(_TRANSPARENT)
 
 
-def as_updates(parts: Parts, buffers: list[Any], gradient: Any) -> Any:
+def as_updates(updates: Any, gradient: Any, classes: Iterable[type]) -> Any:
     """An optimizer's updates. For a gradient from `filter_grad`, they take its form.
 
     `equinox.apply_updates` refuses `NoTangent`, and optax's refuses `None` for an array, so a fixed
     array gets zeros. They are negative, since adding +0.0 would change a weight of -0.0.
     """
-    updates = parts.derivative(buffers, keep_structure=False)
     module = getattr(sys.modules.get("equinox"), "Module", ())
-    if not any(issubclass(branch.form.cls, module) for branch in parts.plan.branches):
+    if not any(issubclass(cls, module) for cls in classes):
         return updates
     slots, treedef = jax.tree.flatten(updates, _is_empty)
     given, its_treedef = jax.tree.flatten(gradient, _is_empty)

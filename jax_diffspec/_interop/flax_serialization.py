@@ -1,21 +1,22 @@
-"""`flax.serialization` goes by exact type, so it must be told of each frozen subclass."""
+"""`flax.serialization` goes by exact type, so it must be told of each marked subclass."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
-from .._core.attributes import recast
 
-
-def register_like(subclass: type, base: type) -> None:
+def register_like(
+    subclass: type, base: type, unmarked: Callable[[Any], Any], convert: Callable[[type, Any], Any]
+) -> None:
     serialization: Any = sys.modules.get("flax.serialization")
     if serialization is None:
         return
 
     def save(obj: Any) -> Any:
-        return serialization.to_state_dict(recast(obj, base))
+        return serialization.to_state_dict(unmarked(obj))
 
     def restore(obj: Any, state: Any) -> Any:
-        restored = serialization.from_state_dict(recast(obj, base), state)
-        return recast(restored, subclass) if type(restored) is base else restored
+        restored = serialization.from_state_dict(unmarked(obj), state)
+        return convert(subclass, restored) if type(restored) is base else restored
 
     serialization.register_serialization_state(subclass, save, restore, override=True)

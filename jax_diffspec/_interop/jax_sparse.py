@@ -1,16 +1,13 @@
 """Declarations for the types of `jax.experimental.sparse`, made without importing it."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from .._core.fields import OwnForm, OwnStatic
 from .._core.kinds import is_array, is_tracer, shape_of
+from .._core.marks import original_type
 from .._core.no_tangent import NoTangent
-from .._core.node_forms import Shape, one_level
-from .._core.node_kinds import NodeKind
 from .._core.specs import Spec
 
 
@@ -40,7 +37,9 @@ def _compressed_coordinates(matrix: Any) -> jax.Array:
     batched = jnp.vectorize(of_one, signature="(n),(m)->(n,k)")
     sizes = matrix.shape[matrix.indices.ndim - 1 :][:2]
     places = batched(matrix.indices.astype(int), matrix.indptr.astype(int))
-    return _in_range(places, sizes[::-1] if type(matrix).__name__ == "CSC" else sizes)
+    return _in_range(
+        places, sizes[::-1] if original_type(type(matrix)).__name__ == "CSC" else sizes
+    )
 
 
 _COMPRESSED = Spec(("data",), ("indices", "indptr"), coordinates=_compressed_coordinates)
@@ -56,13 +55,13 @@ _SPECS = {
 def _is_padding(matrix: Any) -> jax.Array:
     """`fromdense` pads a `COO` with zeros at (0, 0), which come after its sorted entries."""
     slots = jnp.arange(len(matrix.data))
-    if type(matrix).__name__ != "COO":
+    if original_type(type(matrix)).__name__ != "COO":
         return jnp.asarray(slots >= matrix.indptr[-1])
     is_entry = (matrix.row != 0) | (matrix.col != 0) | (matrix.data != 0)
     return slots > jnp.max(jnp.where(is_entry, slots, 0), initial=0)
 
 
-def without_derivative_at_padding(matrix: Any) -> Any:
+def live_data(matrix: Any) -> Any:
     """The data of a `COO`, `CSR` or `CSC`, to whose padding JAX's own rules give a derivative."""
     is_sorted = getattr(matrix, "_rows_sorted", True) or getattr(matrix, "_cols_sorted", True)
     if not is_sorted or jnp.ndim(matrix.data) != 1 or not is_tracer(matrix.data):
@@ -72,39 +71,24 @@ def without_derivative_at_padding(matrix: Any) -> Any:
     return jnp.where(_is_padding(matrix), jax.lax.stop_gradient(matrix.data), matrix.data)
 
 
-class JaxSparseForm(OwnForm):
-    """`BCOO` and its kin, whose treedef holds the whole shape and flags about the indices."""
-
-    def static_of(self, node: Any, treedef: Any) -> OwnStatic:
-        data_rank = len(shape_of(node.data))
-        return OwnStatic(treedef, {"shape": node.shape, "data_rank": data_rank})
-
-    def build(self, static: Any, children: Sequence[Any]) -> Any:
-        return static.treedef.unflatten(children)
-
-    def perturbed(self, static: Any, children: Sequence[Any]) -> Any:
-        matrix = self.build(static, children)
-        if self.cls.__name__ in ("COO", "CSR", "CSC"):
-            matrix.data = without_derivative_at_padding(matrix)
-        return matrix
-
-    def build_derivative(self, static: Any, children: Sequence[Any], lead: Shape) -> Any:
-        block = static.treedef.unflatten(children)
-        if type(block).__name__ in ("BCOO", "BCSR"):  # their shape has batch and dense axes too
-            trailing = shape_of(block.data)[len(lead) + static.attributes["data_rank"] :]
-            block.shape = (*lead, *block.shape, *trailing)
-        return block
-
-    def children_of(self, static: Any, other: Any) -> Sequence[Any] | None:
-        shape = tuple(static.attributes["shape"])
-        fits = tuple(other.shape[len(other.shape) - len(shape) :]) == shape
-        return one_level(other)[1] if fits else None
+def spec(cls: type) -> Spec | None:
+    is_theirs = str(cls.__module__).startswith("jax.experimental.sparse")
+    return _SPECS.get(cls.__name__) if is_theirs else None
 
 
-class JaxSparse(NodeKind):
-    def spec(self, cls: type) -> Spec | None:
-        is_theirs = str(cls.__module__).startswith("jax.experimental.sparse")
-        return _SPECS.get(cls.__name__) if is_theirs else None
+def has_live_padding(cls: type) -> bool:
+    return spec(cls) is not None and cls.__name__ in ("COO", "CSR", "CSC")
 
-    def form_type(self, cls: type) -> Any:
-        return JaxSparseForm if self.spec(cls) else None
+
+def as_block(block: Any, primal: Any, lead: tuple[int, ...]) -> Any:
+    """A block of a Jacobian. The shape of a `BCOO` or `BCSR` has its batch and dense axes too."""
+    if not has_live_padding(original_type(type(block))):
+        trailing = shape_of(block.data)[len(lead) + len(shape_of(primal.data)) :]
+        block.shape = (*lead, *block.shape, *trailing)
+    return block
+
+
+def has_the_shape(treedef: Any, other: Any) -> bool:
+    """Their treedefs hold flags about the indices too, which may differ in a derivative."""
+    shape = tuple(treedef.node_data()[1]["shape"])
+    return tuple(other.shape[len(other.shape) - len(shape) :]) == shape

@@ -1,11 +1,16 @@
-"""Flax NNX: which Variables are constant, and how one is changed in place."""
+"""Flax NNX: which arrays are parameters, and keeping what a function changes in a module."""
 
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
 import sys
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 
-from .._core.node_kinds import NodeKind
 from .._core.specs import Spec
 
 _STATE = ("BatchStat", "Cache", "Intermediate", "MetricState", "RngState", "OptState")
@@ -17,33 +22,28 @@ def _is_theirs(cls: type) -> bool:
     return str(cls.__module__).startswith("flax.nnx")
 
 
+@functools.lru_cache(maxsize=1024)
+def _derives_from(cls: Any, *names: str) -> bool:
+    return any(base.__name__ in names and _is_theirs(base) for base in cls.__mro__)
+
+
 def is_object(cls: type) -> bool:
     """Whether it is the class of a Variable or a module."""
-    return any(x.__name__ in ("Variable", "Pytree") and _is_theirs(x) for x in cls.__mro__)
-
-
-class NnxObjects(NodeKind):
-    def spec(self, cls: type) -> Spec | None:
-        return _SPECS.get(cls.__name__) if _is_theirs(cls) else None
-
-    def keeps_identity(self, cls: type) -> bool:
-        return is_object(cls)
+    return _derives_from(cls, "Variable", "Pytree")
 
 
 def is_variable(obj: Any) -> bool:
-    return isinstance(obj, sys.modules["flax.nnx"].Variable)
+    return _derives_from(obj.__class__, "Variable")
 
 
-def assign(variable: Any, value: Any) -> bool:
-    """Sets the value, with no hook run. False if the Variable belongs to an enclosing trace."""
-    try:
-        if hasattr(type(variable), "set_raw_value"):
-            variable.set_raw_value(value)
-        else:
-            variable.raw_value = value
-    except sys.modules["flax.errors"].TraceContextError:
-        return False
-    return True
+def spec(cls: type) -> Spec | None:
+    return _SPECS.get(cls.__name__) if _is_theirs(cls) else None
+
+
+def why_fixed(inside: Sequence[type]) -> str | None:
+    """For a float with no declared role, in nodes of these classes. `nnx.grad` leaves it too."""
+    holder = next(filter(is_object, reversed(inside)), None)
+    return "in no NNX Variable" if holder and not _derives_from(holder, "Variable") else None
 
 
 def is_state(tree: Any) -> bool:
@@ -74,6 +74,110 @@ def without_empty_variables(tree: Any) -> Any:
     """`None` replaces each Variable with no array, on which an older `nnx.Optimizer` fails."""
 
     def is_empty(node: Any) -> bool:
-        return "flax.nnx" in sys.modules and is_variable(node) and not jax.tree.leaves(node)
+        return is_variable(node) and not jax.tree.leaves(node)
 
     return jax.tree.map(lambda node: None if is_empty(node) else node, tree, is_leaf=is_empty)
+
+
+def _objects(trees: Any) -> list[Any]:
+    """The outermost Variables and modules."""
+    nodes = jax.tree.leaves(trees, lambda node: is_object(type(node)))
+    return [node for node in nodes if is_object(type(node))]
+
+
+def variables_in(tree: Any) -> dict[int, Any]:
+    nodes = sys.modules["flax.nnx"].iter_graph(objects) if (objects := _objects(tree)) else ()
+    return {id(node): node for _, node in nodes if is_variable(node)}
+
+
+def _split(objects: list[Any], tag: Any = None) -> tuple[Any, Any]:
+    with sys.modules["flax.nnx"].split_context(tag) as context:
+        return context.split(objects)  # type: ignore[no-any-return]
+
+
+def _merge(graph: Any, state: Any, tag: Any, is_inner: bool) -> Any:
+    with sys.modules["flax.nnx"].merge_context(tag, is_inner) as context:
+        return context.merge(graph, state)
+
+
+class Snapshot:
+    """What the Variables and modules in some trees hold."""
+
+    def __init__(self, trees: Any) -> None:
+        self.objects = _objects(trees)
+        self.before = self._content() if self.objects else None
+
+    def _content(self) -> tuple[Any, list[Any]]:
+        graph, state = _split(self.objects)
+        return graph, jax.tree.leaves(state)
+
+    def has_changed(self) -> bool:
+        if self.before is None:
+            return False
+        graph, arrays = self._content()
+        return bool(graph != self.before[0]) or any(map(operator.is_not, arrays, self.before[1]))
+
+
+class Changes:
+    """Keeps what a function changes in its arguments, as NNX's own transforms do.
+
+    `arguments` has those that hold NNX objects, by position or keyword. Inside the transform, call
+    `enter` and then `leave`; outside, `keep` what that gave. All of it runs within `watching`.
+    """
+
+    def __init__(self, arguments: Mapping[Any, Any]) -> None:
+        self.arguments = arguments
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        if not self.arguments:
+            yield
+            return
+        with sys.modules["flax.nnx"].update_context(self):
+            self._graph, self._state = _split(_objects([*self.arguments.values()]), self)
+            yield
+
+    def enter(self, given: Mapping[Any, Any]) -> dict[Any, Any]:
+        """The arguments with the values that the transform gave them, as new objects."""
+        if not self.arguments:
+            return {}
+        nnx, trees = sys.modules["flax.nnx"], [given[key] for key in self.arguments]
+        values = dict(nnx.to_flat_state(_split(_objects(trees))[1]))
+        state = nnx.from_flat_state({x: values[x] for x, _ in nnx.to_flat_state(self._state)})
+        copies = _merge(self._graph, jax.tree.map(lambda x: x, state), self, is_inner=True)
+        self._snapshot, remaining = Snapshot(copies), iter(copies)
+
+        def replaced(node: Any) -> Any:
+            return next(remaining) if is_object(type(node)) else node
+
+        trees = jax.tree.map(replaced, trees, is_leaf=lambda node: is_object(type(node)))
+        return dict(zip(self.arguments, trees, strict=True))
+
+    def leave(self) -> Any:
+        """The new state, or `None` if nothing has changed."""
+        snapshot = vars(self).pop("_snapshot", None)
+        if snapshot is None or not snapshot.has_changed():
+            return None
+        self._graph, state = _split(snapshot.objects, self)
+        return state
+
+    def keep(self, state: Any) -> None:
+        if state is not None:
+            # This refuses what an outer `jit` closed over, before `merge` could damage it.
+            for variable in variables_in([*self.arguments.values()]).values():
+                variable.copy_from(variable.copy())
+            _merge(self._graph, state, self, is_inner=False)
+
+
+def refuse_shared_parameters(arguments: Mapping[Any, Any], differentiated: Any) -> None:
+    holders: dict[int, Any] = {}
+    for key, tree in arguments.items() if len(arguments) > 1 else ():
+        for address, variable in variables_in(tree).items():
+            first = holders.setdefault(address, key)
+            trains = not _derives_from(variable.__class__, *_STATE)
+            if first != key and trains and (first in differentiated or key in differentiated):
+                raise ValueError(
+                    f"arguments {first} and {key} share a {type(variable).__name__}, so its "
+                    "derivative has no one place. Pass one argument that holds both, or an "
+                    "nnx.clone of the one that is fixed."
+                )

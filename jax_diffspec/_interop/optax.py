@@ -11,8 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._training.free_tree import FreeTree
-from . import nnx_changes
+from . import nnx
 
 KeyPath = tuple[Any, ...]
 Names = tuple[str, ...]
@@ -41,7 +40,7 @@ def joined(trees: list[Any]) -> Any:
 def refuse_shared_halves(params: Any) -> None:
     if not isinstance(params, library().LookaheadParams):
         return
-    fast, slow = ({id(x) for _, x in nnx_changes.objects_in({"": half})} for half in params)
+    fast, slow = (nnx.variables_in(half).keys() for half in params)
     if fast & slow:
         raise ValueError(
             "the fast and the slow parameters share NNX Variables, so they could never differ. "
@@ -135,9 +134,9 @@ def _nodes(state: Any, *types: type) -> list[Any]:
     return [node for node in nodes if isinstance(node, types)]
 
 
-def owners(paths: list[KeyPath], free_tree: FreeTree) -> dict[KeyPath, int]:
+def owners(paths: list[KeyPath], buffers: dict[KeyPath, int]) -> dict[KeyPath, int]:
     """The number of the buffer for each of these paths that lies in a copy of the free tree."""
-    return _owners(paths, free_tree.key_paths(), depth=0)
+    return _owners(paths, buffers, depth=0)
 
 
 def _owners(paths: list[KeyPath], buffers: dict[KeyPath, int], depth: int) -> dict[KeyPath, int]:

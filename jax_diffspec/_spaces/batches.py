@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 
-from .._core import errors
 from .._core.kinds import is_array, is_complex, shape_and_dtype, shape_of
 from .._core.specs import TangentSpace
 
@@ -27,32 +26,32 @@ class Batches:
                 function = jax.vmap(function)
         return function(point, *others)
 
-    def zero(self, point: Any, place: Callable[[], str]) -> Any:
+    def zero(self, point: Any, place: str) -> Any:
         if self.space.batch_shape:
             _check_batch_axes(self.space.batch_shape(point), point, place)
             return self.map(self.space.zero, point)
         zero = self.space.zero(point)
         if size := _overlooked_axis(self, point, zero):
-            errors.warn(
-                f"{place()} looks like a batch of {size} {type(point).__name__}, but zero= gives "
+            raise ValueError(
+                f"{place} looks like a batch of {size} {type(point).__name__}, but zero= gives "
                 "one tangent, which would move them all together. Give register_tangent_space a "
                 "batch_shape=; if this is one element, batch_shape=lambda x: ()."
             )
         return zero
 
 
-def _check_batch_axes(batch: Any, point: Any, place: Callable[[], str]) -> None:
+def _check_batch_axes(batch: Any, point: Any, place: str) -> None:
     name = type(point).__name__
     if not isinstance(batch, tuple | list):
         raise TypeError(
-            f"{place()}: batch_shape= of {name} returned {batch!r}. Return a tuple of sizes, such "
+            f"{place}: batch_shape= of {name} returned {batch!r}. Return a tuple of sizes, such "
             "as x.values.shape[:-1]."
         )
     for path, leaf in jax.tree_util.tree_leaves_with_path(point):
         if shape_of(leaf)[: len(batch)] != tuple(batch):
             field = jax.tree_util.keystr(path, simple=True, separator=".")
             raise ValueError(
-                f"{place()}: batch_shape= of {name} gives {tuple(batch)}, but {field!r} has shape "
+                f"{place}: batch_shape= of {name} gives {tuple(batch)}, but {field!r} has shape "
                 f"{shape_of(leaf)}. Give each buffer those leading axes, or make that field static."
             )
 

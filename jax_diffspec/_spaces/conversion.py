@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from .._core import errors
 from .._core.kinds import Kind, dtype_of, is_tracer, shape_of
 from .._core.no_tangent import NoTangent
 from .._core.plans import Branch, Node, Plan, own_span
@@ -23,28 +22,27 @@ from .space import Space, like_point
 
 def spaces(plan: Plan) -> Iterator[tuple[Space, Branch, Node]]:
     """Each tangent space, with the nodes of its point and of its tangent."""
-    for point in plan.with_stand_ins:
-        assert isinstance(point.form.stand_in, Space) and point.stand_in
-        yield point.form.stand_in, point, point.stand_in
+    for point in plan.points:
+        assert point.space and point.tangent
+        yield point.space, point, point.tangent
 
 
-def moving(plan: Plan) -> list[int]:
+def moving(parts: Parts) -> list[int]:
     """The leaves through which derivatives really flow: a tangent space's are its point's."""
-    positions = set(plan.tangent) - plan.in_stand_ins
-    for point in plan.with_stand_ins:
+    plan = parts.plan
+    positions = set(parts.trained()) - plan.in_spaces
+    for point in plan.points:
         positions.update(i for i in own_span(point) if plan.leaves[i].kind is Kind.FLOAT)
     return sorted(positions)
 
 
 def buffers_around(base: Parts, moved: Parts) -> list[Any]:
     """The buffers of `moved`, with tangent spaces centred on `base`."""
-    if not base.plan.with_stand_ins:
+    if not base.plan.points:
         return moved.buffers
     found, what = list(moved.leaves), "the result of local="
     for space, point, tangent in spaces(base.plan):
-        step = space.local(
-            base.whole(point), moved.whole(point), errors.place(base.label, point.path)
-        )
+        step = space.local(base.whole(point), moved.whole(point), base.place(point))
         found[tangent.span.start : tangent.span.stop] = align(base, step, what, under=tangent)
     buffers = zeros_for_missing(base, check_shapes(base, found, what))
     return [jnp.asarray(b, dtype_of(like)) for b, like in zip(buffers, base.buffers, strict=True)]
@@ -64,11 +62,11 @@ def leaves_at(base: Parts, buffers: Sequence[Any]) -> Parts:
 
 def convert(parts: Parts, vector: list[Any], to_tangents: bool, transpose: bool) -> list[Any]:
     """Applies the derivative of `buffers_around`, or else of `leaves_at`; or its transpose."""
-    if not parts.plan.with_stand_ins:
+    if not parts.plan.points:
         return vector
     # The change is linear in plain buffers, so their values, which may be gone, do not matter.
     parts = parts.with_buffers(map(_zeros, parts.buffers))
-    points = parts.choosing(moving(parts.plan))
+    points = parts.choosing(moving(parts))
     leaves, tangents = [jnp.asarray(leaf) for leaf in points.buffers], parts.buffers
 
     def change(values: list[Any]) -> list[Any]:
@@ -97,7 +95,7 @@ def _zeros(like: Any) -> jax.Array:
 def output_buffers(parts: Parts, order: int) -> list[Any]:
     """What to differentiate, `order` times, for the derivative of an output."""
     centres = parts
-    for point in parts.plan.with_stand_ins:
+    for point in parts.plan.points:
         traced = centres.choosing([i for i in own_span(point) if is_tracer(parts.leaves[i])])
         centres = traced.with_buffers(_hold(traced.buffers, order)).tangents()
     return buffers_around(centres, parts)

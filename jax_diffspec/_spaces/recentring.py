@@ -11,7 +11,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._core import errors
 from .._core.kinds import shape_of
 from .._interop import optax
 from .._training.free_tree import FreeTree
@@ -20,16 +19,15 @@ from .._transforms.liveness import reached
 
 def recentred(init: Any, tree: FreeTree, params: Any, steps: Any, state: Any) -> Any:
     """The state after an update, which gave `steps` for the free tree `params`."""
-    moving = [n for n, i in enumerate(tree.parts.chosen) if i in tree.parts.plan.in_stand_ins]
+    moving = [n for n, i in enumerate(tree.parts.chosen) if i in tree.parts.plan.in_spaces]
     if not moving:
         return state
     if tied := optax.tied_to_past_parameters(state):
-        _warn(tree, moving[0], type(tied[0]).__name__)
-        return state
+        raise _refusal(tree, moving[0], type(tied[0]).__name__)
 
     pairs, treedef = jax.tree_util.tree_flatten_with_path(state)
     leaves = [leaf for _, leaf in pairs]
-    owner = optax.owners([path for path, _ in pairs], tree)
+    owner = optax.owners([path for path, _ in pairs], tree.key_paths())
     origin, step = tree.buffers(params), tree.buffers(steps)
     # A position is a leaf that `init` computes from the parameters, or a copy of them.
     from_init = reached(lambda x: jax.tree.leaves(init(tree.holding(x))), origin, moving)
@@ -42,12 +40,12 @@ def recentred(init: Any, tree: FreeTree, params: Any, steps: Any, state: Any) ->
         if n is not None and shape_of(leaf) == shape_of(step[n]):
             leaves[number] = leaf - step[n].astype(leaf.dtype) if n in moving else leaf
         elif jnp.ndim(leaf) > 0:
-            _warn(tree, moving[0], jax.tree_util.keystr(path, simple=True, separator="."))
+            raise _refusal(tree, moving[0], jax.tree_util.keystr(path, simple=True, separator="."))
     return jax.tree.unflatten(treedef, leaves)
 
 
-def _warn(tree: FreeTree, number: int, state_name: str) -> None:
-    errors.warn(
+def _refusal(tree: FreeTree, number: int, state_name: str) -> TypeError:
+    return TypeError(
         f"{tree.parts.place(tree.parts.chosen[number])} has a tangent space, whose origin moves at "
         f"each step, but the optimizer remembers parameters in {state_name}, where they cannot "
         "follow. Run it unwrapped on the free tree of jax_diffspec.partition, whose origin stays."

@@ -1,8 +1,8 @@
-"""A class with a tangent space, as a node whose zero tangent stands in for it."""
+"""A class with a tangent space, and the functions that were declared for it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import dataclasses
 from typing import Any
 
 import jax
@@ -10,14 +10,17 @@ import jax.numpy as jnp
 
 from .._core import errors
 from .._core.kinds import Kind, dtype_of, is_array, kind_of, shape_of
-from .._core.node_kinds import NodeKind, StandIn
-from .._core.specs import Spec, TangentSpace
+from .._core.specs import TangentSpace
 from .batches import Batches
 
 
-class TangentSpaces(NodeKind):
-    def stand_in(self, cls: type, spec: Spec | TangentSpace) -> StandIn | None:
-        return Space(cls.__name__, spec) if isinstance(spec, TangentSpace) else None
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Chart:
+    """A point, with the zero tangent whose leaves are differentiated in its place."""
+
+    point: Any
+    zero: Any
 
 
 class Space:
@@ -25,17 +28,14 @@ class Space:
 
     def __init__(self, name: str, declared: TangentSpace) -> None:
         self.name, self.declared, self.batches = name, declared, Batches(declared)
-        self.why_tangent = f"tangent space of {name}"
-        self.why_constant = f"moved by {name}'s retract"
 
-    def zero(self, node: Any, place: Callable[[], str]) -> Any:
-        return self.batches.zero(node, place)
+    def chart(self, point: Any, place: str) -> Chart:
+        return Chart(point, self.batches.zero(point, place))
 
-    def refusal(self, zero: Any, place: str) -> Exception:
+    def refusal(self, place: str) -> Exception:
         return TypeError(
-            f"{place}: zero= of {self.name} returned a {type(zero).__name__} that cannot be a "
-            "tangent. Return a pytree of float or complex arrays, with no class in it that has a "
-            "tangent space."
+            f"{place}: zero= of {self.name} returned what cannot be a tangent. Return a pytree of "
+            "float or complex arrays, with no class in it that has a tangent space."
         )
 
     def perturb(self, node: Any, tangent: Any, path: str) -> Any:

@@ -28,7 +28,7 @@ def log_jacobians(parts: Parts) -> list[jax.Array]:
 
 def _log_jacobian(parts: Parts, space: Space, point: Branch, tangent: Node) -> jax.Array:
     floats = parts.choosing([i for i in tangent.span if parts.plan.leaves[i].kind is Kind.FLOAT])
-    moving = parts.plan.positions(under=tangent)
+    moving = parts.trained(tangent)
 
     def of_element(origin: Any, buffers: list[Any]) -> jax.Array:
         element = floats.with_buffers(buffers).choosing(moving)

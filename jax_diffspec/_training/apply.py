@@ -11,7 +11,7 @@ from .._constraints.checks import kept_inside
 from .._core import errors
 from .._core.kinds import dtype_of, is_tracer
 from .._core.no_tangent import NoTangent
-from .._core.pairing import read
+from .._core.reading import read
 from .._core.selectors import parameters
 from .assigning import assign
 

@@ -35,20 +35,20 @@ def assign(parts: Parts, constraints: Any) -> dict[int, Only]:
     given = {i: constraint for i, constraint in given.items() if constraint is not None}
     if not given:
         return {}
-    for node in parts.plan.with_stand_ins:
+    for node in parts.plan.points:
         found = [i for i in node.span if i in given]
-        if found and parts.plan.positions(under=node):
+        if found and parts.trained(node):
             raise TypeError(
                 f"{parts.place(found[0])} has the constraint {given[found[0]]!r}, but "
-                f"{node.form.cls.__name__} has a tangent space, which already says where it moves. "
+                f"{node.cls.__name__} has a tangent space, which already says where it moves. "
                 "Narrow the pattern, or lift the constraint there with None."
             )
     for node in parts.plan.branches:
-        if hides_its_value(node.form.cls):
-            for i in filter(given.__contains__, parts.plan.positions(under=node)):
+        if hides_its_value(node.cls):
+            for i in filter(given.__contains__, parts.trained(node)):
                 raise TypeError(
                     f"{parts.place(i)} has the constraint {given[i]!r}, but is the raw value "
-                    f"inside a {node.form.cls.__name__}, and not what the model reads. Put the "
+                    f"inside a {node.cls.__name__}, and not what the model reads. Put the "
                     "plain array in the wrapper's place, or lift the constraint there with None."
                 )
     return {n: _fitted(parts, i, given[i]) for n, i in enumerate(parts.chosen) if i in given}
@@ -72,15 +72,14 @@ def _narrowed(parts: Parts, position: int, declared: Any, given: Any) -> Any:
     return given.within(within)
 
 
-def _is_an_integer_by_chance(plan: Plan, position: int) -> bool:
+def _is_an_integer_by_chance(parts: Parts, position: int) -> bool:
     """Whether only its type holds it fixed."""
-    leaf = plan.leaves[position]
-    return leaf.why == Kind.INTEGER and position not in (plan.left_out or ())
+    return parts.plan.leaves[position].why == Kind.INTEGER and position not in parts.left_out
 
 
 def _refuse_integers(parts: Parts, constraints: Mapping[int, Any]) -> None:
     for i, constraint in constraints.items():
-        if constraint is None or not _is_an_integer_by_chance(parts.plan, i):
+        if constraint is None or not _is_an_integer_by_chance(parts, i):
             continue
         if jnp.issubdtype(dtype_of(parts.leaves[i]), jnp.signedinteger):
             raise TypeError(
@@ -92,12 +91,10 @@ def _refuse_integers(parts: Parts, constraints: Mapping[int, Any]) -> None:
 
 def refuse_floats_typed_as_ints(parts: Parts) -> None:
     for node in parts.plan.branches:
-        if node.spec and not node.form.is_stock_layer and dataclasses.is_dataclass(node.form.cls):
-            floats = {
-                x.name for x in dataclasses.fields(node.form.cls) if x.type in (float, "float")
-            }
+        if node.is_declared_by_user and dataclasses.is_dataclass(node.cls):
+            floats = {x.name for x in dataclasses.fields(node.cls) if x.type in (float, "float")}
             for i in (i for name, field in node.fields if name in floats for i in field.span):
-                if type(parts.leaves[i]) is int and _is_an_integer_by_chance(parts.plan, i):
+                if type(parts.leaves[i]) is int and _is_an_integer_by_chance(parts, i):
                     raise TypeError(
                         f"{parts.place(i)} is annotated float, but holds an int, which would not "
                         f"move. Write {float(parts.leaves[i])}, or declare the field constant."
@@ -109,7 +106,7 @@ def _declared(plan: Plan) -> Mapping[int, Any]:
     """What fields declare for the leaves under them. An inner field wins over an outer one."""
     found: dict[int, Any] = {}
     for branch in plan.branches:
-        if branch.form.declaration and (of_field := _field_constraints(branch.form.cls)):
+        if branch.declaration and (of_field := _field_constraints(branch.cls)):
             for name, field in branch.fields:
                 if name in of_field:
                     found |= dict.fromkeys(field.span, of_field[name])
@@ -154,7 +151,7 @@ def _first_appearances(plan: Plan) -> dict[int, int]:
     for repeat in plan.repeats:
         for i in repeat.span:
             inside = plan.leaves[i].path.removeprefix(repeat.path)
-            firsts[i] = position[plan.branches[repeat.first].path + inside]
+            firsts[i] = position[(repeat.first or repeat).path + inside]
     return firsts
 
 

@@ -98,6 +98,9 @@ def explain(tree: Any, wrt: Any = None, *, constraints: Any = None) -> Explanati
     parts = parameters(tree, "the tree", wrt)
     coordinates = Coordinates(parts, assign(parts, constraints))
     whys, not_free, held = [leaf.why for leaf in parts.plan.leaves], 0, 0
+    roles = [leaf.role.value for leaf in parts.plan.leaves]
+    for position in parts.left_out.intersection(parts.plan.tangent):
+        roles[position], whys[position] = "constant", "left out by wrt"
     for n, only in coordinates.constrained.items():
         whole = shape_of(coordinates.buffer(n))
         size, free = math.prod(whole), math.prod(coordinates.likes[n].shape)
@@ -108,12 +111,14 @@ def explain(tree: Any, wrt: Any = None, *, constraints: Any = None) -> Explanati
     rows = []
     for position, (node, leaf) in enumerate(zip(parts.plan.leaves, parts.leaves, strict=True)):
         shape, dtype = (shape_of(leaf), dtype_of(leaf)) if is_array(leaf) else (None, None)
-        rows.append((position, 1, Row(node.path, shape, dtype, node.role.value, whys[position])))
+        rows.append((position, 1, Row(node.path, shape, dtype, roles[position], whys[position])))
     for branch in parts.plan.branches:
-        for name in branch.form.static_names:
+        declared = branch.declaration if branch.is_declared_by_user else None
+        static = declared.spec.static if declared else ()
+        for name in (name for name in static if name not in branch.names):
             path = f"{branch.path}.{name}" if branch.path else name
-            assert branch.form.declaration is not None
-            why = branch.form.declaration.roles.named[name].why
+            assert declared is not None
+            why = declared.roles.named[name].why
             rows.append((own_span(branch).stop, 0, Row(path, None, None, "static", why)))
     in_order = tuple(row for *_, row in sorted(rows, key=lambda item: item[:2]))
     return Explanation(in_order, not_free, held)

@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._core.node_forms import unmarked
 from .._core.plans import Branch, Node
 from .._core.trees import Parts
 
@@ -48,18 +47,18 @@ class FreeTree:
         self.order, self.treedef = jax.tree.flatten(self._numbered(parts.plan.root))
 
     def _numbered(self, node: Node) -> Any:
-        node = node.stand_in or node
+        node = node.tangent or node
         if not isinstance(node, Branch):
             return self._numbers.get(node.span.start)
-        keeps_class = node.form.declaration is None or node.form.is_stock_layer
+        keeps_class = not node.is_declared_by_user
         fields = {}
         for position, child in enumerate(node.children):
             if keeps_class or any(i in self._numbers for i in child.span):
                 fields[position] = self._numbered(child)
         if keeps_class:
-            return unmarked(node.form).build(self.parts.statics[node.number], [*fields.values()])
+            return node.treedef.unflatten(fields.values())
         self.has_fields |= bool(fields)
-        return self._dict({node.form.names[i]: field for i, field in fields.items()}) or None
+        return self._dict({node.names[i]: field for i, field in fields.items()}) or None
 
     def holding(self, values: Sequence[Any]) -> Any:
         """The tree with one of these in the place of each buffer."""

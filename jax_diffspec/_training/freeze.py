@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
 
-from .._core import errors
-from .._core.instance_marks import FROM_ABOVE
+from .._core.attributes import is_namedtuple
+from .._core.fields import one_level
 from .._core.kinds import is_tracer
-from .._core.plans import Branch, own_span
+from .._core.marks import marked, unmarked, with_plain_keys
+from .._core.plans import Branch, Node, own_span
 from .._core.selectors import select
 from .._core.trees import Parts, take_apart
-from .marking import (
-    Marks,
-    build_marked,
-    cannot_hold,
-    covered_by,
-    keeps_its_type,
-    place_marks,
-    present_marks,
-)
 
 T = TypeVar("T")
 
@@ -33,23 +27,16 @@ def freeze(obj: T, *names: Any) -> T:
         names: selectors, as for `wrt=`. With none, every buffer is frozen.
 
     Returns:
-        A copy with the same attributes, key paths and leaf order. Its treedef no longer matches a
-        plain tree's, and a node may become an instance of a subclass. Code that builds new
-        containers drops the marks, so freeze last.
+        A copy with the same attributes, key paths and leaf order. A node that holds a mark is an
+        instance of a subclass, so the treedef no longer matches a plain tree's.
 
     Examples:
         >>> params = jds.freeze({"encoder": {"w": 2.0}, "head": {"w": 3.0}}, "encoder")
         >>> jds.grad(lambda p: p["encoder"]["w"] * p["head"]["w"])(params)["encoder"]
         {'w': NoTangent}
     """
-    parts = _without_marks(obj)
-    kept, frozen = _marks_and_buffers(parts)
-    fields = _own_fields(parts, names)
-    if fields is None:
-        frozen |= _selected(parts, names, "freeze")
-    elif isinstance(parts.plan.root, Branch):
-        kept.setdefault(parts.plan.root, set()).update(fields)
-    return _rebuild(obj, parts, kept, frozen)
+    parts, frozen = _with_frozen_buffers(obj)
+    return _marked_anew(obj, parts, frozen | _selected(parts, names, "freeze"))
 
 
 def unfreeze(obj: T, *names: Any) -> T:
@@ -57,9 +44,7 @@ def unfreeze(obj: T, *names: Any) -> T:
 
     Args:
         obj: any tree.
-        names: selectors, as for `wrt=`. With none, every buffer is unfrozen. On a class that
-            `register` flattens, field names, or none, spare an instance inside it that was frozen
-            by itself; `"**"` spares nothing.
+        names: selectors, as for `wrt=`. With none, every buffer is unfrozen.
 
     Returns:
         A copy in which those buffers are tangent again. A node with no mark left has its own type.
@@ -69,19 +54,8 @@ def unfreeze(obj: T, *names: Any) -> T:
         >>> list(jds.split(params)[0])
         ['lora_a']
     """
-    parts = _without_marks(obj)
-    kept, frozen = _marks_and_buffers(parts)
-    fields, root = _own_fields(parts, names), parts.plan.root
-    if fields is not None and isinstance(root, Branch):
-        kept[root] = kept.get(root, set()) - fields
-        under = {i for name, field in root.fields if name in fields for i in field.span}
-        return _rebuild(obj, parts, kept, frozen - under)
-    chosen = _selected(parts, names, "unfreeze")
-    for branch, its_names in kept.items():
-        its_names -= {name for name, field in branch.fields if not chosen.isdisjoint(field.span)}
-    if not names or root.stand_in:
-        kept = {}
-    return _rebuild(obj, parts, kept, frozen - chosen)
+    parts, frozen = _with_frozen_buffers(obj)
+    return _marked_anew(obj, parts, frozen - _selected(parts, names, "unfreeze"))
 
 
 def freeze_numpy(tree: T) -> T:
@@ -98,8 +72,7 @@ def freeze_numpy(tree: T) -> T:
         >>> list(jds.split(jds.freeze_numpy({"field": np.ones(3), "rate": jnp.ones(())}))[0])
         ['rate']
     """
-    parts = _without_marks(tree)
-    kept, frozen = _marks_and_buffers(parts)
+    parts, frozen = _with_frozen_buffers(tree)
     free = set(parts.chosen) - frozen
     for node in parts.plan.movers:
         buffers = free.intersection(node.span)
@@ -111,38 +84,14 @@ def freeze_numpy(tree: T) -> T:
             )
         if arrays and all(isinstance(array, np.ndarray | np.generic) for array in arrays):
             frozen |= buffers
-    return _rebuild(tree, parts, kept, frozen, prefix="")
+    return _marked_anew(tree, parts, frozen)
 
 
-def _without_marks(tree: Any) -> Parts:
-    return take_apart(tree, "the tree", ignore_marks=True)
-
-
-def _marks_and_buffers(parts: Parts) -> tuple[Marks, set[int]]:
-    """The marks that stay where they are, and the frozen buffers. Other marks are placed anew."""
-    present = present_marks(parts)
-    kept = {
-        branch: {name for name in names if not name.startswith(FROM_ABOVE)}
-        for branch, names in present.items()
-        if keeps_its_type(branch.form)
-    }
-    return kept, covered_by(parts, present)
-
-
-def _own_fields(parts: Parts, selectors: tuple[Any, ...]) -> set[str] | None:
-    """Plain names, or none, on a class that `register` flattens mean whole fields of it."""
-    root = parts.plan.root
-    plain = all(isinstance(x, str) and x.isidentifier() for x in selectors)
-    if not plain or not isinstance(root, Branch) or root.stand_in or not keeps_its_type(root.form):
-        return None
-    tangent = [x for x, free in zip(root.form.names, root.form.is_tangent, strict=True) if free]
-    unknown = [name for name in selectors if name not in tangent]
-    if unknown:
-        raise ValueError(
-            f"{unknown[0]!r} is not a tangent field of {root.form.cls.__name__}, and only those "
-            f"can be frozen or unfrozen. {errors.suggest(unknown[0], tangent)}"
-        )
-    return set(selectors or tangent)
+def _with_frozen_buffers(tree: Any) -> tuple[Parts, set[int]]:
+    """The tree with its marks ignored, and the buffers that they freeze, or froze before."""
+    parts = take_apart(tree, "the tree", ignore_marks=True)
+    lost = {i for node in parts.plan.lost_marks for i in node.span}
+    return parts, (parts.plan.frozen | lost).intersection(parts.chosen)
 
 
 def _selected(parts: Parts, selectors: tuple[Any, ...], what: str) -> set[int]:
@@ -150,17 +99,63 @@ def _selected(parts: Parts, selectors: tuple[Any, ...], what: str) -> set[int]:
     return {i for i in parts.chosen if parts.plan.leaves[i] in chosen}
 
 
-def _rebuild(tree: T, parts: Parts, kept: Marks, frozen: set[int], prefix: str | None = None) -> T:
-    root = parts.plan.root
-    if prefix is None:
-        prefix = FROM_ABOVE if isinstance(root, Branch) and keeps_its_type(root.form) else ""
-    covered = covered_by(parts, kept)
-    placed = place_marks(parts, frozen | covered, frozen - covered, prefix)
-    both = {node: kept.get(node, set()) | placed.get(node, set()) for node in kept | placed}
-    tree = build_marked(parts, root, tree, both, {})
-    if placed:
-        # A class's unflatten may copy a marked child into a plain container.
-        lost = (frozen - covered) - _marks_and_buffers(_without_marks(tree))[1]
-        if lost:
-            raise cannot_hold(parts, min(lost), "the class around it drops the mark")
-    return tree
+def _marked_anew(tree: T, parts: Parts, frozen: set[int]) -> T:
+    result: T = _build(parts, parts.plan.root, tree, _place_marks(parts, frozen), {})
+    # A class's unflatten may copy a marked child into a plain container.
+    if frozen and (lost := frozen - take_apart(result, "", ignore_marks=True).plan.frozen):
+        raise _cannot_hold(parts, min(lost), "the class around it drops the mark")
+    return result
+
+
+def _place_marks(parts: Parts, frozen: set[int]) -> dict[Branch, set[str]]:
+    """For each node that gets a mark, the names of its fields with frozen buffers only."""
+    plan, pending = parts.plan, set(frozen)
+    shared = {repeat.first for repeat in plan.repeats}
+    # A mark goes to the first of these that can take it. The last is for lists, and for classes
+    # such as `BCOO`, which other code may know by their exact type.
+    holders: list[Callable[[Branch], bool]] = [
+        lambda x: x in shared or bool(x.declaration and not x.declaration.flattens_itself),
+        lambda x: x.cls is dict or dataclasses.is_dataclass(x.cls) or is_namedtuple(x.cls),
+        lambda x: True,
+    ]
+    placed: dict[Branch, set[str]] = {}
+    for can_hold in holders:
+        for branch in reversed(plan.branches):  # the innermost first
+            if not pending or not can_hold(branch) or branch.span.start in plan.in_spaces:
+                continue
+            for name, field in branch.fields:
+                if not pending.isdisjoint(field.span) and frozen.issuperset(parts.trained(field)):
+                    placed.setdefault(branch, set()).add(name)
+                    pending.difference_update(field.span)
+    if pending and plan.root in plan.points and frozen.issuperset(plan.tangent):
+        return {root: set(root.names) for root in plan.points}  # it has no node above it
+    if pending:
+        raise _cannot_hold(parts, min(pending), "no node there can hold a mark for it alone")
+    return placed
+
+
+def _build(
+    parts: Parts, node: Node, value: Any, marks: dict[Branch, set[str]], built: dict[Branch, Any]
+) -> Any:
+    """A copy of `value` with these marks, and no others."""
+    if not isinstance(node, Branch):
+        return value
+    first = node.first or node
+    if first not in built:
+        _, children, treedef = one_level(with_plain_keys(unmarked(value)))
+        for n, child in enumerate(node.children):
+            children[n] = _build(parts, child, children[n], marks, built)
+        plain = treedef.unflatten(children)
+        try:
+            built[first] = marked(plain, tuple(sorted(marks.get(node, ()))))
+        except TypeError as error:
+            cause = f"a {node.cls.__name__} takes no subclass to hold the mark"
+            raise _cannot_hold(parts, node, cause) from error
+    return built[first]
+
+
+def _cannot_hold(parts: Parts, where: int | Node, cause: str) -> TypeError:
+    return TypeError(
+        f"{parts.place(where)} cannot be frozen: {cause}. Leave it out with wrt=, or freeze a "
+        "dict or a module that holds it."
+    )

@@ -11,8 +11,7 @@ import jax
 
 from .._core.kinds import shape_of
 from .._core.no_tangent import NoTangent
-from .._core.pairing import warn_of_other_patterns
-from .._core.reading import align, check_shapes
+from .._core.reading import align, check_shapes, refuse_other_patterns
 from .._core.trees import Parts
 
 
@@ -28,7 +27,7 @@ def read_gradient(parts: Parts, gradient: Any, what: str) -> list[Any]:
             )
     if _one_example(buffers) != shapes(parts.buffers):
         check_shapes(parts, found, what)
-    warn_of_other_patterns(parts, found, what)
+    refuse_other_patterns(parts, found, what)
     return buffers
 
 

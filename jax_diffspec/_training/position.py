@@ -10,11 +10,10 @@ import jax.numpy as jnp
 
 from .._constraints import checks, steps
 from .._core.kinds import dtype_of, shape_of
+from .._interop.equinox import as_updates
 from .coordinates import Coordinates
 from .free_tree import FreeTree
-from .state import ConstrainedState, kept
-
-__all__ = ["ConstrainedState", "Position"]
+from .state import kept
 
 
 class Position:
@@ -60,7 +59,7 @@ class Position:
         result: jax.Array = pull(gradient.astype(value.dtype))[0]
         return result
 
-    def after(self, step: Any) -> tuple[Any, Any]:
+    def after(self, step: Any, gradient: Any) -> tuple[Any, Any]:
         """From a step of the free tree, the updates in natural units and the new coordinates."""
         updates, free = self.tree.buffers(step), list(self.free)
         for n, constraint in self.coordinates.sets.items():
@@ -71,4 +70,5 @@ class Position:
             # Adding +0.0 would turn a pruned weight of -0.0 into +0.0.
             updates[n] = only.spread(updates[n].astype(dtype_of(buffer)), buffer, fill=-0.0)
         coordinates = kept(self.coordinates, free) if self.coordinates.sets else None
-        return updates, coordinates
+        tree = self.parts.derivative(updates, keep_structure=False)
+        return as_updates(tree, gradient, (x.cls for x in self.parts.plan.branches)), coordinates

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 
 from .._constraints.base import free_of, value_of
 from .._constraints.entries import Only
-from .._core import errors
 from .._core.entries import sources
 from .._core.kinds import Kind, is_tracer, kind_of, same_values, shape_of
 from .._core.roles import Role
@@ -72,7 +71,7 @@ def transfer_state(optimizer: Any, state: Any, old: Any, new: Any) -> Any:
     fresh, treedef = jax.tree_util.tree_flatten_with_path(initial)
     alike = _same_coordinates(coordinates, free_tree, trained, state)
     held = _named_like(by_name(state), isinstance(initial, ConstrainedState))
-    owner = owners([path for path, _ in fresh], free_tree)
+    owner = owners([path for path, _ in fresh], free_tree.key_paths())
     paths, buffers = free_tree.parts.paths, free_tree.parts.buffers
     placed = {n for path, n in owner.items() if names(path)[:1] != ("free_coordinates",)}
     # With no leaf of their own, these may be hidden in a vector, as `optax.flatten` makes.
@@ -164,16 +163,16 @@ def _moves(old: Parts, new: Parts) -> dict[str, jax.Array]:
     earlier = {node.path: node for node in old.plan.branches if node.role is Role.TANGENT}
     moves: dict[str, jax.Array] = {}
     for node in new.plan.branches:
-        twin, buffers = earlier.get(node.path), new.choosing(new.plan.positions(under=node))
+        twin, buffers = earlier.get(node.path), new.choosing(new.trained(node))
         if twin is None or node.spec is None or twin.spec is None:
             continue
-        if not buffers.chosen or not old.plan.positions(under=twin):
+        if not buffers.chosen or not old.trained(twin):
             continue
         was, now = old.choosing(twin.structure).buffers, new.choosing(node.structure).buffers
         same = [same_values(a, b) for a, b in zip(was, now, strict=False)]
         if all(same):
             continue
-        place = errors.place("new", node.path)
+        place = new.place(node)
         if node.spec.coordinates and twin.spec.coordinates:
             ends = twin.spec.coordinates(old.whole(twin)), node.spec.coordinates(new.whole(node))
             if ends[0].shape[:-2] != ends[1].shape[:-2]:
@@ -183,7 +182,7 @@ def _moves(old: Parts, new: Parts) -> dict[str, jax.Array]:
         elif False in same:
             raise ValueError(
                 f"{place} has other structure than before, and its entries cannot be matched, "
-                f"since {node.form.cls.__name__} is registered with no coordinates=. {_CURE}"
+                f"since {node.cls.__name__} is registered with no coordinates=. {_CURE}"
             )
     return moves
 

@@ -43,11 +43,6 @@ class Rest:
     def __reduce__(self) -> tuple[Any, ...]:
         return Rest, (self.template, self.arrays)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Only a pickle of format 2 has a state."""
-        parts = state["parts"]
-        vars(self).update(vars(Rest.of(parts.with_buffers([1.0] * len(parts.chosen)), {})))
-
     def __repr__(self) -> str:
         return f"Rest({', '.join(self.template.paths)})"
 
@@ -74,7 +69,8 @@ class Template:
         # Free coordinates do not show the dtype of their buffer.
         dtypes = [leaves[parts.chosen[n]].dtype for n in constrained]
         values = list(map(_comparable, others))
-        self._key = parts.plan.outline, chosen, parts.statics, values, constrained, dtypes
+        shared = [node.span for node in parts.plan.repeats]
+        self._key = parts.treedef, shared, chosen, values, constrained, dtypes
 
     def filled(self, arrays: Sequence[Any]) -> tuple[Parts, Mapping[int, Only]]:
         """The parameters and their constraints. A buffer that moves as a whole is still blank."""

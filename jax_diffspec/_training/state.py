@@ -7,10 +7,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from .._core.attributes import recast
-from .._core.instance_marks import FROZEN_NAMES, original_type
 from .._core.kinds import shape_of
-from .._core.marks import with_frozen_names
+from .._core.marks import frozen_names, marked, unmarked
 from .._interop import nnx
 from .._interop.optax import by_name
 from .coordinates import Coordinates
@@ -41,12 +39,11 @@ def entries_of(coordinates: Coordinates) -> tuple[str, ...]:
 def stamped(state: Any, entries: tuple[str, ...]) -> Any:
     """The state, with the entries that it is for in its type. Key paths and leaves stay."""
     can_hold = entries and isinstance(state, tuple | dict)
-    return with_frozen_names(state, entries) if can_hold else state
+    return marked(state, entries) if can_hold else state
 
 
 def unstamped(state: Any) -> tuple[Any, tuple[str, ...]]:
-    entries = getattr(type(state), FROZEN_NAMES, ())
-    return (recast(state, original_type(type(state))) if entries else state), entries
+    return unmarked(state), frozen_names(type(state))
 
 
 def in_the_form_of(form: Any, state: Any) -> Any:

@@ -16,7 +16,6 @@ from .._core.selectors import parameters
 from .._core.trees import take_apart
 from .._interop import nnx
 from .._interop import optax as optax_support
-from .._interop.equinox import as_updates
 from .._spaces.recentring import recentred
 from .coordinates import Coordinates
 from .free_tree import FreeTree, with_plain_dicts
@@ -133,15 +132,15 @@ class Wrapper:
             given = None if params is None else free
             steps, inner_state = self._step(here, gradient, inner_state, given, extra)
         steps = steps if len(positions) > 1 and steps else [steps] * len(positions)
-        moves, coordinates = zip(*map(Position.after, positions, steps), strict=True)
+        after = [x.after(step, updates) for x, step in zip(positions, steps, strict=True)]
+        moves, coordinates = map(list, zip(*after, strict=True))
 
         if here.coordinates.constrained:
             inner_state = optax_support.without_stored_value(inner_state)
         if here.coordinates.sets:
-            inner_state = ConstrainedState(inner_state, optax_support.joined(list(coordinates)))
+            inner_state = ConstrainedState(inner_state, optax_support.joined(coordinates))
         self.latest = bool(here.coordinates.sets), entries
-        trees = [as_updates(x.parts, y, updates) for x, y in zip(positions, moves, strict=True)]
-        return optax_support.joined(trees), stamped(inner_state, entries)
+        return optax_support.joined(moves), stamped(inner_state, entries)
 
     def _resume(
         self, updates: Any, state: Any, entries: tuple[str, ...], params: Any

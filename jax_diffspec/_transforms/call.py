@@ -2,26 +2,53 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from .._core.kinds import shape_of
-from .._core.node_forms import Shape
+import jax
+import jax.numpy as jnp
+
+from .._core.kinds import Kind, shape_and_dtype, shape_of
 from .._core.roles import Role
-from .._core.trees import Parts, take_apart
-from .._interop import nnx_changes
-from .arguments import (
-    OUTPUT,
-    Buffers,
-    Mode,
-    as_buffers,
-    differentiable,
-    jax_accepts,
-    take_arguments_apart,
-)
+from .._core.selectors import narrow, refuse_lost_marks
+from .._core.trees import Parts, Shape, take_apart
+from .._interop import nnx
+from .._spaces.conversion import output_buffers
 from .carrier import Carrier, carry
-from .outputs import output_for_jax, split_aux
+from .liveness import refuse_dropped_outputs
+
+FLOATS = frozenset({Kind.FLOAT, Kind.OTHER_JAX_TYPE})
+NUMBERS = FLOATS | {Kind.INTEGER, Kind.FLOAT0}
+JAX_TYPES = NUMBERS | {Kind.KEY}
+
+OUTPUT = -1
+
+
+class Mode(NamedTuple):
+    """How one transform differs from the others."""
+
+    inputs: frozenset[Kind]  # the leaves that JAX's own transform accepts
+    outputs: frozenset[Kind] = frozenset()  # none for a scalar, which is left to JAX
+    order: int = 1
+    filler_dtype: Any = None  # Jacobians refuse an empty list, so it gets an empty array
+
+
+@dataclasses.dataclass(frozen=True)
+class Buffers:
+    """What JAX sees in place of a tree. It nests these by its own rules for each transform."""
+
+    arrays: list[Any]
+    owner: int  # the position of an argument, or OUTPUT
+
+    def of(self, parts: Parts) -> list[Any]:
+        """The arrays for the buffers of this tree, without a filler."""
+        return self.arrays[: len(parts.chosen)]
+
+
+jax.tree_util.register_dataclass(Buffers, ["arrays"], ["owner"])
 
 
 def transform_of(
@@ -41,9 +68,25 @@ def transform_of(
     def transformed(*args: Any, **kwargs: Any) -> Any:
         call = Call(args, kwargs, take_arguments_apart(args, argnums, wrt), mode, has_aux)
         by_jax = jax_transform(call.wrap(fun), argnums, has_aux=call.has_extras, **options)
-        return call.put_back(by_jax(*call.for_jax), keep_structure)
+        with call.changes.watching():
+            return call.put_back(by_jax(*call.for_jax), keep_structure)
 
     return transformed
+
+
+def take_arguments_apart(args: Sequence[Any], argnums: Any, wrt: Any = None) -> dict[int, Parts]:
+    several = isinstance(argnums, Iterable) and getattr(argnums, "ndim", 1) > 0
+    numbers = map(operator.index, argnums if several else [argnums])
+    # A number out of range is left for JAX to refuse.
+    positions = [n % len(args) for n in numbers if -len(args) <= n < len(args)]
+    if len(set(positions)) < len(positions):
+        raise TypeError(f"argnums gives {positions}, with a repeat. Name each only once.")
+    inputs = [take_apart(args[i], f"argument {i}") for i in positions]
+    for parts in inputs:
+        refuse_lost_marks(parts)
+    if wrt is not None:
+        inputs = narrow(inputs, wrt, one_mask_each=several)
+    return dict(zip(positions, inputs, strict=True))
 
 
 class Call:
@@ -67,16 +110,22 @@ class Call:
     ) -> None:
         self.args, self.kwargs, self.inputs = args, kwargs, inputs
         self.mode, self.has_aux = mode, has_aux
-        self.passes = may_pass and all(jax_accepts(x, mode.inputs) for x in inputs.values())
+        self.passes = may_pass and all(_jax_accepts(x, mode.inputs) for x in inputs.values())
         self.for_jax: list[Any] = [None] * len(args)
         for i, parts in inputs.items():
             if self.passes:
                 self.for_jax[i] = args[i]
             else:
-                self.for_jax[i] = as_buffers(differentiable(parts, mode.inputs).buffers, i, mode)
+                self.for_jax[i] = _as_buffers(_differentiable(parts, mode.inputs).buffers, i, mode)
         self.output: Parts  # set by `unpack`, where the function gives a tree
-        self.variables = nnx_changes.Arguments(args, kwargs, inputs)
-        self.has_extras = bool(has_aux or mode.outputs or self.variables.mutable)
+        mutable = {
+            key: value
+            for key, value in (*enumerate(args), *kwargs.items())
+            if (inputs[key].plan.has_nnx if key in inputs else nnx.is_object(type(value)))
+        }
+        nnx.refuse_shared_parameters(mutable, inputs)
+        self.changes = nnx.Changes(mutable)
+        self.has_extras = bool(has_aux or mode.outputs or mutable)
 
     def wrap(self, fun: Callable[..., Any]) -> Callable[..., Any]:
         """The function of `for_jax` that JAX differentiates."""
@@ -101,7 +150,7 @@ class Call:
             if self.mode.outputs:  # a Jacobian nests one tree in each buffer of another
                 for n, primal in enumerate(parts.buffers):
                     blocks[n] = self.put_back(blocks[n], keep_structure, lead + shape_of(primal))
-            return parts.derivative(blocks, keep_structure, lead)
+            return parts.derivative(blocks, keep_structure, lead if self.mode.outputs else None)
         if type(result) is not tuple:
             return result
         # Extras go first, since they bring the form of the output.
@@ -117,18 +166,55 @@ class Call:
     def _run_with_extras(
         self, fun: Callable[..., Any], args: list[Any], from_jax: Any
     ) -> tuple[Any, Carrier]:
-        result, changes = self.variables.run(fun, args)
-        out, aux = split_aux(result) if self.has_aux else (result, None)
-        extras = [take_apart(x, "the aux output", Role.CONSTANT) for x in (aux, changes)]
+        given: dict[Any, Any] = {**dict(enumerate(args)), **self.kwargs}
+        given |= self.changes.enter(given)
+        result = fun(*(given[i] for i in range(len(args))), **{x: given[x] for x in self.kwargs})
+        if self.has_aux and (not isinstance(result, tuple | list) or len(result) != 2):
+            raise TypeError(
+                "with has_aux=True the function must return a two-element tuple (output, aux), but "
+                f"it returned a {type(result).__name__}. Return a pair, or drop has_aux."
+            )
+        out, aux = result if self.has_aux else (result, None)
+        extras = [
+            take_apart(x, "the aux output", Role.CONSTANT) for x in (aux, self.changes.leave())
+        ]
         if self.mode.outputs:
-            out, form_of_output = output_for_jax(out, self.mode, self.passes, from_jax)
-            extras.append(form_of_output)
+            parts = take_apart(out, "the output")
+            if not (self.passes and _jax_accepts(parts, self.mode.outputs)):
+                arrays = output_buffers(_differentiable(parts, self.mode.outputs), self.mode.order)
+                refuse_dropped_outputs(parts, from_jax)
+                out = _as_buffers(arrays, OUTPUT, self.mode)
+                extras.append(parts.with_buffers(map(shape_and_dtype, parts.buffers)))
         return out, carry(*extras)
 
     def unpack(self, extras: Carrier) -> Any:
-        """Keeps the changes to Variables, notes the form of the output, and gives the aux."""
+        """Keeps the changes to NNX objects, notes the form of the output, and gives the aux."""
         aux, changes, *output = extras.unpack()
-        self.variables.keep(changes.whole())
+        self.changes.keep(changes.whole())
         if output:
             self.output = output[0]
         return aux.whole()
+
+
+def _jax_accepts(parts: Parts, kinds: frozenset[Kind]) -> bool:
+    return parts.plan.plain and not parts.left_out and parts.plan.kinds <= kinds
+
+
+def _as_buffers(arrays: list[Any], owner: int, mode: Mode) -> Buffers:
+    if not arrays and mode.filler_dtype is not None:
+        arrays = [jnp.zeros(0, mode.filler_dtype)]
+    return Buffers(arrays, owner)
+
+
+def _differentiable(parts: Parts, accepted: frozenset[Kind]) -> Parts:
+    """Refuses, as JAX would, a tree in which nothing could be differentiated."""
+    kinds = parts.checked().plan.kinds
+    if Kind.FLOAT in kinds or Kind.NO_TANGENT in kinds or kinds <= accepted:
+        return parts
+    position = next(i for i, node in enumerate(parts.plan.leaves) if node.kind not in accepted)
+    leaf, kind = parts.leaves[position], parts.plan.leaves[position].kind
+    raise TypeError(
+        f"{parts.label} has no tangent buffer: {parts.place(position)} is "
+        f"{getattr(leaf, 'dtype', type(leaf).__name__)} ({kind}), and no leaf is float or complex. "
+        "Convert it to a float (3.0, not 3), or leave it out of what is differentiated."
+    )

@@ -19,9 +19,8 @@ from .._core.no_tangent import NoTangent
 from .._core.roles import Role
 from .._core.trees import Parts, take_apart
 from .carrier import Carrier, carry
-from .invocation import Invocation
+from .invocation import Invocation, from_jax, to_jax
 from .matching import read_from_rule
-from .passing import from_jax, to_jax
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])

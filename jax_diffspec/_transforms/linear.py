@@ -13,8 +13,7 @@ from .._core.kinds import dtype_of, is_array, same_values, shape_of
 from .._core.reading import read_derivative
 from .._core.roles import Role
 from .._core.trees import Parts, take_apart
-from .arguments import JAX_TYPES, OUTPUT, Buffers, Mode, take_arguments_apart
-from .call import Call
+from .call import JAX_TYPES, OUTPUT, Buffers, Call, Mode, take_arguments_apart
 from .carrier import Carrier, carry
 from .options import for_buffers, refuse_unsaved_arguments
 
@@ -35,8 +34,9 @@ def push(
     for_jax = call.for_jax if isinstance(primals, list) else tuple(call.for_jax)
     if not call.passes:
         tangents = _tangents_for_jax(list(inputs.values()), tangents, jax.tree.structure(for_jax))
-    out, dot, extras = jax.jvp(call.wrap(fun), for_jax, tangents, has_aux=True, **options)
-    aux = call.unpack(extras)
+    with call.changes.watching():
+        out, dot, extras = jax.jvp(call.wrap(fun), for_jax, tangents, has_aux=True, **options)
+        aux = call.unpack(extras)
     if type(out) is Buffers:
         dot = call.output.derivative(dot.arrays, keep_structure)
         out = call.output.with_buffers(out.arrays).whole()
@@ -56,8 +56,9 @@ def linearized(
     wrapped = call.wrap(fun) if callable(fun) else fun
     if not call.passes:
         options = for_buffers(options, primals, call.inputs.values())
-    out, linear, extras = transform(wrapped, *call.for_jax, has_aux=True, **options)
-    aux = call.unpack(extras)
+    with call.changes.watching():
+        out, linear, extras = transform(wrapped, *call.for_jax, has_aux=True, **options)
+        aux = call.unpack(extras)
     if type(out) is Buffers:
         refuse_unsaved_arguments(options)
         out = call.output.with_buffers(out.arrays).whole()

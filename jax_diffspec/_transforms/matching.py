@@ -10,48 +10,42 @@ import jax.numpy as jnp
 
 from .._core import errors
 from .._core.entries import groups
-from .._core.kinds import dtype_of, is_tracer, shape_of
+from .._core.kinds import dtype_of, is_tracer, same_values, shape_of
 from .._core.no_tangent import NoTangent
-from .._core.reading import (
-    Doubt,
-    align,
-    check_dtypes,
-    check_shapes,
-    doubtful_structure,
-    other_structure,
-)
+from .._core.plans import Branch
+from .._core.reading import align, check_dtypes, check_shapes, other_structure, unproven_structure
 from .._core.trees import Parts
 
 
 def read_from_rule(parts: Parts, given: Any, what: str, backward: bool) -> list[Any]:
     """The buffers of a rule's result. JAX lets a backward rule return `None`, and another dtype."""
     found = align(parts, given, what, none_is_zero=backward)
-    for doubt in doubtful_structure(parts, found):
-        _match_structure(parts, doubt, found, what, backward)
+    for node, positions in unproven_structure(parts, found):
+        _match_structure(parts, node, positions, found, what, backward)
     return check_dtypes(parts, check_shapes(parts, found, what), what, cast=backward)
 
 
 def _match_structure(
-    parts: Parts, doubt: Doubt, found: list[Any], what: str, backward: bool
+    parts: Parts, node: Branch, positions: list[int], found: list[Any], what: str, backward: bool
 ) -> None:
     """Leaves the node's entries of `found` on the primal's structure, or refuses them."""
-    node, message = doubt.node, other_structure(parts, doubt, what)
+    message = other_structure(parts, node, positions[0], what)
     buffers = [i for i in parts.plan.positions(under=node) if found[i] is not NoTangent]
     coordinates = node.spec.coordinates if node.spec and backward else None
     if coordinates:
         given = [i for i in node.span if found[i] is not NoTangent]
         returned = parts.choosing(given).with_buffers(found[i] for i in given)
-        ours, theirs = (coordinates(tree.as_derivative(node)) for tree in (parts, returned))
+        ours, theirs = (coordinates(tree.whole(node)) for tree in (parts, returned))
         ok = _move_entries(found, buffers, ours, theirs, message)
         message = (
-            f"{errors.place(what, parts.plan.leaves[doubt.positions[0]].path)} differs from the "
+            f"{errors.place(what, parts.plan.leaves[positions[0]].path)} differs from the "
             "primal's, and both repeat a coordinate, so the entries cannot be matched. Build it "
             "on the primal's own indices, or sum the duplicates."
         )
-    elif doubt.differs:
+    elif any(same_values(parts.leaves[i], found[i]) is False for i in positions):
         raise ValueError(message)
     else:
-        ok = jnp.stack([jnp.all(parts.leaves[i] == found[i]) for i in doubt.positions]).all()
+        ok = jnp.stack([jnp.all(parts.leaves[i] == found[i]) for i in positions]).all()
     _refuse_unless(ok, message, found, buffers)
 
 

@@ -7,10 +7,8 @@ from typing import Any
 
 import jax
 
-from .._core import errors
-from .._core.node_forms import one_level
+from .._core.fields import is_leaf, one_level
 from .._core.plans import Branch
-from .._core.scan import is_leaf
 from .._core.trees import Parts
 
 
@@ -33,10 +31,10 @@ def _by_buffer(name: str, parts: Parts, flags: Any) -> list[Any]:
             continue
         if is_leaf(flag):
             found |= dict.fromkeys(node.span, flag)
-        elif isinstance(node, Branch) and not node.stand_in:
+        elif isinstance(node, Branch) and not node.tangent:
             pending += zip(node.children, _children(name, flag, parts.whole(node)), strict=True)
         else:
-            raise TypeError(f"{name}= needs one bool for {errors.place(parts.label, node.path)}.")
+            raise TypeError(f"{name}= needs one bool for {parts.place(node)}.")
     return [found[i] for i in parts.chosen]
 
 

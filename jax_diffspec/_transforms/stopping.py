@@ -6,10 +6,9 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from .._core.roles import Role
 from .._core.selectors import parameters
-from .._core.trees import take_apart
-from .._interop import nnx_changes
+from .._interop import nnx
+from .carrier import take_all_apart
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -28,7 +27,7 @@ def stop_gradient(tree: T) -> T:
         >>> print(jds.grad(lambda x: x * jds.stop_gradient(("label", x))[1])(3.0))
         3.0
     """
-    parts = take_apart(tree, "the tree", Role.CONSTANT)
+    parts = take_all_apart(tree, "the tree")
     return parts.stopped(range(len(parts.leaves))).whole()  # type: ignore[no-any-return]
 
 
@@ -71,10 +70,13 @@ def nondifferentiable(fn: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(fn)
     def stopped(*args: Any, **kwargs: Any) -> T:
-        positional, keywords = stop_gradient((args, kwargs))
-        watch = nnx_changes.Watch({"the arguments": (positional, keywords)})
-        result = fn(*positional, **{name: keywords[name] for name in kwargs})
-        nnx_changes.keep(stop_gradient(watch.changes(result)), {"the arguments": (args, kwargs)})
+        given = {"all": (args, kwargs)}
+        changes = nnx.Changes(given if take_all_apart(given, "the arguments").plan.has_nnx else {})
+        with changes.watching():
+            given = stop_gradient(given)
+            positional, keywords = (given | changes.enter(given))["all"]
+            result = fn(*positional, **{name: keywords[name] for name in kwargs})
+            changes.keep(stop_gradient(changes.leave()))
         return stop_gradient(result)
 
     return stopped

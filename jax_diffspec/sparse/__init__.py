@@ -1,6 +1,5 @@
 """The reference client: a sparse matrix built on the public names of `jax_diffspec`."""
 
-from .. import _legacy
 from ._assembly import block, kron
 from ._diagonal import diags, eye
 from ._matrix import SparseMatrix
@@ -8,8 +7,6 @@ from ._product.planned import plan_product
 from ._solve.implicit import solve
 
 __all__ = ["SparseMatrix", "block", "diags", "eye", "kron", "plan_product", "solve"]
-
-_legacy.keep_old_paths(__name__)
 
 
 def __dir__() -> list[str]:

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import functools
 import operator
-import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-
-import jax_diffspec as jds
 
 from ._product import kernel
 
@@ -53,12 +50,9 @@ def _raise_unless(message: str, fits: Any = False) -> None:
 
 def _fail_unless(message: str, fits: jax.Array, exported: bool) -> None:
     if exported:
-        warnings.warn(
+        raise NotImplementedError(
             "an exported program cannot check that nse is enough, or that a plan or an index fits, "
-            "for integers or bools, and gives zeros if not. Use a float dtype, which gives NaN.",
-            jds.DiffspecWarning,
-            stacklevel=1,
+            "for integers or bools. Export it with a float dtype, which gives NaN if not."
         )
-    else:
-        fail = functools.partial(_raise_unless, message)
-        jax.lax.cond(fits.all(), lambda: None, lambda: jax.debug.callback(fail))
+    fail = functools.partial(_raise_unless, message)
+    jax.lax.cond(fits.all(), lambda: None, lambda: jax.debug.callback(fail))

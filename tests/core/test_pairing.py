@@ -2,7 +2,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import pytest
 from absl.testing import parameterized
 from jax.experimental.sparse import BCOO
 from support import DENSE, close, operations, sparse_loss
@@ -21,26 +20,30 @@ USES = {
 
 class PairingTest(parameterized.TestCase):
     @parameterized.product(cls=[SparseMatrix, BCOO], use=list(USES))
-    def test_another_pattern_warns(self, cls, use):
+    def test_another_pattern_is_refused(self, cls, use):
         U = cls.fromdense(jnp.array([[1.0, 2], [3, 4]]))
         for other in (U.T, jds.zero_tangent(U.T, keep_structure=True)):
-            with pytest.warns(jds.DiffspecWarning, match="'U.indices' differs.*by slot") as caught:
+            with self.assertRaisesRegex(ValueError, "'U.indices' differs.*one pattern"):
                 USES[use]({"U": U}, {"U": other})
-            self.assertEqual(caught[0].filename, __file__)
 
-    @parameterized.product(cls=[SparseMatrix, BCOO], scale=[0.5, 2, -1, 0])
-    def test_a_scaled_gradient_does_not(self, cls, scale):
+    @parameterized.product(cls=[SparseMatrix, BCOO], scale=[0.5, -1.0, 0.0])
+    def test_indices_that_a_rate_has_spoilt_are_not_read(self, cls, scale):
         A = cls.fromdense(DENSE)
-        g = jds.grad(sparse_loss)(A)
+        g = jds.grad(sparse_loss, keep_structure=True)(A)
         scaled = jax.tree.map(lambda x: scale * x, g)
         close(jds.apply_updates(A, scaled).data, A.data + scale * g.data)
         close(jds.tree.vdot(scaled, g), scale * g.data @ g.data)
         close(jds.tree.map(jnp.add, g, scaled).data, (1 + scale) * g.data)
 
-    def test_parameters_are_never_taken_for_scaled(self):
+    def test_indices_that_are_a_multiple_of_each_other(self):
         A, B = (SparseMatrix(np.ones(2), [[0, 0], [i, i]], (3, 3)) for i in (1, 2))
-        with pytest.warns(jds.DiffspecWarning, match="by slot"):
+        with self.assertRaisesRegex(ValueError, "one pattern"):
             jds.tree.vdot(A, B)
+
+    @parameterized.parameters(lambda f: f, jax.jit)
+    def test_padding_is_no_entry(self, compile):
+        A = SparseMatrix([3.0, np.nan, 4.0], [[0, 0], [2, 2], [1, 0]], (2, 2))
+        close([compile(jds.tree.norm)(A), compile(jds.tree.vdot)(A, A)], [5, 25])
 
     def test_traced_indices_add_no_operation(self):
         A = SparseMatrix.fromdense(DENSE)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from absl.testing import parameterized
-from support import Pair, Unnamed, close
+from support import Pair, Unnamed
 
 import jax_diffspec as jds
 from jax_diffspec import NoTangent
@@ -27,20 +27,6 @@ class CacheTest(parameterized.TestCase):
     def test_a_field_that_was_none_in_the_first_instance(self):
         for c, paths in [(None, ["w", "index"]), (2.0, ["c", "w", "index"])]:
             self.assertEqual([row.path for row in jds.explain(Unnamed(1.0, 0, c))], paths)
-
-    def test_an_own_flatten_is_probed_once(self):
-        flattened = []
-
-        @jds.register(tangent="w", constant="index")
-        @jax.tree_util.register_pytree_node_class
-        class Counting(Unnamed):
-            def tree_flatten(self):
-                flattened.append(1)
-                return super().tree_flatten()
-
-        tree = [Counting(1.0, 0, 2.0) for _ in range(50)]
-        close(jds.grad(lambda tree: tree[7].w * tree[7].c)(tree)[7].w, 2.0)
-        self.assertLess(len(flattened), 55)
 
     def test_no_static_value_is_kept_alive(self):
         array = jnp.ones(2)

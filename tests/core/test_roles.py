@@ -210,14 +210,13 @@ class ClosedFormTest(parameterized.TestCase):
         (tuple, [("n", int, static())], "'n' .static, static marker in Child"),
         (tuple, [("n", int, jds.field("structure"))], "'n' .structure, field of Child"),
     )
-    def test_warns_of_a_role_that_it_hides(self, make_bases, fields, pattern):
+    def test_refuses_to_hide_a_role(self, make_bases, fields, pattern):
         bases = make_bases()
         frozen = Frozen in bases
         cls = dataclasses.make_dataclass("Child", ["b", *fields], bases=bases, frozen=frozen)
-        with self.assertWarnsRegex(jds.DiffspecWarning, f"{pattern}.*Drop tangent=") as caught:
+        with self.assertRaisesRegex(TypeError, f"{pattern}.*Drop tangent="):
             jds.register(cls, tangent="b")
-        self.assertEqual(caught.filename, __file__)
         others = [field.name for field in dataclasses.fields(cls) if field.name != "b"]
+        jds.register(cls, tangent="b", constant=others)
         instance = cls(b=1.0, **dict.fromkeys(others, 1.0))
         self.assertEqual(roles(instance), {"b": "tangent"} | dict.fromkeys(others, "constant"))
-        jds.register(cls, tangent="b", constant=others, replace=True)  # no warning

@@ -1,4 +1,4 @@
-"""Classes whose derivative would be wrong or missing with no error. A warning says so."""
+"""Classes whose derivative would be wrong or missing with no error. They are refused."""
 
 import dataclasses
 
@@ -34,16 +34,16 @@ class Layer:
 class SilentTest(parameterized.TestCase):
     def test_an_unflatten_that_changes_values(self):
         gradient = jds.grad(lambda x: -jnp.sum(x.w**2))
-        close(gradient(with_constructor(jnp.abs)).w, [-2, -2])
         close(jax.jit(gradient)(with_constructor(jnp.copy)).w, [-2, -2])
-        with self.assertWarnsRegex(jds.DiffspecWarning, "unflatten of Own changes.*'w'"):
-            jax.jit(gradient)(with_constructor(jnp.abs))
+        for run in (gradient, jax.jit(gradient)):
+            with self.assertRaisesRegex(TypeError, "Own, whose unflatten changes.*'w'"):
+                run(with_constructor(jnp.abs))
 
     def test_a_callable_that_holds_floats(self):
         def loss(params):
             return params["layer"](params["x"])
 
-        with self.assertWarnsRegex(jds.DiffspecWarning, r"'layer' is a Layer.*register\(Layer\)"):
+        with self.assertRaisesRegex(TypeError, r"'layer' is a Layer.*register\(Layer\)"):
             jds.grad(loss)({"layer": Layer(), "x": 1.0})
         close(jds.grad(loss, wrt="x")({"layer": Layer(), "x": 1.0})["x"], 2)
         close(jds.grad(loss)({"layer": jax.jit(jax.nn.relu), "x": 1.0})["x"], 1)

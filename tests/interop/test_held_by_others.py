@@ -36,11 +36,6 @@ class HeldTest(parameterized.TestCase):
         )
         self.assertEqual(list(jds.split(knots)[0]), ["arr"])
 
-    def test_a_program_that_selected_it_runs_on(self):
-        self.assertEqual(list(jds.split(jds.freeze(self.params, "paramax", "state"))[0]), ["w"])
-        with self.assertWarnsRegex(jds.DiffspecWarning, "'paramax.tree'.*by NonTrainable"):
-            self.assertEqual(list(jds.split(self.params, wrt=["w", "paramax"])[0]), ["w"])
-
     def test_stored_state_with_entries_for_it(self):
         params, expected = step(self.params, OPTIMIZER.init(self.params))
         with orbax() as checkpointer:

@@ -1,10 +1,15 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import stored_trees
 from absl.testing import parameterized
-from support import DENSE, close, lenient, neighbour, sparse_loss, trees_close
+from stored_fits import nnx_model
+from support import DENSE, Frozen, close, lenient, neighbour, sparse_loss, trees_close
+from test_stored_fits import load
 
 import jax_diffspec as jds
 from jax_diffspec.sparse import SparseMatrix
@@ -97,34 +102,62 @@ class NNXTest(parameterized.TestCase):
         self.assertEqual(model.calls[...], 3.0)
 
     def test_the_model_as_aux(self):
-        model, gradient = Counter(), jds.grad(lambda m: (m(), m), has_aux=True)
-        for run in (jax.jit(lambda: gradient(model)), lambda: gradient(model)):
-            g, after = run()
+        gradient = jds.grad(lambda m: (m(), m), has_aux=True)
+        for run in (jax.jit(gradient), gradient):
+            g, after = run(Counter())
             self.assertEqual((g.w[...], after.calls[...]), (6.0, 3.0))
         self.assertEqual(after(), 9.0)  # it can be changed again
 
-    def test_a_change_that_cannot_be_kept_warns(self):
+    def test_changed_attributes_are_kept_as_nnx_keeps_them(self):
+        def changes(model):
+            model.eval()
+            model.count, model.seen = (
+                model.count + 1,
+                nnx.Intermediate(2 * model.head.bias[...] + 1),
+            )
+            return loss(model)
+
+        ours, theirs = Model(), Model()
+        ours.count = theirs.count = 0
+        close(jds.grad(changes)(ours).head.bias[...], nnx.grad(changes)(theirs).again.bias[...])
+        self.assertEqual((ours.count, ours.dropout.deterministic), (1, True))
+        trees_close(numbers(ours), numbers(theirs))
+        self.assertIs(ours.head.kernel, ours.embed.embedding)
+
+    def test_remat_inside_and_a_model_that_jit_closes_over(self):
+        model, x = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), jnp.ones((3, 2))
+        close(jds.grad(nnx.remat(lambda m: m(x).sum()))(model).bias[...], [3, 3])
+        close(jax.jit(lambda: jds.grad(lambda m: m(x).sum())(model))().bias[...], [3, 3])
+
+    def test_a_bare_array_does_not_train(self):
+        model = Counter()
+        model.positions = jnp.arange(5.0)
+        g = jds.grad(lambda m: m.w[...] * m.positions.sum())(model)
+        self.assertEqual((g.w[...], g.positions), (10, jds.NoTangent))
+
+    def test_state_that_was_stored_with_moments_for_a_bare_array(self):
+        model, nested = nnx_model(), {}
+        for path, leaf in load("nnx_state.pickle").items():
+            *steps, last = path.split("/")
+            functools.reduce(lambda node, x: node.setdefault(x, {}), steps, nested)[last] = leaf
+        self.assertIn("positions", nested["0"]["mu"])
+        expected = stored_trees.step(model, stored_trees.OPTIMIZER.init(model))[1]
+        trees_close(jds.transfer_state(stored_trees.OPTIMIZER, nested, model, model), expected)
+
+    def test_what_cannot_be_kept_is_refused(self):
         model = Counter()
         custom = jds.custom_jvp(lambda m: m())
         custom.defjvp(lambda primals, _: (custom(*primals), 1.0))
-
-        def sows(m):
-            m.seen = nnx.Intermediate(1.0)
-            return m.w[...]
-
+        both = {"a": model.w, "box": Frozen(1.0, None, model.w)}
         for pattern, run in [
-            (
-                "'calls' was changed.*closes over",
-                jax.jit(lambda: jds.grad(Counter.__call__)(model)),
-            ),
-            ("calls' was changed inside the custom function", lambda: jds.grad(custom)(model)),
-            ("set an attribute of argument 0.*aux", lambda: jds.grad(sows)(model)),
+            ("different trace level", jax.jit(lambda: jds.grad(Counter.__call__)(model))),
+            ("custom function <lambda> changed", lambda: jds.grad(custom)(model)),
+            ("0 and 1 share a Param", lambda: jds.grad(lambda a, b: a() * b.w[...])(model, model)),
+            ("'box.c' is the same Param.*nnx.clone", lambda: jds.explain(both)),
         ]:
-            with self.assertWarnsRegex(jds.DiffspecWarning, pattern):
+            with self.assertRaisesRegex(Exception, pattern):
                 run()
             self.assertEqual(model.calls[...], 0.0)
-        with self.assertWarnsRegex(jds.DiffspecWarning, "another argument holds that Variable"):
-            jds.grad(lambda a, b: a() * b.w[...])(model, model)
 
     def test_which_variables_train(self):
         class Mine(nnx.Variable): ...

@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -107,18 +106,20 @@ class OptaxTest(parameterized.TestCase):
         trees_close(ours, expected, 1e-4)
 
     @parameterized.parameters(*OPTIMIZERS)
-    def test_on_a_flat_tangent_space_it_is_the_same_or_warns(self, name):
+    def test_on_a_flat_tangent_space_it_is_the_same_or_refused(self, name):
         def loss(x):
             return jnp.sum(jnp.arange(1.0, 4) * (x - 1) ** 2) / 10
 
         start, make = jnp.zeros(3), OPTIMIZERS[name]
-        with lenient(), warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", jds.DiffspecWarning)
-            wrapped = jds.wrap_optimizer(make())
-            ours = train(name, wrapped, Flat(start), lambda p: loss(p.x), jds, jds.apply_updates, 9)
+        self.enterContext(lenient())
+        wrapped = name, jds.wrap_optimizer(make()), Flat(start), lambda p: loss(p.x), jds
+        if name in ("lookahead", "momo", "momo_adam"):
+            with self.assertRaisesRegex(TypeError, "tangent space.*partition"):
+                train(*wrapped, jds.apply_updates)
+            return
+        ours = train(*wrapped, jds.apply_updates, 9)
+        if name not in ("lamb", "lars"):  # these scale by the parameter's norm
             theirs = train(name, make(), start, loss, jax, optax.apply_updates, 9)
-        self.assertEqual(bool(caught), name in ("lookahead", "momo", "momo_adam"))
-        if not caught and name not in ("lamb", "lars"):  # these scale by the parameter's norm
             np.testing.assert_allclose(ours.x, theirs, rtol=1e-3)
 
     def test_examples_need_an_optimizer_that_merges_them(self):

@@ -160,7 +160,7 @@ class BatchTest(parameterized.TestCase):
         with self.assertRaisesRegex(TypeError, "returned 2. Return a tuple"):
             jds.zero_tangent(at(0.5, circle(batch_shape=lambda x: len(x.xy))))
 
-    def test_a_batch_with_one_tangent_warns(self):
+    def test_a_batch_with_one_tangent_is_refused(self):
         jaxlie = neighbour("jaxlie")
 
         class Pose(jaxlie.SE3): ...
@@ -170,7 +170,7 @@ class BatchTest(parameterized.TestCase):
         jds.register_tangent_space(Pose, **options)
         batch = Pose(jaxlie.SE3.identity((5,)).wxyz_xyz)
         with lenient():
-            with self.assertWarnsRegex(jds.DiffspecWarning, "'p' looks like a batch of 5 Pose"):
+            with self.assertRaisesRegex(ValueError, "'p' looks like a batch of 5 Pose"):
                 jds.zero_tangent({"p": batch})
             close(jds.zero_tangent(Pose(batch.wxyz_xyz[0])), np.zeros(6))
             jds.register_tangent_space(Pose, **options, batch_shape=lambda x: (), replace=True)
@@ -198,10 +198,9 @@ class MarkerTest(parameterized.TestCase):
         (lambda: jds.field("constant"), "marked constant.*Remove the marker"),
         (lambda: jds.field("structure"), "marked structure.*Remove the marker"),
     )
-    def test_a_marker_that_is_not_read_warns(self, field, pattern):
-        with self.assertWarnsRegex(jds.DiffspecWarning, f"'free' of Partly is {pattern}"):
-            cls = self.declare(field())
-        self.assertLen(jax.tree.leaves(cls(jnp.ones(3), (1, 2))), 3)  # as it was stored
+    def test_a_marker_that_is_not_read_is_refused(self, field, pattern):
+        with self.assertRaisesRegex(TypeError, f"'free' of Partly is {pattern}"):
+            self.declare(field())
 
     def test_an_own_flatten_that_ignores_the_marker(self):
         def flatten_all(cls):
@@ -210,7 +209,7 @@ class MarkerTest(parameterized.TestCase):
             )
             return cls
 
-        with self.assertWarnsRegex(jds.DiffspecWarning, "'free' of Partly.*aux data"):
+        with self.assertRaisesRegex(TypeError, "'free' of Partly.*aux data"):
             self.declare(jds.field("static"), flatten_all)
 
     @parameterized.parameters({"static": "free"}, {"flatten": jax.tree_util.register_dataclass})
@@ -235,11 +234,11 @@ class MemoryTest(parameterized.TestCase):
         with lenient():
             self.assertLess(jax.lax.scan(step, (x, optimizer.init(x)), length=200)[1][-1], 1e-6)
 
-    def test_a_users_own_state_follows_and_a_flattened_one_warns(self):
+    def test_a_users_own_state_follows_and_a_flattened_one_is_refused(self):
         x = Positive(jnp.ones(2))
         last = optax.GradientTransformation(jnp.zeros_like, lambda g, _, params: (g, params))
         optimizer = jds.wrap_optimizer(last)
         close(optimizer.update(jnp.ones(2), optimizer.init(x), x)[1], [-1, -1])
         optimizer, x = jds.wrap_optimizer(optax.flatten(optax.contrib.cocob())), [x, x]
-        with self.assertWarnsRegex(jds.DiffspecWarning, "'0' has a tangent space.*partition"):
+        with self.assertRaisesRegex(TypeError, "'0' has a tangent space.*partition"):
             optimizer.update(jds.zero_tangent(x), optimizer.init(x), x)

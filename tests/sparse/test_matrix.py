@@ -199,8 +199,8 @@ class ConversionTest(parameterized.TestCase):
             with self.assertRaisesRegex((ValueError, RuntimeError), f"nse={nse}, which is too few"):
                 jax.block_until_ready(jax.jit(f)(DENSE.astype(dtype)))
         if nse:
-            with self.assertWarnsRegex(UserWarning, "exported program cannot check"):
-                close(jax.export.export(jax.jit(from_dense))(fitting).call(fitting), fitting)
+            with self.assertRaisesRegex(NotImplementedError, "exported program cannot check"):
+                jax.export.export(jax.jit(from_dense))(fitting)
 
     def test_fromdense_with_no_rows(self):
         A = SparseMatrix.fromdense(jnp.zeros((0, 3)), nse=2)

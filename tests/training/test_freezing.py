@@ -5,6 +5,7 @@ import functools
 import pickle
 import tempfile
 
+import attrs
 import cloudpickle
 import equinox as eqx
 import flax
@@ -16,10 +17,12 @@ import optax
 import pytest
 from absl.testing import parameterized
 from flax import serialization
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.experimental.sparse import BCOO
 from support import (
     OURS,
     OWN_FLATTEN,
+    Attrs,
     Frozen,
     Module,
     Pair,
@@ -61,13 +64,15 @@ class FreezeTest(parameterized.TestCase):
     def test_marks_a_copy_and_the_mark_lasts(self, cls):
         x = sample(cls)
         frozen = jds.freeze(x, "w")
-        self.assertIs(type(frozen), cls)
+        self.assertIsInstance(frozen, cls)
         self.assertIs(frozen.w, x.w)
         self.assertEqual(trainable(x), ["w"])
         clones = [copy.copy(frozen), copy.deepcopy(frozen), pickle.loads(pickle.dumps(frozen))]
         clones += [jax.jit(lambda x: x)(frozen), jax.tree.map(jnp.negative, frozen)]
         if cls in (Frozen, Slotted):
             clones.append(dataclasses.replace(frozen, w=x.c))
+        if cls is Attrs:
+            clones.append(attrs.evolve(frozen, w=x.c))
         self.assertEqual([trainable(clone) for clone in clones], [[]] * len(clones))
         self.assertEqual(jax.tree.structure(jds.unfreeze(frozen, "w")), jax.tree.structure(x))
 
@@ -95,15 +100,12 @@ class FreezeTest(parameterized.TestCase):
         one_by_one = jds.freeze(jds.freeze(p, "b"), "a")
         self.assertEqual(jax.tree.structure(one_by_one), jax.tree.structure(jds.freeze(p)))
 
-    def test_an_inner_instance_keeps_its_own_marks(self):
+    def test_unfreezing_reaches_inner_instances(self):
         plain = Pair(Pair(1.0, 2.0), [3.0, 4.0])
-        own = Pair(jds.freeze(plain.a, "a"), plain.b)
-        both = jds.freeze(own, "a.b", "b.0")
+        both = jds.freeze(Pair(jds.freeze(plain.a, "a"), plain.b), "a.b", "b.0")
         self.assertEqual((trainable(both), trainable(both.a)), (["b.1"], []))
-        identical(jds.unfreeze(both), own)
-        identical(jds.unfreeze(jds.freeze(own, "a"), "a"), own)
-        identical(jds.unfreeze(both, "**"), plain)
-        self.assertEqual(trainable(jds.unfreeze(jds.freeze(plain), "a.b", "b.1")), ["a.b", "b.1"])
+        identical(jds.unfreeze(both), plain)
+        self.assertEqual(trainable(jds.unfreeze(both, "a")), ["a.a", "a.b", "b.1"])
 
     def test_arithmetic_on_a_matrix_is_never_frozen(self):
         F = jds.freeze(SparseMatrix.fromdense(jnp.eye(2)))
@@ -114,7 +116,7 @@ class FreezeTest(parameterized.TestCase):
             self.assertEqual(trainable(result), [])
 
     def test_only_tangent_fields(self):
-        with self.assertRaisesRegex(ValueError, "'c' is not a tangent field of Frozen.*'w'"):
+        with self.assertRaisesRegex(ValueError, "'c' is constant.*only narrow"):
             jds.freeze(sample(Frozen), "c")
 
 
@@ -243,7 +245,7 @@ class AnyTreeTest(parameterized.TestCase):
         tree = {"l": [1.0, 2.0], "A": BCOO.fromdense(jnp.eye(2)), "p": Pair([1.0, 2.0], 3.0)}
         stepwise = functools.reduce(jds.freeze, ["l.1", "p.a.0", "A", "l.0", "p.a.1"], tree)
         identical(stepwise, jds.freeze(tree, "!p.b"))
-        self.assertEqual([type(stepwise[name]) for name in "lAp"], [list, BCOO, Pair])
+        self.assertEqual([type(stepwise[name]) for name in "lA"], [list, BCOO])
         self.assertEqual(trainable(tree), ["A.data", "l.0", "l.1", "p.a.0", "p.a.1", "p.b"])
 
     def test_a_rule_gets_zeros_and_a_plain_gradient_fits(self):
@@ -253,10 +255,30 @@ class AnyTreeTest(parameterized.TestCase):
         self.assertEqual(jds.grad(total)(frozen), {"a": NoTangent, "b": 1.0})
         self.assertEqual(jds.apply_updates(frozen, {"a": 1.0, "b": 1.0}), {"a": 1.0, "b": 3.0})
 
-    def test_a_node_whose_copies_drop_the_mark_warns(self):
-        with self.assertWarnsRegex(jds.DiffspecWarning, "FrozenDict.*copied or pickled.*dict"):
-            frozen = jds.freeze(flax.core.freeze(TREES["linen"][0]), "**.kernel")
-        self.assertEqual(trainable(jax.jit(lambda x: x)(frozen)), ["params.bias"])
+    @parameterized.parameters(
+        lambda tree: {**tree},
+        lambda tree: {key: value for key, value in tree.items()},  # noqa: C416
+        lambda tree: unflatten_dict(flatten_dict(tree)),
+        lambda tree: pickle.loads(pickle.dumps(dict(tree))),
+        flax.core.freeze,
+    )
+    def test_a_dict_that_was_built_anew_is_refused(self, rebuild):
+        plain = {"base": jnp.ones(3), "head": jnp.ones(2), "inner": {0: 1.0, 1: 2.0}}
+        everything = trainable(rebuild(plain))  # this must not stand for the next, from a cache
+        rebuilt = rebuild(jax.jit(lambda x: x)(jds.freeze(plain, "base", "inner.0")))
+        sgd, gradient = jds.wrap_optimizer(optax.sgd(1.0)), jds.grad(lambda p: p["head"].sum())
+        for use in (jds.ravel, sgd.init, gradient, jax.jit(gradient), jds.zero_tangent):
+            with self.assertRaisesRegex(ValueError, "was frozen.*Freeze the tree again"):
+                use(rebuilt)
+        self.assertEqual(trainable(jds.freeze(rebuilt, [])), ["head", "inner.1"])
+        self.assertEqual(trainable(jds.unfreeze(rebuilt)), everything)
+
+    def test_a_gradient_may_be_built_anew(self):
+        frozen = jds.freeze({"a": 1.0, "b": 2.0}, "a")
+        gradient = {**jds.grad(lambda p: 3 * p["b"])(frozen)}
+        self.assertEqual(
+            (jds.tree.norm(gradient), jds.apply_updates(frozen, gradient)["b"]), (3, 5)
+        )
 
     def test_a_node_that_would_drop_the_mark_is_refused(self):
         with self.assertRaisesRegex(TypeError, "cannot be frozen.*drops the mark.*wrt="):

@@ -59,7 +59,7 @@ class ApplyUpdatesTest(parameterized.TestCase):
             (Pair([1.0, 1.0], None), "'p.a' is a list"),
             (Pair(SparseMatrix.fromdense(DENSE), None), "'p.a' is a SparseMatrix"),
             (Pair(jnp.ones(2), 1.0), "'p.b' is 1.0"),
-            (Pair(jnp.ones(2), None, "other"), "'p' is a Pair with .*other"),
+            (Pair(jnp.ones(2), None, "other"), "'p' is a Pair of .* with .*other"),
             (1.0, "'p' is 1.0, but the primal has a Pair"),
         ]:
             with self.assertRaisesRegex(ValueError, pattern):

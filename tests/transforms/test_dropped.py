@@ -1,4 +1,4 @@
-"""A warning is an error in these tests, so each call outside `warns` shows that there is none."""
+"""A derivative that would be lost in a constant or frozen field is refused."""
 
 import jax
 import jax.numpy as jnp
@@ -57,17 +57,16 @@ def product(box):
     return box.w * box.c
 
 
-def warns(pattern):
-    return pytest.warns(jds.DiffspecWarning, match=pattern)
+def refused(pattern):
+    return pytest.raises(ValueError, match=pattern)
 
 
 class RuleTest(parameterized.TestCase):
     @parameterized.product(rule=[with_jvp, with_vjp], way=list(WAYS))
-    def test_a_live_constant_warns_and_nothing_else_does(self, rule, way):
+    def test_a_live_constant_is_refused_and_nothing_else(self, rule, way):
         f, same, gradient = rule(product), rule(lambda box: box), WAYS[way]
-        with warns("argument 0 of product at 'c' carries a derivative") as caught:
-            close(gradient(lambda x: f(Frozen(2.0, INDEX, x)))(THREE), 0)
-        self.assertEqual(caught[0].filename, __file__)
+        with refused("argument 0 of product at 'c' carries a derivative"):
+            gradient(lambda x: f(Frozen(2.0, INDEX, x)))(THREE)
         close(gradient(lambda x: f(Frozen(x, INDEX, jnp.sin(0.0) + 2)))(THREE), 2)
         close(gradient(lambda x: f(jds.stop_constants(Frozen(x, INDEX, x))))(THREE), 3)
         close(gradient(lambda x: f(same(Frozen(x, INDEX, 2.0))))(THREE), 2)
@@ -77,27 +76,27 @@ class RuleTest(parameterized.TestCase):
     @parameterized.product(rule=[with_jvp, with_vjp], way=["eager", "jit_outside", "jit_inside"])
     def test_frozen_fields(self, rule, way):
         f, same = rule(lambda pair: pair.a * pair.b), rule(lambda pair: pair)
-        with warns(r"at 'b' carries a derivative.*\(frozen\)"):
-            close(WAYS[way](lambda x: f(jds.freeze(Pair(2.0, x), "b")))(THREE), 0)
+        with refused(r"at 'b' carries a derivative.*\(frozen\)"):
+            WAYS[way](lambda x: f(jds.freeze(Pair(2.0, x), "b")))(THREE)
         close(WAYS[way](lambda x: f(same(jds.freeze(Pair(x, 2.0), "b"))))(THREE), 2)
 
     @parameterized.product(rule=[with_jvp, with_vjp], way=["eager", "jit_inside"])
     def test_a_constant_in_the_output(self, rule, way):
         live, dead = rule(lambda x: Frozen(x, INDEX, 2 * x)), rule(lambda x: Frozen(x, INDEX, 2.0))
-        with warns("the output of <lambda> at 'c' carries a derivative"):
-            close(WAYS[way](lambda x: product(live(x)))(THREE), 6)
+        with refused("the output of <lambda> at 'c' carries a derivative"):
+            WAYS[way](lambda x: product(live(x)))(THREE)
         close(WAYS[way](lambda x: product(dead(x)))(THREE), 2)
 
     def test_an_outer_derivative(self):
         f = with_jvp(product)
-        with warns("at 'c' carries"):
-            close(jax.grad(lambda c: jax.grad(lambda w: f(Frozen(w, INDEX, c)))(1.0))(2.0), 0)
+        with refused("at 'c' carries"):
+            jax.grad(lambda c: jax.grad(lambda w: f(Frozen(w, INDEX, c)))(1.0))(2.0)
 
     def test_a_function_that_cannot_be_traced(self):
         f = jds.custom_vjp(lambda box: np.float32(box.w) * np.float32(box.c))
         f.defvjp(lambda box: (f(box), box), lambda box, g: (Frozen(g * box.c, None, None),))
-        with warns("at 'c' carries"):
-            close(jax.grad(lambda x: f(Frozen(x, INDEX, x)))(3.0), 3)
+        with refused("at 'c' carries"):
+            jax.grad(lambda x: f(Frozen(x, INDEX, x)))(3.0)
 
     def test_the_check_leaves_no_operation(self):
         ours = with_jvp(product)
@@ -124,9 +123,9 @@ class OutputTest(parameterized.TestCase):
             transform(make, x)
 
         for wrap in (lambda f: f, lambda f: jax.jit(f, static_argnums=1)):
-            with warns("the output at 'c' carries a derivative"):
+            with refused("the output at 'c' carries a derivative"):
                 wrap(run)(THREE, lambda x: Frozen(x, INDEX, 2 * x))
-            with warns(r"the output at 'b' carries a derivative.*\(frozen\)"):
+            with refused(r"the output at 'b' carries a derivative.*\(frozen\)"):
                 wrap(run)(THREE, lambda x: jds.freeze(Pair(x, 2 * x), "b"))
             wrap(run)(THREE, lambda x: Frozen(x, INDEX, jnp.cos(1.0)))
             wrap(run)(THREE, lambda x: jds.stop_constants(Frozen(x, INDEX, x)))

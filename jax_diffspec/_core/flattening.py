@@ -1,0 +1,113 @@
+"""JAX's own flatten, made safe against cycles, with the tree's plan from a cache."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._interop import nnx
+from . import errors
+from .declaring import PLANS
+from .fields import is_leaf, one_level
+from .kinds import is_array_type
+from .marks import FROZEN_KEYS, original_type
+from .no_tangent import NoTangent
+from .plans import Plan
+from .refusals import kind_with_refusals
+from .roles import Role
+
+MAX_DEPTH = 256  # planning uses one Python frame a level, and JAX's flatten uses one more
+_MAX_PLANS = 128
+
+
+def flatten(tree: Any, label: str, role: Role, ignore_marks: bool) -> tuple[list[Any], Any, Plan]:
+    classes = _classes_in(tree, label)
+    is_derivative = type(NoTangent) in classes
+    leaves, treedef = jax.tree.flatten(tree, (lambda x: x is NoTangent) if is_derivative else None)
+    arrays = set(filter(is_array_type, set(map(type, leaves))))
+    kinds = [x.dtype if type(x) in arrays else (type(x), kind_with_refusals(x)) for x in leaves]
+    key = treedef, tuple(kinds), _beyond_the_treedef(tree, classes), role, ignore_marks
+    try:
+        plan = PLANS.get(key)
+    except (TypeError, ValueError):  # its static data cannot be compared
+        return leaves, treedef, Plan(tree, role, ignore_marks)
+    if plan is None:
+        plan = Plan(tree, role, ignore_marks)
+        if len(PLANS) >= _MAX_PLANS:
+            PLANS.clear()
+        if not _holds_arrays([branch.treedef.node_data() for branch in plan.branches]):
+            PLANS[key] = plan
+    return leaves, treedef, plan
+
+
+def _holds_arrays(static: list[Any]) -> bool:
+    """As a closure in a static field may. The cache must not keep those alive."""
+    for _ in range(8):
+        if any(isinstance(x, jax.Array | np.ndarray) for x in static):
+            return True
+        own = (x for x in static if not isinstance(x, type | types.ModuleType | str))
+        inner = gc.get_referents(*(x for x in own if type(x) is not dict or "__name__" not in x))
+        static = list({id(x): x for x in inner}.values())
+    return False
+
+
+def _beyond_the_treedef(tree: Any, classes: set[type]) -> tuple[Any, ...]:
+    """Which NNX objects are the same one, and which keys remember that they were frozen."""
+    objects, mappings = set(filter(nnx.is_object, classes)), set(filter(_is_plain_mapping, classes))
+    nodes: list[Any] = []
+    if objects or mappings:
+        jax.tree.leaves(tree, is_leaf=nodes.append)  # type: ignore[arg-type]
+    found: list[Any] = []
+    firsts: dict[int, int] = {}
+    for number, node in enumerate(nodes):
+        if type(node) in objects:
+            found.append(firsts.setdefault(id(node), number))
+        elif type(node) in mappings:
+            found += [(number, key) for key in node if type(key) in FROZEN_KEYS]
+    return tuple(found)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_plain_mapping(cls: type) -> bool:
+    return issubclass(cls, Mapping) and original_type(cls) is cls
+
+
+def _classes_in(tree: Any, label: str) -> set[type]:
+    """A level at a time. On a cycle, JAX's flatten uses up the recursion allowance for good."""
+    level, open_node = [tree], jax.tree_util.default_registry.flatten_one_level
+    classes: set[type] = set()
+    for _ in range(MAX_DEPTH + 1):
+        classes.update(map(type, level))
+        if jax.tree_util.all_leaves(level):
+            return classes
+        distinct = dict(zip(map(id, level), level, strict=True)).values()
+        level = [child for opened in map(open_node, distinct) if opened for child in opened[0]]
+    if not level:
+        return classes
+    raise ValueError(_descend(tree, label, [], {}))
+
+
+def _descend(node: Any, label: str, steps: list[str], above: dict[int, Any]) -> str | None:
+    """Why the tree is too deep."""
+    if id(node) in above:
+        return (
+            f"{errors.place(label, '.'.join(steps))} is a {type(node).__name__} that contains "
+            "itself. A pytree cannot have a cycle: remove the reference back, or keep it outside "
+            "the tree."
+        )
+    if len(steps) > MAX_DEPTH:
+        return (
+            f"{errors.place(label, '.'.join(steps)[:40] + '...')} is nested deeper than the limit "
+            f"of {MAX_DEPTH} levels. Flatten the chain into a list, or stack it into arrays."
+        )
+    names, children, _ = ((), [], None) if is_leaf(node) else one_level(node)
+    for name, child in zip(names, children, strict=True):
+        if cause := _descend(child, label, [*steps, name], above | {id(node): node}):
+            return cause
+    return None

@@ -1,0 +1,181 @@
+"""All that opens what earlier releases stored.
+
+A name that a pickle holds gets a row here when it moves.
+"""
+
+from __future__ import annotations
+
+import functools
+import pkgutil
+import sys
+import types
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from ._core import flatten, marks
+from ._core.attributes import assemble
+from ._core.trees import Parts, take_apart
+from ._training import rest
+from ._training.unravel import Unravel
+
+_FORMAT_1 = """checking explanation flatten freezing jax_sparse linear marks no_tangent optimizer
+    rules specs stopping updates sparse.linalg sparse.matrix sparse.superlu"""
+_FORMAT_2 = """_core.declarations _core.forms _core.leaves _core.own_flatten _core.parts _core.plan
+    _training.explanation _training.freezing _training.frozen_types _training.optimizer
+    _training.partitioning _training.stopping _training.transfer _training.updates"""
+_FORMAT_3 = """_classes _classes.errors _classes.flatten _classes.marks _classes.no_tangent
+    _classes.roles _classes.specs _fitting _fitting.explanation _fitting.flat _fitting.optimizer
+    _fitting.partitioning _fitting.position _fitting.rest _fitting.transfer _fitting.unravel
+    _fitting.updates _freezing _freezing.freezing _freezing.frozen_types _freezing.stopping
+    _integrations _integrations.jax_sparse _integrations.numpyro _rules _rules.checking
+    _rules.custom _trees _trees.parts"""
+
+# Where each name in those modules is now, unless it is public. `_stored` has the migrations.
+_HOMES = {
+    "_core.kinds": "Kind shape_of",
+    "_core.no_tangent": "NoTangentType",
+    "_core.roles": "FieldRoles Reason Role",
+    "_core.trees": "take_apart_again",
+    "_interop.jax_sparse": "_bcoo_coordinates _compressed_coordinates _coo_coordinates",
+    "_interop.numpyro": "NumPyroConstraint",
+    "_training.explain": "Row",
+    "_training.ravel": "Rebuild",
+    "_training.rest": "Rest Template _blank",
+    "_training.state": "ConstrainedState",
+    "_training.unravel": "Unravel",
+    "_training.wrapper": "Wrapper",
+    "sparse._matrix": "SparseMatrix _coordinates",
+    "sparse._solve.implicit": "solve",
+    "_stored": "Guard Layout Marks _FieldsWithMarks frozen_type mark with_frozen_names",
+}
+
+
+def provide_old_modules() -> None:
+    for old in f"{_FORMAT_1} {_FORMAT_2} {_FORMAT_3}".split():
+        module = sys.modules[f"{__package__}.{old}"] = types.ModuleType(f"{__package__}.{old}")
+        vars(module)["__getattr__"] = functools.partial(_look_up, old)
+
+
+def _look_up(module: str, name: str) -> Any:
+    if name in _OF_FORMAT_2 and module != "_fitting.rest":
+        return _OF_FORMAT_2[name]
+    for home, names in _HOMES.items():
+        if name in names.split():
+            return pkgutil.resolve_name(f"{__package__}.{home}:{name}")
+    if name in sys.modules[__package__].__all__:
+        return getattr(sys.modules[__package__], name)
+    raise AttributeError(name)
+
+
+# Frozen marks, which a class that `register` flattens kept in its instances.
+
+frozen_type, with_frozen_names = marks.marked_type, marks.marked
+
+
+def _names(frozen: Iterable[str]) -> tuple[str, ...]:
+    """A dot began a name that was marked on behalf of an enclosing instance."""
+    return tuple(sorted({name.removeprefix(".") for name in frozen}))
+
+
+def mark(obj: Any, frozen: Iterable[str], guarded: Any) -> Any:
+    return marks.marked(obj, _names(frozen))
+
+
+class Layout:
+    def __new__(cls, children: Any, static: Any, frozen: Iterable[str]) -> Any:
+        return flatten.Layout(children, static, _names(frozen))
+
+
+class Marks(NamedTuple):
+    frozen: Any
+    guarded: Any
+
+
+class _FieldsWithMarks:
+    """What cloudpickle stored as the `__dataclass_fields__` of such a class."""
+
+    fields: dict[str, Any]
+
+    def __get__(self, obj: Any, owner: type | None = None) -> dict[str, Any]:
+        return self.fields
+
+
+class Guard:
+    """The node around each structure buffer in a gradient's treedef. It gives the buffer."""
+
+
+jax.tree_util.register_pytree_node(Guard, lambda _: ((), None), lambda _, x: next(iter(x)))
+
+
+# Format 2 pickled a `rest`, a `rebuild` or an `unravel` with all that was known of its tree.
+
+
+class _Record:
+    """Any object of that kind, with the attributes that it had."""
+
+    def __new__(cls, *_: Any) -> Any:
+        return super().__new__(cls)
+
+
+def _tree(node: Any, statics: list[Any], leaves: Sequence[Any], shared: dict[int, Any]) -> Any:
+    node = getattr(node, "point", node)
+    if not hasattr(node, "form"):
+        return leaves[node.span.start]
+    children = [_tree(child, statics, leaves, shared) for child in node.children]
+    form, static = getattr(node.form, "original", node.form), statics[node.number]
+    if hasattr(form, "layout"):
+        layout = form.layout
+        attributes = zip(layout.children + layout.static, (*children, *static), strict=True)
+        value = marks.marked(assemble(form.cls, attributes), layout.frozen)
+    else:
+        value = getattr(static, "treedef", static).unflatten(children)
+        value = marks.marked(value, marks.frozen_names(getattr(node.form, "subclass", object)))
+    return value if node.reference is None else shared.setdefault(node.reference, value)
+
+
+def _parts(plan: Any, statics: list[Any], leaves: Sequence[Any]) -> Parts:
+    """A `rest` had no values for the tangent buffers."""
+    given = [1.0 if x is None and i in plan.tangent else x for i, x in enumerate(leaves)]
+    parts = take_apart(_tree(plan.root, statics, given, {}), "params")
+    return parts.narrowed(set(range(len(leaves))).difference(plan.tangent)).choosing(plan.tangent)
+
+
+class _Parts:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.parts = _parts(state["plan"], state["statics"], state["leaves"])
+
+    def perturbed(self, buffers: Any) -> Any:
+        return self.parts.perturbed(buffers)
+
+    @property
+    def buffers(self) -> list[Any]:
+        return self.parts.buffers
+
+
+def _unravel(stored: _Parts, vector: Any) -> Any:
+    return Unravel(stored.parts, {})(vector)
+
+
+class _Rest(rest.Rest):
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__class__ = rest.Rest  # type: ignore[assignment]
+        vars(self).update(vars(rest.Rest.of(state["parts"].parts, {})))
+
+
+def _rest_around(others: Any, arrays: Iterable[Any]) -> Any:
+    given = dict(zip(others.arrays, arrays, strict=True))
+    leaves = [given.get(i, leaf) for i, leaf in enumerate(others.leaves)]
+    return rest.Rest.of(_parts(others.plan, others.statics, leaves), {})
+
+
+jax.tree_util.register_pytree_node(_Rest, lambda _: ((), None), _rest_around)
+
+_RECORDS = """Branch Chart Declaration FieldsForm Flattener Form FrozenForm JaxSparseForm Leaf
+    OwnForm Plan Reference _Others _Static"""
+_OF_FORMAT_2 = dict.fromkeys(_RECORDS.split(), _Record) | {
+    "Parts": _Parts,
+    "Rest": _Rest,
+    "_unravel": _unravel,
+}
