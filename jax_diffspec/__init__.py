@@ -4,6 +4,7 @@ from . import _stored, constraints, tree
 from ._core.errors import DiffspecWarning
 from ._core.no_tangent import NoTangent
 from ._core.specs import Spec, TangentSpace
+from ._rows.rows import Rows
 from ._training.apply import apply_updates, zero_tangent
 from ._training.explain import Explanation, explain
 from ._training.freeze import freeze, freeze_numpy, unfreeze
@@ -23,6 +24,7 @@ __all__ = [
     "DiffspecWarning",
     "Explanation",
     "NoTangent",
+    "Rows",
     "Spec",
     "TangentSpace",
     "apply_updates",

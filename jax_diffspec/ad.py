@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, ParamSpec, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
 
+from ._rows.gradient import transform_by_rows
 from ._transforms import linear
 from ._transforms.call import FLOATS, JAX_TYPES, NUMBERS, Mode, transform_of
 
@@ -27,6 +29,7 @@ def grad(
     allow_int: bool = False,
     keep_structure: bool = False,
     wrt: Any = None,
+    rows: Any = None,
 ) -> Callable[P, tuple[Any, Aux]]: ...
 @overload
 def grad(
@@ -39,6 +42,7 @@ def grad(
     *,
     keep_structure: bool = False,
     wrt: Any = None,
+    rows: Any = None,
     **options: Any,
 ) -> Callable[P, Any]: ...
 def grad(
@@ -51,6 +55,7 @@ def grad(
     *,
     keep_structure: bool = False,
     wrt: Any = None,
+    rows: Any = None,
     **options: Any,
 ) -> Callable[P, Any]:
     """`jax.grad`, with respect to tangent buffers only.
@@ -66,6 +71,8 @@ def grad(
             sparse one can be used as a matrix. Step with `apply_updates` then.
         wrt: narrows the call to some tangent buffers: one path or several, such as
             `"layers.*.weight"`, or a prefix tree of bools.
+        rows: chooses tables, as `wrt` does, whose derivatives are to be `Rows`. The function may
+            only look them up along their first axis.
         options: passed on to JAX.
 
     Returns:
@@ -79,7 +86,8 @@ def grad(
     """
     mode = Mode(JAX_TYPES if allow_int else FLOATS)
     options |= {"holomorphic": holomorphic, "allow_int": allow_int, "reduce_axes": reduce_axes}
-    return transform_of(jax.grad, mode, fun, argnums, has_aux, keep_structure, wrt, options)
+    transform = transform_of if rows is None else functools.partial(transform_by_rows, rows)
+    return transform(jax.grad, mode, fun, argnums, has_aux, keep_structure, wrt, options)
 
 
 @overload
@@ -92,6 +100,7 @@ def value_and_grad(
     allow_int: bool = False,
     keep_structure: bool = False,
     wrt: Any = None,
+    rows: Any = None,
 ) -> Callable[P, tuple[tuple[jax.Array, Aux], Any]]: ...
 @overload
 def value_and_grad(
@@ -104,6 +113,7 @@ def value_and_grad(
     *,
     keep_structure: bool = False,
     wrt: Any = None,
+    rows: Any = None,
     **options: Any,
 ) -> Callable[P, tuple[Any, Any]]: ...
 def value_and_grad(
@@ -116,6 +126,7 @@ def value_and_grad(
     *,
     keep_structure: bool = False,
     wrt: Any = None,
+    rows: Any = None,
     **options: Any,
 ) -> Callable[P, tuple[Any, Any]]:
     """`jax.value_and_grad`, with respect to tangent buffers only.
@@ -129,6 +140,7 @@ def value_and_grad(
         reduce_axes: as in JAX.
         keep_structure: as for `grad`.
         wrt: as for `grad`.
+        rows: as for `grad`.
         options: passed on to JAX.
 
     Returns:
@@ -141,9 +153,8 @@ def value_and_grad(
     """
     mode = Mode(JAX_TYPES if allow_int else FLOATS)
     options |= {"holomorphic": holomorphic, "allow_int": allow_int, "reduce_axes": reduce_axes}
-    return transform_of(
-        jax.value_and_grad, mode, fun, argnums, has_aux, keep_structure, wrt, options
-    )
+    transform = transform_of if rows is None else functools.partial(transform_by_rows, rows)
+    return transform(jax.value_and_grad, mode, fun, argnums, has_aux, keep_structure, wrt, options)
 
 
 def jacfwd(

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ._core import errors
-from ._core.kinds import Kind, common_dtype
+from ._core.kinds import Kind, common_dtype, is_stand_in
 from ._core.no_tangent import NoTangent
 from ._core.plans import FROZEN
 from ._core.reading import align, read, refuse_other_patterns
@@ -119,7 +119,14 @@ def _without_padding(parts: Parts, buffers: list[Any]) -> list[Any]:
     return parts.with_leaves(leaves).buffers
 
 
+def _paired(x: Any, y: Any) -> tuple[Any, Any]:
+    if is_stand_in(x):
+        return x._paired(y)  # type: ignore[no-any-return]
+    return y._paired(x)[::-1] if is_stand_in(y) else (x, y)
+
+
 def _sum_of_products(pairs: list[tuple[Any, Any]]) -> jax.Array:
+    pairs = [_paired(x, y) for x, y in pairs]
     # Half precision would overflow or stall in a long sum.
     dtype = common_dtype([np.float32(0), *(x for pair in pairs for x in pair)])
     terms = [jnp.sum(jnp.asarray(x, dtype).conj() * jnp.asarray(y, dtype)) for x, y in pairs]

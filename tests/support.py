@@ -174,6 +174,12 @@ def trees_close(actual, expected, tol=1e-5):
             close(a, b, tol)
 
 
+def leaves_close(actual, expected, tol=1e-5):
+    """Whatever their containers and dtypes are."""
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        close(np.asarray(a, complex), np.asarray(b, complex), tol)
+
+
 def bits(leaf):
     if not hasattr(leaf, "dtype"):
         return leaf

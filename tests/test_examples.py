@@ -39,6 +39,7 @@ class ExamplesTest(parameterized.TestCase):
     @parameterized.parameters(
         "mixture",
         "lora",
+        "ratings",
         "nnx_model",
         "sparse/rigl",
         "mixed_trace",

@@ -43,7 +43,7 @@ class LayoutTest(parameterized.TestCase):
                 graph.add(module, name if name in imports else name.rpartition(".")[0])
         self.assertContainsSubset(["_core.trees", "sparse._matrix"], graph.static_order())
 
-    def test_jaxs_internals_stand_in_one_file(self):
+    def test_jaxs_internals_stand_in_few_files(self):
         inner = ("jax._src", "jax.extend", "jax.interpreters")
         found = {
             (path[-1], name.split(".")[1])
@@ -51,7 +51,8 @@ class LayoutTest(parameterized.TestCase):
             for name in imported
             if name.startswith(inner)
         }
-        self.assertEqual(found, {("kernel", "extend"), ("kernel", "interpreters")})
+        extending = {(name, "extend") for name in ("kernel", "program", "rows")}
+        self.assertEqual(found, {*extending, ("kernel", "interpreters")})
 
     def test_the_version_is_the_installed_one(self):
         self.assertEqual(jds.__version__, importlib.metadata.version("jax_diffspec"))

@@ -11,16 +11,18 @@ import jax.numpy as jnp
 from . import errors
 from .attributes import assemble, stored
 from .flatten import holds_array
-from .kinds import Kind, kind_of, same_values, shape_of
-from .no_tangent import NoTangent
+from .kinds import ArrayStandIn, Kind, kind_of, same_values, shape_of
+from .no_tangent import NoTangentType
 from .roles import FieldRoles, Role
 
 Names = tuple[str, ...]
 
+# These count as leaves, so that a derivative has the paths of its primal.
+OUR_LEAVES = NoTangentType, ArrayStandIn
+
 
 def is_leaf(value: Any) -> bool:
-    """`NoTangent` counts as one, so that a derivative has the paths of its primal."""
-    return value is NoTangent or jax.tree_util.all_leaves((value,))
+    return isinstance(value, OUR_LEAVES) or jax.tree_util.all_leaves((value,))
 
 
 def one_level(node: Any) -> tuple[Names, list[Any], Any]:

@@ -14,10 +14,9 @@ import numpy as np
 from .._interop import nnx
 from . import errors
 from .declaring import PLANS
-from .fields import is_leaf, one_level
+from .fields import OUR_LEAVES, is_leaf, one_level
 from .kinds import is_array_type
 from .marks import FROZEN_KEYS, original_type
-from .no_tangent import NoTangent
 from .plans import Plan
 from .refusals import kind_with_refusals
 from .roles import Role
@@ -28,8 +27,8 @@ _MAX_PLANS = 128
 
 def flatten(tree: Any, label: str, role: Role, ignore_marks: bool) -> tuple[list[Any], Any, Plan]:
     classes = _classes_in(tree, label)
-    is_derivative = type(NoTangent) in classes
-    leaves, treedef = jax.tree.flatten(tree, (lambda x: x is NoTangent) if is_derivative else None)
+    ours = {cls for cls in classes if issubclass(cls, OUR_LEAVES)}
+    leaves, treedef = jax.tree.flatten(tree, (lambda node: type(node) in ours) if ours else None)
     arrays = set(filter(is_array_type, set(map(type, leaves))))
     kinds = [x.dtype if type(x) in arrays else (type(x), kind_with_refusals(x)) for x in leaves]
     key = treedef, tuple(kinds), _beyond_the_treedef(tree, classes), role, ignore_marks

@@ -28,6 +28,18 @@ class Kind(enum.StrEnum):
     REFUSED = "not an array, and no sure constant"
 
 
+class ArrayStandIn:
+    """A pytree that stands for one array of floats, as a `Rows` does. It is one of our leaves."""
+
+    def _paired(self, other: Any) -> tuple[jax.Array, jax.Array]:
+        """Its entries that may not be zero, and the other's in the same places."""
+        raise NotImplementedError
+
+
+def is_stand_in(node: Any) -> bool:
+    return isinstance(node, ArrayStandIn)
+
+
 @functools.lru_cache(maxsize=256)
 def is_array_type(cls: type) -> bool:
     """A quick answer for concrete arrays: `isinstance` on JAX's classes is slow."""
@@ -38,7 +50,7 @@ def kind_of(leaf: Any) -> Kind:
     cls: type = type(leaf)
     if is_array_type(cls) or (isinstance(leaf, jax.Array) and not is_ref(leaf)):
         return kind_of_dtype(leaf.dtype)
-    if isinstance(leaf, float | complex):
+    if isinstance(leaf, float | complex | ArrayStandIn):
         return Kind.FLOAT
     if isinstance(leaf, int):
         return Kind.INTEGER

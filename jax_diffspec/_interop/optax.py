@@ -95,6 +95,21 @@ def names_of_history(state: Any) -> set[Names]:
     return {name for name, _ in _inside(state, *types)}
 
 
+def names_of_moments(state: Any) -> set[Names]:
+    """The leaves that average each entry's own past gradients, and so can wait for the next."""
+    return {name for name, _ in _inside(state, *_types_of_moments())}
+
+
+@functools.cache
+def _types_of_moments() -> list[type]:
+    """By example, since optax does not export them all."""
+    optax = library()
+    kinds = ["adadelta", "adam", "amsgrad", "belief", "lion", "rms", "rss", "stddev"]
+    steps = [optax.trace(0.9), *(getattr(optax, f"scale_by_{kind}")() for kind in kinds)]
+    steps += [f(bias_correction=True) for f in (optax.scale_by_rms, optax.scale_by_stddev)]
+    return [type(jax.eval_shape(step.init, ())) for step in steps]
+
+
 def names_of_options(state: Any) -> set[Names]:
     """The leaves that hold what the optimizer was made with."""
     optax = library()

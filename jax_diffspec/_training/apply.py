@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from .._constraints.checks import kept_inside
 from .._core import errors
-from .._core.kinds import dtype_of, is_tracer
+from .._core.kinds import dtype_of, is_complex, is_tracer
 from .._core.no_tangent import NoTangent
 from .._core.reading import read
 from .._core.selectors import parameters
@@ -42,13 +42,13 @@ def apply_updates(params: T, updates: Any, *, constraints: Any = None) -> T:
     steps = read(parts, updates, "the update")
     for path, buffer, step in zip(parts.paths, parts.buffers, steps, strict=True):
         if step is not NoTangent:
-            if jnp.iscomplexobj(step) and not jnp.iscomplexobj(buffer):
+            if is_complex(step) and not is_complex(buffer):
                 raise TypeError(
                     f"{errors.place('the update', path)} is complex, but the parameter is real. "
                     "Take its real part, or make the parameter complex."
                 )
             with jax.numpy_dtype_promotion("standard"):
-                step = jnp.add(buffer, step).astype(dtype_of(buffer))
+                step = (jnp.asarray(buffer) + step).astype(dtype_of(buffer))
         moved.append(step)
     for n, only in assign(parts, constraints).items():
         if moved[n] is not NoTangent:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from .._core.kinds import is_stand_in
 from .._core.plans import Branch, Node
 from .._core.trees import Parts
 
@@ -65,10 +66,10 @@ class FreeTree:
         return jax.tree.unflatten(self.treedef, [values[n] for n in self.order])
 
     def of_arrays(self, buffers: Sequence[Any]) -> Any:
-        return self.holding([jnp.asarray(buffer) for buffer in buffers])
+        return self.holding([x if is_stand_in(x) else jnp.asarray(x) for x in buffers])
 
     def buffers(self, tree: Any) -> list[Any]:
-        by_number = dict(zip(self.order, jax.tree.leaves(tree), strict=True))
+        by_number = dict(zip(self.order, jax.tree.leaves(tree, is_stand_in), strict=True))
         return [by_number[n] for n in range(len(by_number))]
 
     def key_paths(self) -> dict[tuple[Any, ...], int]:

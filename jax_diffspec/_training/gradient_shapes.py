@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from .._core.kinds import shape_of
+from .._core.kinds import is_stand_in, shape_of
 from .._core.no_tangent import NoTangent
 from .._core.reading import align, check_shapes, refuse_other_patterns
 from .._core.trees import Parts
@@ -32,7 +32,7 @@ def read_gradient(parts: Parts, gradient: Any, what: str) -> list[Any]:
 
 
 def shapes(tree: Any) -> list[tuple[int, ...]]:
-    return [shape_of(leaf) for leaf in jax.tree.leaves(tree)]
+    return [shape_of(leaf) for leaf in jax.tree.leaves(tree, is_stand_in)]
 
 
 def _one_example(tree: Any) -> list[tuple[int, ...]] | None:

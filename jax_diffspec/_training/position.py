@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from .._constraints import checks, steps
-from .._core.kinds import dtype_of, shape_of
+from .._core.kinds import dtype_of, is_stand_in, shape_of
 from .._interop.equinox import as_updates
 from .coordinates import Coordinates
 from .free_tree import FreeTree
@@ -45,6 +45,11 @@ class Position:
         """The chain rule, at the free tree `at` or else here."""
         result, free = list(gradient), self.free if at is None else self.tree.buffers(at)
         for n in self.coordinates.constrained:
+            if is_stand_in(gradient[n]):
+                raise ValueError(
+                    f"{self.coordinates.place(n)} has a constraint, but its gradient is a Rows. "
+                    "Leave it out of rows=, or apply the map to the rows that you look up."
+                )
             given = jnp.asarray(gradient[n])
             pull = functools.partial(self._pulled_back, n, free[n])
             by_example = given.ndim > len(shape_of(self.coordinates.buffer(n)))

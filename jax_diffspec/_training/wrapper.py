@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -10,12 +11,13 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 
-from .._core.kinds import is_array
+from .._core.kinds import is_array, is_stand_in, shape_and_dtype
 from .._core.reading import check_shapes
 from .._core.selectors import parameters
 from .._core.trees import take_apart
 from .._interop import nnx
 from .._interop import optax as optax_support
+from .._rows.optimizer import update_by_rows
 from .._spaces.recentring import recentred
 from .coordinates import Coordinates
 from .free_tree import FreeTree, with_plain_dicts
@@ -171,8 +173,12 @@ class Wrapper:
         """The inner optimizer's update, all in free coordinates."""
         tree, parts = here.tree, here.parts
 
+        like = (
+            jax.tree.map(shape_and_dtype, gradient, is_leaf=is_stand_in) if free is None else free
+        )
+
         def form() -> Any:
-            return jax.eval_shape(self.inner.init, gradient if free is None else free)
+            return jax.eval_shape(self.inner.init, like)
 
         def to_free_gradient(gradient: Any, what: str, at: Any = None) -> Any:
             return here.free_gradient(read_gradient(parts, gradient, what), at)
@@ -181,14 +187,18 @@ class Wrapper:
         if tree.has_fields or nnx.is_state(gradient):
             state = in_the_form_of(form(), state)
         if free is None:
-            by_example = fits_only_by_example(self.inner, state, gradient)
+            by_example = fits_only_by_example(self.inner, state, like)
         else:
             by_example = shapes(tree.buffers(gradient)) != shapes(here.free)
         extra = optax_support.accepted(self.inner.update, extra)
         for name, value in extra.items():
             extra[name] = optax_support.extra_argument(name, value, here.params, to_free_gradient)
+        update = functools.partial(self.inner.update, **extra)
+        if any(map(is_stand_in, tree.buffers(gradient))):
+            places = [parts.place(position) for position in parts.chosen]
+            update = functools.partial(update_by_rows, update, tree.key_paths(), places)
         try:
-            steps, new_state = self.inner.update(gradient, state, free, **extra)
+            steps, new_state = update(gradient, state, free)
         except (ValueError, TypeError, AttributeError):
             refuse_a_foreign_state(form(), state)
             raise

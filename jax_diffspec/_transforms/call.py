@@ -74,8 +74,12 @@ def transform_of(
     return transformed
 
 
+def is_several(argnums: Any) -> bool:
+    return isinstance(argnums, Iterable) and getattr(argnums, "ndim", 1) > 0
+
+
 def take_arguments_apart(args: Sequence[Any], argnums: Any, wrt: Any = None) -> dict[int, Parts]:
-    several = isinstance(argnums, Iterable) and getattr(argnums, "ndim", 1) > 0
+    several = is_several(argnums)
     numbers = map(operator.index, argnums if several else [argnums])
     # A number out of range is left for JAX to refuse.
     positions = [n % len(args) for n in numbers if -len(args) <= n < len(args)]

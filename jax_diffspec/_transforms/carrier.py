@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from .._core.attributes import assemble, stored
-from .._core.kinds import Kind, is_ref, is_tracer, kind_of
+from .._core.kinds import Kind, is_ref, is_stand_in, is_tracer, kind_of
 from .._core.refusals import hides
 from .._core.roles import Role
 from .._core.trees import Parts, take_apart
@@ -70,7 +70,8 @@ def take_all_apart(tree: Any, label: str) -> Parts:
 
 
 def _hides_tracers(leaf: Any) -> bool:
-    return kind_of(leaf) is Kind.NOT_JAX_TYPE and not callable(leaf) and hides(leaf, is_tracer)
+    is_object = is_stand_in(leaf) or (kind_of(leaf) is Kind.NOT_JAX_TYPE and not callable(leaf))
+    return is_object and hides(leaf, is_tracer)
 
 
 def _opened(tree: Any) -> Any:

@@ -1,0 +1,1 @@
+"""Gradients by rows, and the optimizer step that takes them."""
