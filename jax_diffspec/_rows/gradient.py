@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 
 from .._core.kinds import shape_and_dtype, shape_of
+from .._core.program import Program
 from .._core.selectors import select
 from .._core.trees import Parts
 from .._transforms.call import Call, Mode, is_several, take_arguments_apart
 from .lookups import as_rows, find_lookups
-from .program import Program
 
 _MAX_ROWS = 2**31 - 2
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .program import Step, Value
+from .._core.program import Step, Value
 from .rows import Rows, narrowed
 
 Shape = tuple[int, ...]

@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 
 from .._core.kinds import is_stand_in, shape_and_dtype, shape_of
+from .._core.program import Program, Step, Value
 from .._interop import optax
-from .program import Program, Step, Value
 from .rows import Rows, refuse_a_batch, take, with_values
 
 _ENTRYWISE = """abs add and atan2 cbrt ceil clamp complex conj convert_element_type copy cos div eq
