@@ -6,6 +6,8 @@ A name that a pickle holds gets a row here when it moves.
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 import pkgutil
 import sys
 import types
@@ -13,12 +15,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from ._core import flatten, marks
 from ._core.attributes import assemble
+from ._core.kinds import is_complex, shape_of
 from ._core.trees import Parts, take_apart
-from ._training import rest
-from ._training.unravel import Unravel
+from ._training import rest, unravel
 
 _FORMAT_1 = """checking explanation flatten freezing jax_sparse linear marks no_tangent optimizer
     rules specs stopping updates sparse.linalg sparse.matrix sparse.superlu"""
@@ -44,11 +47,10 @@ _HOMES = {
     "_training.ravel": "Rebuild",
     "_training.rest": "Rest Template _blank",
     "_training.state": "ConstrainedState",
-    "_training.unravel": "Unravel",
     "_training.wrapper": "Wrapper",
     "sparse._matrix": "SparseMatrix _coordinates",
     "sparse._solve.implicit": "solve",
-    "_stored": "Guard Layout Marks _FieldsWithMarks frozen_type mark with_frozen_names",
+    "_stored": "Guard Layout Marks Unravel _FieldsWithMarks frozen_type mark with_frozen_names",
 }
 
 
@@ -107,6 +109,20 @@ class Guard:
 
 
 jax.tree_util.register_pytree_node(Guard, lambda _: ((), None), lambda _, x: next(iter(x)))
+
+
+class Unravel(unravel.Unravel[Any]):
+    """It was stored beside a vector that is complex if any buffer is."""
+
+    def _pieces(self, given: Any) -> list[jax.Array]:
+        likes = self.__coordinates__.likes
+        sizes = [math.prod(shape_of(like)) for like in likes]
+        if not any(map(is_complex, likes)) or jnp.shape(given) != (sum(sizes),):
+            return super()._pieces(given)
+        ends = list(itertools.accumulate(sizes))[:-1]
+        pairs = zip(jnp.split(jnp.asarray(given), ends), likes, strict=True)
+        pieces = [x + 0j if is_complex(like) else x.real for x, like in pairs]
+        return super()._pieces(jnp.concatenate(list(map(unravel.as_reals, pieces))))
 
 
 # Format 2 pickled a `rest`, a `rebuild` or an `unravel` with all that was known of its tree.

@@ -2,24 +2,28 @@
 
 The model keeps its natural array. An optimizer, a solver or a sampler sees free coordinates, in
 which every point is allowed. Give a constraint to `field(constraint=)`, or in the `constraints=`
-of `wrap_optimizer`, `partition` or `ravel`.
+of `wrap_optimizer`, `partition`, `ravel` or a fit.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from ._constraints import bounds, entries, matrices, vectors
 from ._constraints.base import Constraint
+from ._training import ties
 
 __all__ = [
     "Constraint",
     "between",
+    "derived",
     "only",
     "ordered",
     "orthogonal",
     "positive",
     "positive_definite",
+    "shared",
     "simplex",
     "unit_norm",
 ]
@@ -65,6 +69,47 @@ def only(index: Any, constraint: Any = None) -> Any:
         ['w[2]'] [0. 1. 7.]
     """
     return entries.Only(index, constraint)
+
+
+def shared(constraint: Any = None) -> Any:
+    """Makes all the buffers that a pattern matches one parameter. They must start equal.
+
+    Args:
+        constraint: where that parameter may move. By default, wherever its fields let it.
+
+    Returns:
+        The tie, for `constraints=`.
+
+    Examples:
+        >>> within = {"widths.*": jds.constraints.shared()}
+        >>> vector, unravel = jds.ravel({"widths": [1.0, 1.0]}, constraints=within)
+        >>> print(unravel.names, unravel(vector + 2)["widths"][1])
+        ['widths.0'] 3.0
+    """
+    return ties.Shared(constraint)
+
+
+def derived(fn: Callable[[Any], Any]) -> Any:
+    """Makes a buffer a function of the others. Its given value is not used.
+
+    Args:
+        fn: from the parameters to the buffer's value, written with JAX. It may read other derived
+            buffers, but none that reads this one.
+
+    Returns:
+        The tie, for `constraints=`.
+
+    Examples:
+        >>> within = {"end": jds.constraints.derived(lambda p: p["start"] + 10)}
+        >>> vector, unravel = jds.ravel({"end": 0.0, "start": 1.0}, constraints=within)
+        >>> print(unravel.names, unravel(vector)["end"])
+        ['start'] 11.0
+    """
+    if not callable(fn):
+        raise TypeError(
+            f"derived got {fn!r}. Give a function of the parameters, such as lambda p: 2 * p.width."
+        )
+    return ties.Derived(fn)
 
 
 positive: Constraint = between(0, None)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import pathlib
+import re
 import subprocess
 import sys
 import unittest
@@ -250,6 +251,46 @@ def matrix_file(name):
 
 def real_matrix(name):
     return scipy.sparse.csr_array(scipy.io.mmread(matrix_file(name), spmatrix=False))
+
+
+NIST = ROOT.parent / "shared" / "nist"
+NEGATIVE = jds.constraints.between(None, 0)
+
+
+def gauss2(x, b1, b2, b3, b4, b5, b6, b7, b8):
+    peaks = b3 * jnp.exp(-(((x - b4) / b5) ** 2)) + b6 * jnp.exp(-(((x - b7) / b8) ** 2))
+    return b1 * jnp.exp(-b2 * x) + peaks
+
+
+def kirby2(x, b1, b2, b3, b4, b5):
+    return (b1 + b2 * x + b3 * x**2) / (1 + b4 * x + b5 * x**2)
+
+
+def mgh17(x, b1, b2, b3, b4, b5):
+    return b1 + b2 * jnp.exp(-x * b4) + b3 * jnp.exp(-x * b5)
+
+
+REGRESSIONS = {
+    "Misra1a": (
+        lambda x, b1, b2: b1 * (1 - jnp.exp(-b2 * x)),
+        {"b2": jds.constraints.between(0, 1)},
+    ),
+    "Gauss2": (
+        gauss2,
+        {"b4": jds.constraints.between(0, 250), "b7": jds.constraints.between(0, 250)},
+    ),
+    "Kirby2": (kirby2, {"b2": NEGATIVE, "b4": NEGATIVE}),
+    "MGH17": (mgh17, {"b1": None, "b3": NEGATIVE}),
+}
+
+
+def certified(name):
+    """The two starts, the values and their deviations; then x and y."""
+    if not NIST.is_dir():
+        raise unittest.SkipTest("NIST's regressions are not in ../shared/nist")
+    text = (NIST / f"{name}.dat").read_text()
+    y, x = np.loadtxt(text.splitlines()[60:]).T
+    return np.loadtxt(re.findall(r"^ +b\d+ =(.*)", text, re.M)).T, x, y
 
 
 def python(*args, **settings):

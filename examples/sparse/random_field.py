@@ -105,7 +105,7 @@ def main():
 
     print(f"{side} by {side} cells, {fit.nit} iterations")
     for name in unravel.names:
-        value, deviation, true = (getattr(x, name) for x in (model, deviations, truth))
+        value, deviation, true = getattr(model, name), deviations[name], getattr(truth, name)
         print(f"{name}: {value:.3f} +- {deviation:.3f}, truly {true}")
         assert abs(value - true) < 4 * deviation
     _, mean = loss_and_field(model, observed)

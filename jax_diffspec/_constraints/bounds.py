@@ -76,6 +76,12 @@ class Between(Constraint):
         )
         return jnp.sum(terms)
 
+    def limits(self, like: np.ndarray) -> np.ndarray:
+        """The low and the high bound of each entry, rounded as a start on them would be."""
+        sides = np.array([np.broadcast_to(x, like.shape).ravel() for x in (self.low, self.high)])
+        with np.errstate(over="ignore"):
+            return sides.astype(like.dtype).astype(float)
+
     def __repr__(self) -> str:
         bounds = f"{brief(self.low)}, {brief(self.high)}"
         return "positive" if bounds == "0, inf" else f"between({bounds})"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from .base import Constraint
+from .matrices import Orthogonal
+from .vectors import UnitNorm
 
 Map = Callable[[jax.Array], jax.Array]
 
@@ -28,11 +33,43 @@ def standard_errors(function: Map, free: jax.Array, covariance: Any) -> Any:
     jacobians = jax.vmap(column, out_axes=2)(jnp.eye(size, dtype=free.dtype))
     numbers = np.arange(free.size).reshape(batch, size)
     blocks = covariance[numbers[:, :, None], numbers[:, None, :]]
+    return _in_numpy_if_known(jacobians, blocks).reshape(shape)
+
+
+def errors_of(function: Callable[[Any], jax.Array], pieces: list[Any], covariance: Any) -> Any:
+    """Those of the vector `function(pieces)`, whose every entry may read every coordinate."""
+    is_tall = jax.eval_shape(function, pieces).size > len(covariance)
+    columns = (jax.jacfwd if is_tall else jax.jacrev)(function)(pieces)
+    return _in_numpy_if_known(jnp.hstack(columns)[None], covariance[None])[0]
+
+
+def deviations(covariance: Any) -> Any:
+    with np.errstate(invalid="ignore"):
+        return covariance.diagonal() ** 0.5
+
+
+def linearize(constraint: Constraint, free: jax.Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The value, its Jacobian, and a row for each direction in which it does not change."""
+    value, slopes = (np.asarray(x, float) for x in _value_and_slopes(constraint, free))
+    slopes, idle = slopes.reshape(value.size, free.size), np.zeros((0, free.size))
+    if isinstance(constraint, UnitNorm | Orthogonal) and free.size:  # they have spare coordinates
+        _, stretches, directions = np.linalg.svd(slopes)
+        idle = directions[stretches * np.abs(free).max() < 1e-4]
+    return value, slopes, idle
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _value_and_slopes(constraint: Constraint, free: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return constraint.from_free(free), jax.jacfwd(constraint.from_free)(free)
+
+
+def _in_numpy_if_known(jacobians: jax.Array, blocks: Any) -> Any:
+    """NumPy has double precision, whatever JAX is set to."""
     if isinstance(jacobians, jax.core.Tracer) or isinstance(blocks, jax.core.Tracer):
-        return _propagated(jnp, jacobians, blocks.astype(free.dtype), free.dtype).reshape(shape)
+        return _propagated(jnp, jacobians, blocks.astype(jacobians.dtype), jacobians.dtype)
     with np.errstate(invalid="ignore"):
         arrays = np.asarray(jacobians, float), np.asarray(blocks, float)
-        return _propagated(np, *arrays, free.dtype).reshape(shape)
+        return _propagated(np, *arrays, jacobians.dtype)
 
 
 def _batch_rank(function: Map, free: jax.Array, shape: tuple[int, ...]) -> int:

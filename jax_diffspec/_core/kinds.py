@@ -94,7 +94,7 @@ def is_array(leaf: Any) -> bool:
 
 
 def is_complex(leaf: Any) -> bool:
-    return is_array(leaf) and jnp.issubdtype(dtype_of(leaf), jnp.complexfloating)
+    return isinstance(leaf, complex) or getattr(getattr(leaf, "dtype", None), "kind", "") == "c"
 
 
 def is_placeholder(slot: Any) -> bool:

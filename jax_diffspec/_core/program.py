@@ -41,10 +41,13 @@ class Step:
 
 
 class Program:
-    """An inner `jit` or `checkpoint` is opened if it takes or gives one of the `shapes`."""
+    """Each inner `jit` or `checkpoint` is opened; with `shapes`, only if it takes or gives one."""
 
     def __init__(
-        self, function: Callable[..., Any], args: Sequence[Any], shapes: Collection[tuple[int, ...]]
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        shapes: Collection[tuple[int, ...]] = (),
     ) -> None:
         traced, result = jax.make_jaxpr(function, return_shape=True)(*args)
         self.treedef: Any = jax.tree.structure(result)
@@ -86,8 +89,8 @@ class Program:
 
     def _add(self, jaxpr: Any, equation: Any, inputs: list[Value]) -> list[Value]:
         name, shapes = equation.primitive.name, [_shape(x) for x in equation.outvars]
-        meets_a_table = any(x in self._shapes for x in (*shapes, *(x.shape for x in inputs)))
-        if name not in _CALLS or not meets_a_table:
+        has_a_shape = any(x in self._shapes for x in (*shapes, *(x.shape for x in inputs)))
+        if name not in _CALLS or (self._shapes and not has_a_shape):
             run = functools.partial(_run, jaxpr, equation)
             return self._append(Step(name, run, inputs, equation), shapes)
         if name in _CHECKPOINTS and equation.params["prevent_cse"]:

@@ -50,10 +50,10 @@ def apply_updates(params: T, updates: Any, *, constraints: Any = None) -> T:
             with jax.numpy_dtype_promotion("standard"):
                 step = (jnp.asarray(buffer) + step).astype(dtype_of(buffer))
         moved.append(step)
-    for n, only in assign(parts, constraints).items():
-        if moved[n] is not NoTangent:
-            position = parts.chosen[n]
-            moved[n] = kept_inside(only, parts.leaves[position], moved[n], parts.place(position))
+    constrained, _ = assign(parts, constraints)
+    for n, i in enumerate(parts.chosen if constrained else ()):
+        if i in constrained and moved[n] is not NoTangent:
+            moved[n] = kept_inside(constrained[i], parts.leaves[i], moved[n], parts.place(i))
     return parts.moved(moved)  # type: ignore[no-any-return]
 
 

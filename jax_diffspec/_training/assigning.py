@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
@@ -19,22 +20,45 @@ from .._core.selectors import by_path
 from .._core.trees import Parts
 from .._interop import numpyro
 from .._interop.equinox import hides_its_value
+from .ties import NO_TIES, Derived, Shared, Ties, find_ties
 
 
-def assign(parts: Parts, constraints: Any) -> dict[int, Only]:
-    """The constraint of each buffer that has one, by the buffer's number."""
+def assign(parts: Parts, constraints: Any) -> tuple[dict[int, Only], Ties]:
+    """The constraint of each buffer that has one, by the position of its leaf, and the ties."""
     if constraints is False:
-        return {}
-    given = dict(_declared(parts.plan))
-    if constraints is not None:
-        by_patterns = dict(_by_patterns(parts, constraints))
-        _refuse_integers(parts, by_patterns)
-        chosen = set(parts.chosen)
-        for i, constraint in by_patterns.items():
-            given[i] = _narrowed(parts, i, given.get(i), constraint) if i in chosen else constraint
-    given = {i: constraint for i, constraint in given.items() if constraint is not None}
+        return {}, NO_TIES
+    declared = _declared(parts.plan)
+    by_patterns = {} if constraints is None else dict(_by_patterns(parts, constraints))
+    _refuse_integers(parts, by_patterns)
+    given = {i: x for i, x in {**declared, **by_patterns}.items() if x is not None}
     if not given:
-        return {}
+        return {}, NO_TIES
+    _refuse_hidden_values(parts, given)
+
+    groups: dict[int, list[int]] = {}
+    derived, chosen = {}, set(parts.chosen)
+    for i, constraint in sorted(by_patterns.items()):
+        is_float = parts.plan.leaves[i].kind is Kind.FLOAT
+        if isinstance(constraint, Derived) and is_float:
+            derived[i] = given.pop(i)
+        elif isinstance(constraint, Shared) and is_float:
+            groups.setdefault(id(constraint), []).append(i)
+            own = constraint.constraint
+            given[i] = declared.get(i) if own is None else own
+        if i in chosen and given.get(i) is not declared.get(i):
+            given[i] = _narrowed(parts, i, declared.get(i), given.get(i))
+    fitted = {i: _fitted(parts, i, given[i]) for i in parts.chosen if given.get(i) is not None}
+    ties = find_ties(parts, list(groups.values()), derived)
+    for other, first in ties.copies:
+        if fitted.get(other) != fitted.get(first):
+            raise ValueError(
+                f"{parts.place(other)} is shared with {parts.plan.leaves[first].path!r}, but their "
+                "fields declare different constraints. Name the one to use: shared(constraint)."
+            )
+    return fitted, ties
+
+
+def _refuse_hidden_values(parts: Parts, given: Mapping[int, Any]) -> None:
     for node in parts.plan.points:
         found = [i for i in node.span if i in given]
         if found and parts.trained(node):
@@ -51,7 +75,6 @@ def assign(parts: Parts, constraints: Any) -> dict[int, Only]:
                     f"inside a {node.cls.__name__}, and not what the model reads. Put the "
                     "plain array in the wrapper's place, or lift the constraint there with None."
                 )
-    return {n: _fitted(parts, i, given[i]) for n, i in enumerate(parts.chosen) if i in given}
 
 
 def _narrowed(parts: Parts, position: int, declared: Any, given: Any) -> Any:
@@ -134,7 +157,11 @@ def _by_patterns(parts: Parts, constraints: Any) -> Iterator[tuple[int, Any]]:
     for pattern, constraint in constraints.items():
         matches = sorted(by_path(paths, leaves, pattern, "constraints"))
         if constraint is not None:
-            _normalised(constraint, parts.place(matches[0]))  # even where it is idle
+            if isinstance(constraint, Shared):
+                constraint = copy.copy(constraint)  # each pattern makes a group of its own
+                _normalised(constraint.constraint, parts.place(matches[0]))
+            elif not isinstance(constraint, Derived):
+                _normalised(constraint, parts.place(matches[0]))  # even where it is idle
             if all(leaves[i].kind not in (Kind.FLOAT, Kind.NO_TANGENT) for i in matches):
                 raise TypeError(
                     f"{parts.place(matches[0])} has the constraint {constraint!r}, but is "
@@ -161,6 +188,11 @@ def _normalised(given: Any, place: str) -> Only:
         return only.within(numpyro.NumPyroConstraint(only.constraint))
     if only.constraint is None or isinstance(only.constraint, Constraint):
         return only
+    if isinstance(only.constraint, Shared | Derived):
+        raise TypeError(
+            f"{place} has shared or derived on a field, or inside another constraint. Give it in "
+            "constraints=, outermost, with a pattern for whole buffers."
+        )
     if isinstance(only.constraint, Only):
         raise TypeError(f"{place} has one only inside another. Join the two indices into one.")
     raise TypeError(
@@ -173,9 +205,9 @@ def _fitted(parts: Parts, position: int, given: Any) -> Only:
     """The constraint, once it is known to suit the buffer."""
     buffer, place = parts.leaves[position], parts.place(position)
     only = _normalised(given, place)
-    if is_complex(buffer):
+    if is_complex(buffer) and only.constraint is not None:
         raise TypeError(
-            f"{place} has the constraint {only!r}, but is complex. Constraints are for real "
+            f"{place} has the constraint {only!r}, but is complex. Sets are for real "
             "buffers: store its real and imaginary parts, or give its class a tangent space."
         )
     misfit = only.misfit(shape_of(buffer))

@@ -18,27 +18,33 @@ from .._core.kinds import dtype_of, shape_of
 from .._core.trees import Parts
 from .._spaces.volume import log_jacobians
 from .assigning import assign, refuse_floats_typed_as_ints
+from .ties import Ties
 
 
 class Coordinates:
-    """One array for each buffer. That of a buffer with no constraint is the buffer itself."""
+    """One array for each buffer. That of a buffer with no constraint is the buffer itself.
 
-    def __init__(self, parts: Parts, constrained: Mapping[int, Only]) -> None:
-        self.parts, self.constrained = parts, constrained
+    The buffers that follow from others by `ties` are left out of `parts`.
+    """
+
+    def __init__(self, parts: Parts, constrained: Mapping[int, Only], ties: Ties) -> None:
+        self.parts, self.constrained, self.ties = parts, constrained, ties
         # The buffers that are kept in a set, rather than only narrowed to some entries.
         self.sets = {n: x.constraint for n, x in constrained.items() if x.constraint is not None}
 
     @classmethod
     def at(cls, parts: Parts, constraints: Any) -> Coordinates:
         """Those for these parameters, by their fields and the user's `constraints=`."""
-        constrained = assign(parts, constraints)
-        whole_sets = cls(parts, constrained)
+        by_position, ties = assign(parts, constraints)
+        parts = ties.without_followers(parts)
+        constrained = {n: by_position[i] for n, i in enumerate(parts.chosen) if i in by_position}
+        whole_sets = cls(parts, constrained, ties)
         for n, constraint in whole_sets.sets.items():
             if isinstance(constraint, Orthogonal):
                 with jax.ensure_compile_time_eval():
                     piece = constraint.starting_at(whole_sets.entries(n))
                 constrained[n] = constrained[n].within(piece)
-        return cls(parts, constrained)
+        return cls(parts, constrained, ties)
 
     @classmethod
     def of_a_point(cls, parts: Parts, constraints: Any) -> Coordinates:
@@ -73,7 +79,7 @@ class Coordinates:
                 free[n] = checks.checked_start(only, free[n], self.place(n))
             else:
                 free[n] = self.entries(n)
-        return free
+        return self.ties.checked(self.parts, free)
 
     @functools.cached_property
     def likes(self) -> list[Any]:
@@ -97,6 +103,11 @@ class Coordinates:
 
     def params(self, free: Sequence[Any]) -> Any:
         """The user's tree, as a differentiable function of the coordinates."""
+        parts = self.filled(free)
+        return parts.perturbed(parts.buffers)
+
+    def filled(self, free: Sequence[Any]) -> Parts:
+        """With every buffer in natural units, the tied ones too."""
         buffers = list(free)
         for n, only in self.constrained.items():
             buffers[n] = self.natural(n, free[n])
@@ -108,7 +119,7 @@ class Coordinates:
                         f"but need {self.likes[n].shape}. For a batch, use jax.vmap."
                     )
                 buffers[n] = only.put(buffers[n], whole)
-        return self.parts.perturbed(buffers)
+        return self.ties.filled(self.parts, buffers)
 
     def log_jacobian(self, free: Sequence[Any]) -> jax.Array:
         terms = log_jacobians(self.parts.with_buffers(free))

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, overload
 from .._core.kinds import dtype_of, is_array, shape_of
 from .._core.plans import own_span
 from .._core.selectors import parameters
-from .assigning import assign
 from .coordinates import Coordinates
 
 _WIDTH = 80
@@ -96,7 +95,7 @@ def explain(tree: Any, wrt: Any = None, *, constraints: Any = None) -> Explanati
         trainable: 2   fixed: 1
     """
     parts = parameters(tree, "the tree", wrt)
-    coordinates = Coordinates(parts, assign(parts, constraints))
+    coordinates = Coordinates.at(parts, constraints)
     whys, not_free, held = [leaf.why for leaf in parts.plan.leaves], 0, 0
     roles = [leaf.role.value for leaf in parts.plan.leaves]
     for position in parts.left_out.intersection(parts.plan.tangent):
@@ -104,9 +103,14 @@ def explain(tree: Any, wrt: Any = None, *, constraints: Any = None) -> Explanati
     for n, only in coordinates.constrained.items():
         whole = shape_of(coordinates.buffer(n))
         size, free = math.prod(whole), math.prod(coordinates.likes[n].shape)
-        whys[parts.chosen[n]] = repr(only) if free == size else f"{only!r}: {free:,} free"
+        why = repr(only) if free == size else f"{only!r}: {free:,} free"
+        whys[coordinates.parts.chosen[n]] = why
         not_free += size - free
         held += size - math.prod(only.shape(whole))
+    firsts = dict(coordinates.ties.copies)
+    for i in coordinates.ties.followers:
+        whys[i] = f"shared with {parts.plan.leaves[firsts[i]].path}" if i in firsts else "derived"
+        not_free += math.prod(shape_of(parts.leaves[i]))
 
     rows = []
     for position, (node, leaf) in enumerate(zip(parts.plan.leaves, parts.leaves, strict=True)):

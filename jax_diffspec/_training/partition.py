@@ -33,9 +33,9 @@ def partition(params: Any, *, wrt: Any = None, constraints: Any = None) -> tuple
         >>> free
         {'A': {'data': Array([1., 1.], dtype=float32)}, 'name': None}
     """
-    parts = parameters(params, "params", wrt)
-    coordinates = Coordinates.of_a_point(parts, constraints)
-    return FreeTree(parts).of_arrays(coordinates.start()), Rest.of(parts, coordinates.constrained)
+    coordinates = Coordinates.of_a_point(parameters(params, "params", wrt), constraints)
+    free = FreeTree(coordinates.parts).of_arrays(coordinates.start())
+    return free, Rest.of(coordinates.parts, coordinates.constrained, coordinates.ties)
 
 
 def combine(free: Any, rest: Any) -> Any:
@@ -97,10 +97,10 @@ def _read(free: Any, rest: Any) -> tuple[Coordinates, list[Any]]:
             f"free differs at {misfits[0] or 'its root'} from the tree that partition gave with "
             "this rest. Use the two from one call."
         )
-    return Coordinates(parts, constrained), tree.buffers(free)
+    return Coordinates(parts, constrained, rest.template.ties), tree.buffers(free)
 
 
-def mask(params: Any, *selectors: Any, wrt: Any = None) -> Any:
+def mask(params: Any, *selectors: Any, wrt: Any = None, constraints: Any = None) -> Any:
     """Bools for the `mask=` or the labels of an optimizer inside `wrap_optimizer`.
 
     For an unwrapped optimizer on the `free` tree of `partition`, give that tree as `params`.
@@ -109,6 +109,7 @@ def mask(params: Any, *selectors: Any, wrt: Any = None) -> Any:
         params: the parameters.
         selectors: as for `wrt=`. With none, every buffer is chosen.
         wrt: the one that `wrap_optimizer` is given.
+        constraints: the same. A buffer that `shared` or `derived` ties to another has no bool.
 
     Returns:
         A tree that holds `True` for each chosen buffer, and `False` for each other one that trains.
@@ -119,6 +120,8 @@ def mask(params: Any, *selectors: Any, wrt: Any = None) -> Any:
     """
     parts = parameters(params, "params", wrt)
     (chosen,) = select([parts], selectors or [True], "mask")
+    if constraints is not None:
+        parts = Coordinates.at(parts, constraints).parts
     return FreeTree(parts, attributes=True).holding(
         [parts.plan.leaves[i] in chosen for i in parts.chosen]
     )

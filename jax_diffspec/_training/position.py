@@ -13,6 +13,7 @@ from .._core.kinds import dtype_of, is_stand_in, shape_of
 from .._interop.equinox import as_updates
 from .coordinates import Coordinates
 from .free_tree import FreeTree
+from .gradient_shapes import read_gradient
 from .state import kept
 
 
@@ -22,6 +23,7 @@ class Position:
     def __init__(self, coordinates: Coordinates, kept: Any) -> None:
         self.coordinates, self.parts = coordinates, coordinates.parts
         self.tree = FreeTree(self.parts, attributes=True)
+        self.with_followers = coordinates.ties.with_followers(self.parts)
         self.free = self.parts.buffers
         for n, only in coordinates.constrained.items():
             checks.refuse_outside(only, self.free[n], coordinates.place(n))
@@ -41,19 +43,24 @@ class Position:
     def params(self, free_tree: Any) -> Any:
         return self.coordinates.params(self.tree.buffers(free_tree))
 
-    def free_gradient(self, gradient: list[Any], at: Any) -> Any:
+    def free_gradient(self, given: Any, what: str, at: Any = None) -> Any:
         """The chain rule, at the free tree `at` or else here."""
-        result, free = list(gradient), self.free if at is None else self.tree.buffers(at)
+        gradient = read_gradient(self.with_followers, given, what)
+        free = self.free if at is None else self.tree.buffers(at)
+        if self.coordinates.ties.followers:
+            leaves = self.parts.leaves if at is None else self.coordinates.filled(free).leaves
+            gradient = self.coordinates.ties.gathered(self.parts.with_leaves(leaves), gradient)
+        result = list(gradient)
         for n in self.coordinates.constrained:
             if is_stand_in(gradient[n]):
                 raise ValueError(
                     f"{self.coordinates.place(n)} has a constraint, but its gradient is a Rows. "
                     "Leave it out of rows=, or apply the map to the rows that you look up."
                 )
-            given = jnp.asarray(gradient[n])
+            natural = jnp.asarray(gradient[n])
             pull = functools.partial(self._pulled_back, n, free[n])
-            by_example = given.ndim > len(shape_of(self.coordinates.buffer(n)))
-            result[n] = jax.vmap(pull)(given) if by_example else pull(given)
+            by_example = natural.ndim > len(shape_of(self.coordinates.buffer(n)))
+            result[n] = jax.vmap(pull)(natural) if by_example else pull(natural)
         return self.tree.of_arrays(result)
 
     def _pulled_back(self, number: int, free: jax.Array, gradient: jax.Array) -> jax.Array:
@@ -75,5 +82,7 @@ class Position:
             # Adding +0.0 would turn a pruned weight of -0.0 into +0.0.
             updates[n] = only.spread(updates[n].astype(dtype_of(buffer)), buffer, fill=-0.0)
         coordinates = kept(self.coordinates, free) if self.coordinates.sets else None
-        tree = self.parts.derivative(updates, keep_structure=False)
+        if self.coordinates.ties.followers:
+            updates = self.coordinates.ties.updates(self.parts, updates)
+        tree = self.with_followers.derivative(updates, keep_structure=False)
         return as_updates(tree, gradient, (x.cls for x in self.parts.plan.branches)), coordinates

@@ -7,15 +7,20 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
-from .._core.kinds import common_dtype, shape_of
+from .._constraints.base import brief
+from .._constraints.bounds import Between
+from .._core.kinds import common_dtype, dtype_of, shape_of
 from .._core.selectors import parameters
 from .._core.trees import Parts
 from .coordinates import Coordinates
-from .unravel import Unravel
+from .unravel import Unravel, as_reals
 
 T = TypeVar("T")
+
+_NO_BOUNDS = Between(None, None)
 
 
 def split(
@@ -42,11 +47,15 @@ def split(
     return dict(zip(parts.names, map(jnp.asarray, parts.buffers), strict=True)), Rebuild(parts)
 
 
-def ravel(params: T, *, wrt: Any = None, constraints: Any = None) -> tuple[jax.Array, Unravel[T]]:
-    """The tangent buffers as one vector, in free coordinates where they have a constraint.
+def ravel(
+    params: T, *, wrt: Any = None, constraints: Any = None, bounds: bool = False
+) -> tuple[jax.Array, Unravel[T]]:
+    """The tangent buffers as one real vector, in free coordinates where they have a constraint.
 
     The order is that of the fields, as `explain` lists them. JAX flattens `split`'s dict and
     `partition`'s `free` by sorted keys, so a vector made from those has another order.
+
+    A complex entry takes two places, its real part first.
 
     The gradient of the vector comes from differentiating through `unravel`.
 
@@ -55,12 +64,17 @@ def ravel(params: T, *, wrt: Any = None, constraints: Any = None) -> tuple[jax.A
         wrt: as for `grad`.
         constraints: as for `wrap_optimizer`. Where fields declare some it must be given, since a
             derivative has its primal's class: `{}` applies them, and `False` keeps natural units.
+        bounds: whether `positive` and `between` keep natural units, for a solver that takes
+            bounds. A start may then lie on one. It needs values that are not traced.
 
     Returns:
         `(vector, unravel)`. `unravel(vector)` rebuilds the parameters, and is differentiable.
         `unravel.names` has a name for each entry. `unravel.log_jacobian(vector)` is as
         `jax_diffspec.log_jacobian`. `unravel.standard_errors(vector, covariance)` gives each
-        buffer's standard error in natural units, in the form of a gradient.
+        buffer's standard error in natural units, in a dict by path. `unravel.bounds` is
+        `(low, high)`, for each entry. `unravel.linearize(vector)` gives the `names` and `values` of
+        the moving entries in natural units, their `slopes` with respect to the vector, and the
+        `idle` directions of the vector, which move none.
 
     Examples:
         >>> vector, unravel = jds.ravel({"b": 3.0, "steps": 7, "w": jnp.ones(2)})
@@ -68,11 +82,32 @@ def ravel(params: T, *, wrt: Any = None, constraints: Any = None) -> tuple[jax.A
         [3. 1. 1.] 6.0 ['b', 'w[0]', 'w[1]']
     """
     coordinates = Coordinates.of_a_point(parameters(params, "params", wrt), constraints)
-    free = coordinates.start()
-    dtype = common_dtype(free)
-    pieces = [jnp.ravel(jnp.asarray(array, dtype)) for array in free]
-    vector = jnp.concatenate(pieces) if pieces else jnp.zeros(0, dtype)
-    return vector, Unravel(coordinates.parts, coordinates.constrained)
+    if bounds:
+        return _ravel_within_bounds(coordinates)
+    pieces = [as_reals(jnp.asarray(array)) for array in coordinates.start()]
+    dtype = common_dtype(pieces)
+    vector = jnp.concatenate(pieces, dtype=dtype) if pieces else jnp.zeros(0, dtype)
+    return vector, Unravel(coordinates.parts, coordinates.constrained, coordinates.ties)
+
+
+def _ravel_within_bounds(given: Coordinates) -> tuple[jax.Array, Unravel[Any]]:
+    bounded = {n: x for n, x in given.sets.items() if isinstance(x, Between)}
+    constrained = {n: x.within(None) if n in bounded else x for n, x in given.constrained.items()}
+    constrained = {n: x for n, x in constrained.items() if x.index or x.constraint is not None}
+    coordinates = Coordinates(given.parts, constrained, given.ties)
+    pieces, limits = [], [np.zeros((2, 0))]
+    for n, array in enumerate(coordinates.start()):
+        array, between = np.asarray(array, dtype_of(array)), bounded.get(n)
+        pieces.append(as_reals(array))
+        limits.append(between.limits(array) if between else _NO_BOUNDS.limits(pieces[n]))
+        for value in pieces[n][(pieces[n] < limits[-1][0]) | (pieces[n] > limits[-1][1])]:
+            raise ValueError(
+                f"{coordinates.place(n)} holds {brief(value)}, which is outside {between!r}. Start "
+                "within the bounds, or widen them."
+            )
+    vector = jnp.asarray(np.concatenate(pieces or [[]]).astype(common_dtype(pieces)))
+    low, high = np.hstack(limits)
+    return vector, Unravel(coordinates.parts, constrained, coordinates.ties, (low, high))
 
 
 class Rebuild:

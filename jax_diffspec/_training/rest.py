@@ -13,6 +13,7 @@ import numpy as np
 from .._constraints.entries import Only
 from .._core.kinds import Kind, dtype_of, is_array, kind_of_dtype, shape_of
 from .._core.trees import Parts
+from .ties import NO_TIES, Ties
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -23,10 +24,10 @@ class Rest:
         self.template, self.arrays = template, tuple(arrays)
 
     @classmethod
-    def of(cls, parts: Parts, constrained: Mapping[int, Only]) -> Rest:
+    def of(cls, parts: Parts, constrained: Mapping[int, Only], ties: Ties = NO_TIES) -> Rest:
         # A traced bound, or the determinant of a traced start, must travel as a leaf.
         traced = _options(constrained, lambda x: isinstance(x, jax.core.Tracer))
-        template = Template(parts, _with_options(constrained, dict.fromkeys(traced, ...)))
+        template = Template(parts, _with_options(constrained, dict.fromkeys(traced, ...)), ties)
         return cls(template, [*(parts.leaves[i] for i in template.arrays), *traced.values()])
 
     def tree_flatten(self) -> tuple[Sequence[Any], Template]:
@@ -53,8 +54,8 @@ class Template:
     It compares by value, so that `jit` does not trace again for each new `partition`.
     """
 
-    def __init__(self, parts: Parts, constrained: Mapping[int, Only]) -> None:
-        chosen, self.constrained = set(parts.chosen), constrained
+    def __init__(self, parts: Parts, constrained: Mapping[int, Only], ties: Ties = NO_TIES) -> None:
+        chosen, self.constrained, self.ties = {*parts.chosen, *ties.followers}, constrained, ties
         arrays = {i for i, x in enumerate(parts.leaves) if hasattr(x, "dtype") and is_array(x)}
         partly_fixed = {parts.chosen[n] for n, only in constrained.items() if only.index}
         self.arrays = tuple(sorted((arrays - chosen) | partly_fixed))
@@ -70,7 +71,7 @@ class Template:
         dtypes = [leaves[parts.chosen[n]].dtype for n in constrained]
         values = list(map(_comparable, others))
         shared = [node.span for node in parts.plan.repeats]
-        self._key = parts.treedef, shared, chosen, values, constrained, dtypes
+        self._key = parts.treedef, shared, chosen, values, constrained, dtypes, ties
 
     def filled(self, arrays: Sequence[Any]) -> tuple[Parts, Mapping[int, Only]]:
         """The parameters and their constraints. A buffer that moves as a whole is still blank."""
@@ -86,7 +87,7 @@ class Template:
         return hash(self.arrays)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Template, (self.parts, self.constrained)
+        return Template, (self.parts, self.constrained, self.ties)
 
 
 def _options(

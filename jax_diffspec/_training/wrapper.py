@@ -24,7 +24,6 @@ from .free_tree import FreeTree, with_plain_dicts
 from .gradient_shapes import (
     check_state_kept_its_shapes,
     fits_only_by_example,
-    read_gradient,
     shapes,
 )
 from .position import Position
@@ -99,7 +98,7 @@ class Wrapper:
             return found
         parts = take_apart(tree, label)
         left_out = set(range(len(parts.leaves))).difference(found.parts.chosen)
-        return Coordinates(parts.narrowed(left_out), found.constrained)
+        return Coordinates(parts.narrowed(left_out), found.constrained, found.ties)
 
     def init(self, params: Any) -> Any:
         if optax_support.is_placeholder(params):
@@ -127,7 +126,7 @@ class Wrapper:
         state, entries = unstamped(state)
         positions, inner_state = self._resume(updates, state, entries, params)
         here = positions[0]
-        gradient = here.free_gradient(read_gradient(here.parts, updates, "the gradient"), None)
+        gradient = here.free_gradient(updates, "the gradient")
         steps = None
         if gradient is not None:  # else nothing trains, which optax takes for missing parameters
             free = optax_support.joined([x.tree.of_arrays(x.free) for x in positions])
@@ -137,7 +136,7 @@ class Wrapper:
         after = [x.after(step, updates) for x, step in zip(positions, steps, strict=True)]
         moves, coordinates = map(list, zip(*after, strict=True))
 
-        if here.coordinates.constrained:
+        if here.coordinates.constrained or here.coordinates.ties.followers:
             inner_state = optax_support.without_stored_value(inner_state)
         if here.coordinates.sets:
             inner_state = ConstrainedState(inner_state, optax_support.joined(coordinates))
@@ -152,9 +151,10 @@ class Wrapper:
             halves = self.coordinates(params)
         else:
             halves = self.coordinates(updates, "the gradient")
-            if halves[0].constrained:
+            parts, followers = halves[0].parts, halves[0].ties.followers
+            if bound := [parts.chosen[n] for n in halves[0].constrained] or followers:
                 raise ValueError(
-                    f"{halves[0].place(min(halves[0].constrained))} has a constraint, so update "
+                    f"{parts.place(min(bound))} has a constraint, so update "
                     "needs the parameters. Call update(gradient, state, params)."
                 )
         if entries and (changed := _changed_entries(entries, entries_of(halves[0]))):
@@ -180,9 +180,6 @@ class Wrapper:
         def form() -> Any:
             return jax.eval_shape(self.inner.init, like)
 
-        def to_free_gradient(gradient: Any, what: str, at: Any = None) -> Any:
-            return here.free_gradient(read_gradient(parts, gradient, what), at)
-
         # The state stores fields as plain dicts, and `nnx.Optimizer` makes a `State` of each dict.
         if tree.has_fields or nnx.is_state(gradient):
             state = in_the_form_of(form(), state)
@@ -192,7 +189,7 @@ class Wrapper:
             by_example = shapes(tree.buffers(gradient)) != shapes(here.free)
         extra = optax_support.accepted(self.inner.update, extra)
         for name, value in extra.items():
-            extra[name] = optax_support.extra_argument(name, value, here.params, to_free_gradient)
+            extra[name] = optax_support.extra_argument(name, value, here.params, here.free_gradient)
         update = functools.partial(self.inner.update, **extra)
         if any(map(is_stand_in, tree.buffers(gradient))):
             places = [parts.place(position) for position in parts.chosen]

@@ -128,7 +128,7 @@ class CoordinatesTest(parameterized.TestCase):
         for name in "apsz":
             jacobian = jax.jacfwd(lambda v, name=name: unravel(v)[name])(vector)
             close(errors[name], np.linalg.norm(np.asarray(jacobian) @ root, axis=-1))
-        self.assertEqual((errors["a"][0], errors["steps"]), (0, jds.NoTangent))
+        self.assertEqual((errors["a"][0], list(errors)), (0, list("apsz")))
         with self.assertRaisesRegex(ValueError, r"shape \(8,\).*jnp.diag"):
             unravel.standard_errors(vector, np.ones(8))
 

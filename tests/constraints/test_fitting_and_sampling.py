@@ -1,7 +1,5 @@
 """Whole jobs, against certified fits, NumPyro and known moments."""
 
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,34 +8,10 @@ import pytest
 import scipy.optimize
 import scipy.stats
 from absl.testing import parameterized
-from support import ROOT, close, lenient, neighbour, x64
+from support import REGRESSIONS, certified, close, lenient, neighbour, x64
 
 import jax_diffspec as jds
 from jax_diffspec import constraints as c
-
-NIST = ROOT.parent / "shared" / "nist"
-NEGATIVE = c.between(None, 0)
-
-
-def gauss2(x, b1, b2, b3, b4, b5, b6, b7, b8):
-    peaks = b3 * jnp.exp(-(((x - b4) / b5) ** 2)) + b6 * jnp.exp(-(((x - b7) / b8) ** 2))
-    return b1 * jnp.exp(-b2 * x) + peaks
-
-
-def kirby2(x, b1, b2, b3, b4, b5):
-    return (b1 + b2 * x + b3 * x**2) / (1 + b4 * x + b5 * x**2)
-
-
-def mgh17(x, b1, b2, b3, b4, b5):
-    return b1 + b2 * jnp.exp(-x * b4) + b3 * jnp.exp(-x * b5)
-
-
-REGRESSIONS = {
-    "Misra1a": (lambda x, b1, b2: b1 * (1 - jnp.exp(-b2 * x)), {"b2": c.between(0, 1)}),
-    "Gauss2": (gauss2, {"b4": c.between(0, 250), "b7": c.between(0, 250)}),
-    "Kirby2": (kirby2, {"b2": NEGATIVE, "b4": NEGATIVE}),
-    "MGH17": (mgh17, {"b1": None, "b3": NEGATIVE}),
-}
 
 
 def through_scipy(residuals, start, within):
@@ -78,12 +52,7 @@ def nuts(start, within, log_density, draws=4000):
 class FittingTest(parameterized.TestCase):
     @parameterized.product(name=list(REGRESSIONS), solve=[through_scipy, through_optimistix])
     def test_a_certified_regression(self, name, solve):
-        if not NIST.is_dir():
-            self.skipTest("NIST's regressions are not in ../shared/nist")
-        text = (NIST / f"{name}.dat").read_text()
-        table = np.loadtxt(re.findall(r"^ +b\d+ =(.*)", text, re.M))
-        _, start, certified, deviations = table.T
-        y, x = np.loadtxt(text.splitlines()[60:]).T
+        (_, start, values, deviations), x, y = certified(name)
         model, within = REGRESSIONS[name][0], {"**": c.positive} | REGRESSIONS[name][1]
 
         def residuals(params):
@@ -97,7 +66,7 @@ class FittingTest(parameterized.TestCase):
             errors = unravel.standard_errors(
                 vector, variance * np.linalg.inv(jacobian.T @ jacobian)
             )
-        np.testing.assert_allclose([fit[b] for b in unravel.names], certified, rtol=1e-6)
+        np.testing.assert_allclose([fit[b] for b in unravel.names], values, rtol=1e-6)
         np.testing.assert_allclose([errors[b] for b in unravel.names], deviations, rtol=1e-4)
 
 
