@@ -19,6 +19,7 @@ nav:
   - Declaring: declaring.md
   - Holding things fixed: choosing.md
   - Constraints: constraints.md
+  - Fitting: fitting.md
   - Large tables: rows.md
   - With other libraries: frameworks.md
   - Custom rules: rules.md

@@ -17,8 +17,9 @@ from matplotlib.figure import Figure
 
 import jax_diffspec as jds
 from jax_diffspec.constraints import positive
+from jax_diffspec.fit import least_squares
 
-TIMES, NOISE = np.linspace(0, 2, 100), 0.03
+TIMES, NOISE = np.linspace(0, 2, 100), 0.1
 
 
 class Tissue(eqx.Module):
@@ -38,9 +39,14 @@ class Scan(eqx.Module):
     def __call__(self):
         """The magnetisation at each time, after a pulse has tipped it onto the x axis."""
         term = diffrax.ODETerm(lambda t, m, s: jnp.cross(m, s.field) + s.tissue.relaxation(m))
+        # The default adjoint works too, but forward mode is faster for a few parameters.
         options = {"saveat": diffrax.SaveAt(ts=TIMES), "adjoint": diffrax.ForwardMode()}
         start = jnp.array([1.0, 0.0, 0.0])
         return diffrax.diffeqsolve(term, diffrax.Tsit5(), 0, 2, 0.02, start, self, **options).ys
+
+
+def residuals(scan, observed):
+    return (scan() - observed) / NOISE
 
 
 def closed_form(t, t1, t2, equilibrium):
@@ -49,13 +55,15 @@ def closed_form(t, t1, t2, equilibrium):
     return np.stack([transverse.real, transverse.imag, equilibrium * -np.expm1(-t / t1)], 1).ravel()
 
 
-def plot(observed, fitted, path):
+def plot(observed, fitted, errors, path):
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     for n, name in enumerate("xyz"):
         axes.plot(TIMES, observed[:, n], ".", color=f"C{n}", alpha=0.5)
         axes.plot(TIMES, fitted[:, n], color=f"C{n}", label=f"$M_{name}$")
-    axes.set(xlabel="time, s", ylabel="magnetisation", title="Measurements and the fit")
+        low, high = fitted[:, n] - 2 * errors[:, n], fitted[:, n] + 2 * errors[:, n]
+        axes.fill_between(TIMES, low, high, color=f"C{n}", alpha=0.3, linewidth=0)
+    axes.set(xlabel="time, s", ylabel="magnetisation", title="The fit, ± two standard errors")
     axes.legend()
     figure.savefig(path, dpi=120)
 
@@ -68,30 +76,19 @@ def main():
 
     field = np.array([0.0, 0.0, 6.0])
     truth = Scan(Tissue(t1=1.25, t2=0.6, equilibrium=1.5), field)
-    observed = truth() + np.random.default_rng(0).normal(0, NOISE, (len(TIMES), 3))
+    observed = truth() + np.random.default_rng(1).normal(0, NOISE, (len(TIMES), 3))
 
     guess = jds.freeze_numpy(Scan(Tissue(t1=0.3, t2=3.0, equilibrium=1.0), field))
     print(jds.explain(guess), end="\n\n")
-    start, unravel = jds.ravel(guess, constraints={})
-
-    def residuals(vector):
-        return (unravel(vector)() - observed).ravel() / NOISE
-
-    fit = scipy.optimize.least_squares(jax.jit(residuals), start, jax.jit(jax.jacfwd(residuals)))
-    model = unravel(fit.x)
-    errors = unravel.standard_errors(fit.x, np.linalg.inv(fit.jac.T @ fit.jac))
-
-    values, deviations = (jds.ravel(tree, constraints=False)[0] for tree in (model, errors))
-    print(f"{'name':20}{'value':>8}{'standard error':>16}")
-    for name, value, deviation in zip(unravel.names, values, deviations, strict=True):
-        print(f"{name:20}{value:8.3f}{deviation:16.3f}")
-    plot(observed, model(), options.plot)
+    fit = least_squares(residuals, guess, observed, absolute_sigma=True)
+    print(fit)
+    plot(observed, fit.params(), fit.error_of(lambda scan: scan()), options.plot)
     print(f"wrote {options.plot}")
 
     noise = {"sigma": np.full(observed.size, NOISE), "absolute_sigma": True}
     expected, covariance = scipy.optimize.curve_fit(closed_form, TIMES, observed.ravel(), **noise)
-    np.testing.assert_allclose(values, expected, rtol=1e-4)
-    np.testing.assert_allclose(deviations, np.sqrt(np.diag(covariance)), rtol=1e-3)
+    np.testing.assert_allclose(jax.tree.leaves(fit.params.tissue), expected, rtol=1e-4)
+    np.testing.assert_allclose([*fit.errors.values()], np.sqrt(np.diag(covariance)), rtol=1e-3)
 
 
 if __name__ == "__main__":

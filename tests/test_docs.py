@@ -15,6 +15,7 @@ from absl.testing import parameterized
 from support import ROOT, neighbour
 
 import jax_diffspec as jds
+import jax_diffspec.fit
 import jax_diffspec.sparse
 
 PAGES = [
@@ -22,7 +23,7 @@ PAGES = [
     "CHANGELOG.md",
     *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md")),
 ]
-MODULES = jds, jds.tree, jds.constraints, jax_diffspec.sparse
+MODULES = jds, jds.tree, jds.constraints, jax_diffspec.fit, jax_diffspec.sparse
 PUBLIC = [
     f"{m.__name__}.{name}" for m in MODULES for name in m.__all__ if getattr(m, name) not in MODULES
 ]

@@ -7,6 +7,7 @@ from absl.testing import parameterized
 from support import ROOT
 
 import jax_diffspec as jds
+import jax_diffspec.fit
 import jax_diffspec.sparse
 
 CLIENTS = {"sparse", "fit"}
@@ -58,5 +59,5 @@ class LayoutTest(parameterized.TestCase):
         self.assertEqual(jds.__version__, importlib.metadata.version("jax_diffspec"))
 
     def test_dir_shows_public_names_only(self):
-        for module in (jds, jds.tree, jds.constraints, jax_diffspec.sparse):
+        for module in (jds, jds.tree, jds.constraints, jax_diffspec.fit, jax_diffspec.sparse):
             self.assertCountEqual(dir(module), module.__all__)

@@ -1,0 +1,10 @@
+"""Least squares with error bars. It is a client, built on the public names of `jax_diffspec`."""
+
+from ._least_squares import ConvergenceError, least_squares
+from ._result import Fit
+
+__all__ = ["ConvergenceError", "Fit", "least_squares"]
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

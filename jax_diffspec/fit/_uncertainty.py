@@ -1,0 +1,50 @@
+"""What the Jacobian at the best point says of the errors, in the coordinates of the vector."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+
+class Uncertainty:
+    """Each matrix has a row for each entry of the vector.
+
+    Attributes:
+        root: `root @ root.T` is the covariance, in the directions that the data determine.
+        blind: the directions that they do not determine.
+        units: a diagonal matrix of the changes that would each alter the residuals by 1.
+    """
+
+    def __init__(self, jacobian: np.ndarray, eps: float, variance: float) -> None:
+        # Scaled first, or a parameter of size 1e9 would pass for undetermined beside one of 1e-19.
+        norms = np.linalg.norm(jacobian, axis=0)
+        units = 1 / np.where(norms > 0, norms, 1)
+        square = np.linalg.qr(jacobian * units, mode="r")
+        _, strengths, directions = np.linalg.svd(square)
+        strengths = np.pad(strengths, (0, len(units) - len(strengths)))
+        noise = max(4 * eps, 1e-13) * np.max(strengths, initial=1)
+        is_seen = (strengths > noise) & np.isfinite(variance)
+        directions = directions.T * units[:, None]
+        self.root = directions[:, is_seen] / strengths[is_seen] * np.sqrt(variance)
+        self.blind, self.units = directions[:, ~is_seen], np.diag(units)
+        # A blind direction is known only to the noise over the gap to the others.
+        self._leak = np.clip(noise / np.min(strengths[is_seen], initial=1), 1e-6, 1e-2)
+
+    def errors(self, size_along: Callable[[np.ndarray], Any]) -> np.ndarray:
+        """`size_along(matrix)` gives the norm of each quantity's slopes times that matrix."""
+        errors = np.asarray(size_along(self.root), float)
+        if not self.blind.size:
+            return errors
+        is_blind = size_along(self.blind) > self._leak * size_along(self.units)
+        return np.where(is_blind, np.inf, errors)
+
+    def errors_of(self, slopes: np.ndarray) -> np.ndarray:
+        return self.errors(lambda matrix: np.linalg.norm(slopes @ matrix, axis=1))
+
+    def covariance_of(self, slopes: np.ndarray) -> np.ndarray:
+        """One that is not determined has an infinite variance, and no covariance with another."""
+        is_blind = np.isinf(self.errors_of(slopes))
+        root = np.where(is_blind[:, None], 0, slopes @ self.root)
+        return root @ root.T + np.diag(np.where(is_blind, np.inf, 0))  # type: ignore[no-any-return]
