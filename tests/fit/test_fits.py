@@ -352,7 +352,7 @@ class SecondFitTest(parameterized.TestCase):
         held = {"y": 2 * X, "offset": 0.0}
 
         def residuals(p):
-            return rectified(p) * X - held["y"] - held["offset"] * X
+            return (rectified(p) - held["offset"]) * X - held["y"]
 
         for change, expected in [({}, 2), ({"y": 3 * X}, 3), ({"offset": 1.0}, 4)]:
             held |= change

@@ -131,10 +131,10 @@ class SolverTest(parameterized.TestCase):
     def test_ravel_keeps_dtypes(self):
         params = Pair([jnp.ones((1, 2), jnp.bfloat16), jnp.array(2j)], jnp.arange(2.0))
         vector, rebuild = jds.ravel(params)
-        close(vector, [1, 1, 2j, 0, 1])
+        close(vector, [1, 1, 0, 2, 0, 1])
         identical(rebuild(vector), params)
-        with self.assertRaisesRegex(ValueError, r"ravel to \(5,\)"):
-            rebuild(np.ones(6))
+        with self.assertRaisesRegex(ValueError, r"real numbers of shape \(6,\)"):
+            rebuild(np.ones(5))
 
     def test_scipy_minimize(self):
         with x64():
