@@ -22,8 +22,6 @@ from support import ROOT, close, identical, lenient, orbax, trees_close
 import jax_diffspec as jds
 from jax_diffspec.sparse import SparseMatrix
 
-pytestmark = pytest.mark.every_jax
-
 RELEASED = ROOT / "tests" / "released" / "0.3.0"
 needs_the_same_python = unittest.skipUnless(
     sys.version_info[:2] == (3, 11), "cloudpickle stores bytecode"
@@ -38,6 +36,7 @@ def numbers(tree):
     return np.hstack([np.ravel(x) for x in jax.tree.leaves(tree) if not isinstance(x, str)])
 
 
+@pytest.mark.every_jax
 class TreesTest(parameterized.TestCase):
     def test_frozen_trees_and_treedefs(self):
         stored, treedefs = load("frozen.pickle"), load("frozen_treedefs.pickle")
@@ -88,6 +87,7 @@ class TreesTest(parameterized.TestCase):
         self.assertEqual([jds.ravel(x)[0].tolist() for x in trees], [[2, 7], [7]])
 
 
+@pytest.mark.slow
 class ConstrainedTest(parameterized.TestCase):
     def setUp(self):
         self.enterContext(lenient())
@@ -116,6 +116,7 @@ class ConstrainedTest(parameterized.TestCase):
         trees_close(*(jax.jit(x.update)(gradient, x.init(params), params) for x in both))
 
 
+@pytest.mark.every_jax
 class TakenApartTest(parameterized.TestCase):
     @parameterized.parameters(*taken_apart())
     def test_rest_and_unravel(self, name):

@@ -125,8 +125,8 @@ class CoordinatesTest(parameterized.TestCase):
         vector, unravel = jds.ravel(tree | {"steps": 3, "z": 2.0}, constraints=within)
         root = np.random.default_rng(0).normal(size=(8, 8)).astype("float32")
         errors = unravel.standard_errors(vector, root @ root.T)
-        for name in "apsz":
-            jacobian = jax.jacfwd(lambda v, name=name: unravel(v)[name])(vector)
+        jacobians = jax.jit(jax.jacfwd(lambda v: [unravel(v)[name] for name in "apsz"]))(vector)
+        for name, jacobian in zip("apsz", jacobians, strict=True):
             close(errors[name], np.linalg.norm(np.asarray(jacobian) @ root, axis=-1))
         self.assertEqual((errors["a"][0], list(errors)), (0, list("apsz")))
         with self.assertRaisesRegex(ValueError, r"shape \(8,\).*jnp.diag"):

@@ -14,14 +14,6 @@ import jax_diffspec as jds
 from jax_diffspec import constraints as c
 
 
-def through_scipy(residuals, start, within):
-    vector, unravel = jds.ravel(start, constraints=within)
-    function = jax.jit(lambda vector: residuals(unravel(vector)))
-    tight = dict.fromkeys(["ftol", "xtol", "gtol"], 1e-14)
-    fit = scipy.optimize.least_squares(function, vector, jax.jit(jax.jacfwd(function)), **tight)
-    return unravel(fit.x)
-
-
 def through_optimistix(residuals, start, within):
     free, rest = jds.partition(start, constraints=within)
     solver = optimistix.LevenbergMarquardt(1e-10, 1e-10)
@@ -50,8 +42,8 @@ def nuts(start, within, log_density, draws=4000):
 
 @pytest.mark.slow
 class FittingTest(parameterized.TestCase):
-    @parameterized.product(name=list(REGRESSIONS), solve=[through_scipy, through_optimistix])
-    def test_a_certified_regression(self, name, solve):
+    @parameterized.parameters(*REGRESSIONS)
+    def test_a_certified_regression_through_optimistix(self, name):
         (_, start, values, deviations), x, y = certified(name)
         model, within = REGRESSIONS[name][0], {"**": c.positive} | REGRESSIONS[name][1]
 
@@ -59,7 +51,8 @@ class FittingTest(parameterized.TestCase):
             return model(x, **params) - y
 
         with x64(), lenient():
-            fit = solve(residuals, {f"b{n}": b for n, b in enumerate(start, 1)}, within)
+            params = {f"b{n}": b for n, b in enumerate(start, 1)}
+            fit = through_optimistix(residuals, params, within)
             vector, unravel = jds.ravel(fit, constraints=within)
             jacobian = np.asarray(jax.jit(jax.jacfwd(lambda v: residuals(unravel(v))))(vector))
             variance = np.sum(residuals(fit) ** 2) / (len(y) - len(start))

@@ -107,6 +107,7 @@ class SetsTest(parameterized.TestCase):
         close(jax.jit(unravel.log_jacobian)(vector), expected, 1e-4)
 
     @parameterized.product(name=list(SETS), dtype=["float32", "bfloat16"])
+    @pytest.mark.slow
     def test_after_any_finite_step_the_stored_value_is_inside(self, name, dtype):
         constraint, start, _ = SETS[name]
         random, start = np.random.default_rng(0), jnp.array(start, dtype)
@@ -165,6 +166,7 @@ class SetsTest(parameterized.TestCase):
         vector, unravel = jds.ravel(start, constraints={"**": c.between(-1, 1)})
         np.testing.assert_allclose(unravel(vector), start, rtol=1e-6)
 
+    @pytest.mark.slow
     def test_a_square_orthogonal_matrix_keeps_its_determinant(self):
         starts = jnp.stack([jnp.eye(3), -jnp.eye(3)])
         take = functools.partial(jds.partition, constraints={"**": c.orthogonal})
@@ -188,6 +190,7 @@ class SetsTest(parameterized.TestCase):
             vector, unravel = jds.ravel(start, constraints={"**": c.between(0, 1)})
             np.testing.assert_allclose(unravel(vector), start, rtol=1e-13)
 
+    @pytest.mark.slow
     def test_those_of_numpyro_are_as_it_defines_them(self):
         distributions = neighbour("numpyro.distributions")
         theirs = distributions.constraints

@@ -97,6 +97,7 @@ class TrainingTest(parameterized.TestCase):
         theirs, _ = run(stepper(inner, lambda x: loss(natural(x))), free, inner.init(free))
         trees_close(ours.slow, natural(theirs.slow))
 
+    @pytest.mark.slow
     def test_a_gradient_for_each_example(self):
         inner = optax.contrib.dpsgd(0.1, 1.0, 0.0, 0)
         weights, free = jnp.array([0.01, 1, 2]), free_start()
@@ -210,6 +211,7 @@ class TrainingTest(parameterized.TestCase):
 
     @parameterized.product(kind=["Auto", "Explicit"], name=["positive", "simplex", "rows", "mask"])
     @pytest.mark.every_jax
+    @pytest.mark.slow
     def test_a_sharded_array(self, kind, name):
         x = jax.nn.softmax(jnp.arange(24.0).reshape(8, 3) ** 0.5)
         constraint = {

@@ -295,6 +295,7 @@ class EitherPrecisionTest(parameterized.TestCase):
             assert_allclose([*ours.values()], theirs * [1e-19, 1e9], 1e-8 if double else 1e-4)
 
     @parameterized.product(name=list(SETS), double=[False, True])
+    @pytest.mark.slow
     def test_the_errors_in_a_set_are_the_scatter_of_many_fits(self, name, double):
         self.enterContext(x64() if double else lenient())
         (truth, start, dimension), rng = SETS[name], np.random.default_rng(0)

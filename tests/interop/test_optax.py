@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from absl.testing import parameterized
 from optax import contrib
 from support import DENSE, Pair, close, lenient, sparse_loss, trees_close
@@ -85,6 +86,7 @@ class OptaxTest(parameterized.TestCase):
         )
 
     @parameterized.parameters(*OPTIMIZERS)
+    @pytest.mark.slow
     def test_equals_optax_on_the_bare_buffers(self, name):
         A, W = SparseMatrix.fromdense(DENSE), jnp.asarray(DENSE) + 1
 
@@ -106,6 +108,7 @@ class OptaxTest(parameterized.TestCase):
         trees_close(ours, expected, 1e-4)
 
     @parameterized.parameters(*OPTIMIZERS)
+    @pytest.mark.slow
     def test_on_a_flat_tangent_space_it_is_the_same_or_refused(self, name):
         def loss(x):
             return jnp.sum(jnp.arange(1.0, 4) * (x - 1) ** 2) / 10

@@ -54,9 +54,12 @@ def score(x):
 
 class LookupsTest(parameterized.TestCase):
     def check(self, loss, *args, count=None, compile=lambda f: f):
-        rows = compile(jds.grad(loss, rows=True))(jnp.asarray(TABLE), *args)
-        dense = compile(jax.grad(loss))(jnp.asarray(TABLE), *args)
-        leaves_close(rows.todense(), dense)
+        def both(*args):
+            rows = jds.grad(loss, rows=True)(*args)
+            return rows, rows.todense(), jax.grad(loss)(*args)
+
+        rows, ours, dense = compile(both)(jnp.asarray(TABLE), *args)
+        leaves_close(ours, dense)
         indices, values = np.asarray(rows.indices), np.asarray(rows.values)
         read = indices[indices < 7].tolist()
         self.assertEqual(indices.tolist(), sorted(set(read)) + [7] * (len(rows) - len(read)))
@@ -65,6 +68,7 @@ class LookupsTest(parameterized.TestCase):
         return rows
 
     @parameterized.parameters(*LOOKUPS)
+    @pytest.mark.slow
     def test_each_lookup_with_each_kind_of_id(self, name):
         for kind, ids in IDS.items():
             with self.subTest(kind):

@@ -80,6 +80,7 @@ class OperationsTest(parameterized.TestCase):
         name=list(OPERATIONS),
     )
     @pytest.mark.every_jax
+    @pytest.mark.slow
     def test_to_second_order(self, name, dtype, batch):
         A, B = untidy(0, batch, dtype), untidy(1)
         ours, theirs = OPERATIONS[name]

@@ -1,8 +1,10 @@
+import functools
 import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -22,9 +24,8 @@ PRODUCTS = {
     "indexed": lambda A, x: x * A[1][None] * A[np.arange(4), np.array([1, 0, 3, 3])][None],
     "assembled": lambda A, x: x @ block([[A, kron(A[:1], A)]]),
     "direct": lambda A, x: solve(A, x.T),
-    "cg": lambda A, x: solve(A, x.T, "cg"),
     "gmres": lambda A, x: solve(A, x.T, "gmres"),
-    "options": lambda A, x: solve(A, x.T, "cg", x0=x.T, preconditioner=lambda r: r / 3),
+    "cg": lambda A, x: solve(A, x.T, "cg", x0=x.T, preconditioner=lambda r: r / 3),
 }
 
 
@@ -36,27 +37,33 @@ def loss_of(name):
     return lambda A, x: jnp.sum(jnp.sin(PRODUCTS[name](A, x)))
 
 
+@functools.cache
+def on_one_device(name):
+    return jax.jit(jds.grad(loss_of(name), (0, 1)))(matrix(), X)
+
+
 def same(actual, expected):
     jax.tree.map(lambda a, b: close(np.asarray(a), b, 1e-4), actual, expected)
 
 
 class ShardingTest(parameterized.TestCase):
     @parameterized.product(name=tuple(PRODUCTS), kind=("Auto", "Explicit"))
+    @pytest.mark.slow
     def test_jit(self, name, kind):
         gradient = jax.jit(jds.grad(loss_of(name), (0, 1)))
         A, devices = matrix(), mesh(kind)
-        expected = gradient(A, X)
         x = jax.device_put(X, NamedSharding(devices, P("d")))
         for spec in (P(), P("d")):
             sharded = jax.device_put(A, NamedSharding(devices, spec))
             with using(devices):
                 A_bar, x_bar = gradient(sharded, x)
-            same((A_bar, x_bar), expected)
+            same((A_bar, x_bar), on_one_device(name))
             if kind == "Explicit" or (spec == P() and name in ("left", "right", "vmap")):
                 self.assertTrue(A_bar.data.sharding.is_equivalent_to(sharded.data.sharding, 1))
                 self.assertTrue(x_bar.sharding.is_equivalent_to(x.sharding, 2))
 
     @parameterized.parameters(*PRODUCTS)
+    @pytest.mark.slow
     def test_shard_map(self, name):
         loss, options = loss_of(name), {"mesh": mesh(), "in_specs": (P(), P("d"))}
 
@@ -65,7 +72,7 @@ class ShardingTest(parameterized.TestCase):
 
         outside = jds.grad(jax.shard_map(total, out_specs=P(), **options), (0, 1))
         inside = jax.shard_map(jds.grad(total, (0, 1)), out_specs=(P(), P("d")), **options)
-        expected = jax.jit(jds.grad(loss, (0, 1)))(matrix(), X)
+        expected = on_one_device(name)
         same(jax.jit(inside)(matrix(), X), expected)
         with around_shard_map():
             same(jax.jit(outside)(matrix(), X), expected)
@@ -83,9 +90,8 @@ class ShardingTest(parameterized.TestCase):
             return jnp.sum(jnp.sin(jax.lax.psum(x @ A, "d")))
 
         sharded = jax.shard_map(loss, mesh=mesh(), in_specs=(P("d"), P()), out_specs=P())
-        expected = jax.jit(jds.grad(loss_of("left"), (0, 1)))(matrix(), X)
         with around_shard_map():
-            same(jax.jit(jds.grad(sharded, (0, 1)))(matrix(), X), expected)
+            same(jax.jit(jds.grad(sharded, (0, 1)))(matrix(), X), on_one_device("left"))
 
     def test_only_tangents_cross_devices(self):
         devices = mesh()

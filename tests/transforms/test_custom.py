@@ -4,6 +4,7 @@ import jax
 import jax.export
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from jax.custom_derivatives import SymbolicZero
 from jax.experimental import sparse
@@ -196,6 +197,7 @@ class PatternTest(parameterized.TestCase):
             close(gradient(cls.fromdense(DENSE, nse=5)).data, [2, 1, 3, 0, 0])
 
     @parameterized.parameters(*SPARSE_TYPES, sparse.COO, sparse.CSR)
+    @pytest.mark.slow
     def test_another_pattern(self, cls):
         for other in ([[0, 7, 8], [0, 9, 0]], [[0, 7, 8], [6, 9, 5]]):
             cotangent = cls.fromdense(jnp.array(other, jnp.float32))
@@ -210,6 +212,7 @@ class PatternTest(parameterized.TestCase):
         self.assert_refused(f, batch + batch, "both repeat a coordinate")
 
     @parameterized.parameters(sparse.BCOO, sparse.BCSR, sparse.COO, sparse.CSR, sparse.CSC)
+    @pytest.mark.slow
     def test_negative_and_narrow_indices(self, cls):
         def stored(minor, dtype, size):
             major, minor = jnp.array([0, 1], dtype), jnp.array(minor, dtype)

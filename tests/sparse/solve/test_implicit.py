@@ -53,6 +53,7 @@ class SolveTest(parameterized.TestCase):
         jax.tree.map(lambda *xs: close(*xs, 1e-4), derivatives(solve), derivatives(dense_solve))
 
     @parameterized.parameters(*METHODS)
+    @pytest.mark.slow
     def test_jacobian_hessian_and_batches(self, method):
         def derivatives(solver):
             def f(A, b):

@@ -65,6 +65,7 @@ def neumann(side, weighted):
 
 class OptionsTest(parameterized.TestCase):
     @parameterized.parameters(*OPTIONS)
+    @pytest.mark.slow
     def test_second_order_in_both_modes_under_vmap(self, name):
         dense = SYMMETRIC + (0 if name.startswith("cg") else np.eye(3, k=-2, dtype="f4"))
         A = SparseMatrix.fromdense(dense)
@@ -201,6 +202,7 @@ class EndingTest(parameterized.TestCase):
                 use()
 
 
+@pytest.mark.slow
 class PenaltyTest(parameterized.TestCase):
     def system(self, penalty):
         matrix, b = poisson(10).tolil(), np.ones(100)
