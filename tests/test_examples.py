@@ -53,7 +53,9 @@ class ExamplesTest(parameterized.TestCase):
             self.skipTest("the example needs Flax 0.12.1")
         if name == "mixture":
             neighbour("blackjax")
-        self.assertNotEmpty(self.run_example(name))
+        # It runs for far longer than it compiles.
+        settings = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"} if name == "ratings" else {}
+        self.assertNotEmpty(self.run_example(name, **settings))
 
     @parameterized.parameters(
         ["bloch"],
@@ -61,7 +63,7 @@ class ExamplesTest(parameterized.TestCase):
         ["sparse/inverse_poisson", "--side", 24],
         ["sparse/topology"],
         ["sparse/pose_graph"],
-        ["sparse/random_field"],
+        ["sparse/random_field", "--side", 60],
     )
     @pytest.mark.slow
     def test_plots(self, name, *args):

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import pytest
 from absl.testing import parameterized
 from support import Frozen, Pair, Positive, close, identical, operations, trees_close
 
@@ -23,8 +22,6 @@ from jax_diffspec.constraints import (
     positive_definite,
     simplex,
 )
-
-pytestmark = pytest.mark.every_jax
 
 
 @jds.register

@@ -79,7 +79,6 @@ class OperationsTest(parameterized.TestCase):
         ({"dtype": "float32", "batch": ()}, {"dtype": "complex64", "batch": (2,)}),
         name=list(OPERATIONS),
     )
-    @pytest.mark.every_jax
     @pytest.mark.slow
     def test_to_second_order(self, name, dtype, batch):
         A, B = untidy(0, batch, dtype), untidy(1)

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import pytest
 from absl.testing import parameterized
 from jax.experimental.sparse import BCOO
 from support import Frozen, close, identical, lenient, trees_close
@@ -12,8 +11,6 @@ from support import Frozen, close, identical, lenient, trees_close
 import jax_diffspec as jds
 from jax_diffspec.constraints import between, positive
 from jax_diffspec.sparse import SparseMatrix
-
-pytestmark = pytest.mark.every_jax
 
 OPTIMIZERS = {
     "adam": lambda: optax.adam(0.1),
