@@ -10,6 +10,7 @@ import numpy as np
 
 import jax_diffspec as jds
 
+from ._inputs import path_name, refuse_integer_starts, refuse_tracers
 from ._model import Model
 from ._result import Fit
 from ._solver import TOLERANCES, Run, SlopeError, Solver
@@ -81,6 +82,9 @@ def least_squares(
     """
     for name in _OURS.keys() & options.keys():
         raise TypeError(f"least_squares takes no {name}=. {_OURS[name]}")
+    refuse_tracers(params, args)
+    if wrt is None:
+        refuse_integer_starts(params)
     selection = {"wrt": wrt, "constraints": {} if constraints is None else constraints}
     # A tangent is measured from the start of a run, and its errors must be those at the end.
     has_tangent_space = any(
@@ -149,7 +153,7 @@ def _check_start(model: Model, unravel: Any, start: np.ndarray, count: int, opti
         pairs = jax.tree.leaves_with_path(model.in_its_form(values))
         path, array = next((path, x) for path, x in pairs if not np.isfinite(x).all())
         index = np.argwhere(~np.isfinite(array))[0].tolist()
-        name = f"{jax.tree_util.keystr(path, simple=True, separator='.')}{index or ''}"
+        name = f"{path_name(path)}{index or ''}"
         raise ValueError(
             f"the residual{f' at {name!r}' if name else ''} is not finite at the start: it is "
             f"{array[tuple(index)]}. Remove NaN from the data, and zeros from what divides them, "

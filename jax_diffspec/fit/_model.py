@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ._fingerprint import fingerprint
+from ._inputs import arrays_in
 
 _MAX_PROGRAMS = 32
 # The Jacobian is built in blocks, for each of which no array has more entries than this.
@@ -34,7 +35,7 @@ class Model:
         self, function: Callable[..., Any], unravel: Any, vector: Any, args: Sequence[Any] = ()
     ) -> None:
         leaves, treedef = jax.tree.flatten(args)
-        arrays = {n: _as_array(leaf) for n, leaf in enumerate(leaves) if _is_numeric(leaf)}
+        arrays = arrays_in(args)
 
         def flat(vector: jax.Array, arrays: dict[int, jax.Array]) -> jax.Array:
             given = jax.tree.unflatten(treedef, [arrays.get(n, x) for n, x in enumerate(leaves)])
@@ -43,13 +44,19 @@ class Model:
             pieces = [_as_reals(array) for array in jax.tree.leaves(result)]
             return jnp.concatenate(pieces or [np.zeros(0)], dtype=vector.dtype)
 
-        traced = jax.make_jaxpr(flat)(vector, arrays)
+        try:
+            traced = jax.make_jaxpr(flat)(vector, arrays)
+        except jax.errors.TracerArrayConversionError as error:
+            error.add_note(
+                "A fit differentiates the function. Write jnp.exp for np.exp, and so on."
+            )
+            raise
         key = fingerprint(traced, function)
         self._program = _programs.pop(key) if key in _programs else _Program(traced.jaxpr, function)
         _programs[key] = self._program
         if len(_programs) > _MAX_PROGRAMS:
             _programs.popitem(last=False)
-        self._arrays = [*map(_as_array, traced.consts)], [*arrays.values()]
+        self._arrays = [*map(jnp.asarray, traced.consts)], [*arrays.values()]
         self._dtype, self.size, self.eps = vector.dtype, self._program.rows, self._program.eps
 
     def __call__(self, vector: np.ndarray) -> np.ndarray:
@@ -70,9 +77,8 @@ class Model:
         for n, like in enumerate(leaves):
             is_complex = jnp.issubdtype(like.dtype, jnp.complexfloating)
             piece, vector = np.split(vector, [like.size * (2 if is_complex else 1)])
-            leaves[n] = (piece.copy().view(complex) if is_complex else piece).reshape(like.shape)[
-                ()
-            ]
+            piece = piece.copy().view(complex) if is_complex else piece
+            leaves[n] = piece.reshape(like.shape)[()]
         return jax.tree.unflatten(treedef, leaves)
 
 
@@ -141,16 +147,6 @@ def _moving_floats(jaxpr: Any) -> list[Any]:
         if any(id(variable) in moving for variable in step.invars):
             moving |= {id(variable): variable.aval for variable in step.outvars}
     return [x for x in moving.values() if jnp.issubdtype(getattr(x, "dtype", int), jnp.inexact)]
-
-
-def _is_numeric(leaf: Any) -> bool:
-    if isinstance(leaf, jax.Array):
-        return True
-    return hasattr(leaf, "__array__") and np.asarray(leaf).dtype.kind in "biufc"
-
-
-def _as_array(leaf: Any) -> jax.Array:
-    return leaf if isinstance(leaf, jax.Array) else jnp.asarray(np.asarray(leaf))
 
 
 def _as_reals(array: jax.Array) -> jax.Array:

@@ -379,9 +379,43 @@ class BadInputTest(parameterized.TestCase):
 
     def test_nothing_to_fit_and_options_that_are_ours(self):
         with self.assertRaisesRegex(ValueError, "nothing to fit.*1.0, not 1"):
-            least_squares(line, {"a": 1, "c": 0}, X)
+            least_squares(lambda p: p[0] * X + p[1], np.array([1, 0]))
         with self.assertRaisesRegex(TypeError, "no bounds=.*between"):
             least_squares(line, {"a": 1.0, "c": 0.0}, X, bounds=(0, 1))
+
+    def test_a_start_typed_as_an_integer(self):
+        with self.assertRaisesRegex(TypeError, r"'c' is the integer 1.*1\.0.*np\.int32\(1\)"):
+            least_squares(line, {"a": 1.0, "c": 1}, 2 * X + 1)
+        for start, options in [(np.int32(1), {}), (1, {"wrt": "a"})]:
+            fit = least_squares(line, {"a": 1.0, "c": start}, 2 * X + 1, **options)
+            assert_allclose(fit.params["a"], 2, 1e-5)
+
+    @parameterized.parameters(
+        (np.ma.masked_greater(X, 0.9), "masked entries.*Leave them out"),
+        (1.7e9 + X, "loses its values in float32.*jax_enable_x64"),
+        (1e-50 * X, "loses its values in float32"),
+        (np.full(50, 1e50), "loses its values in float32"),
+        (2**40 + np.arange(50), "loses its values in int32"),
+    )
+    def test_data_that_jax_would_misread(self, data, message):
+        with self.assertRaisesRegex(ValueError, f"args at '0.y' .*{message}"):
+            least_squares(lambda p, data: line(p, data["y"]), {"a": 1.0, "c": 0.0}, {"y": data})
+
+    def test_data_that_only_look_odd(self):
+        def residuals(p, y, sigma, table):
+            return line(p, y) / sigma - table.offset
+
+        table = type("Table", (), {"__array__": lambda self: X, "offset": 0.0})()
+        y, sigma = np.ma.masked_greater(2 * X + 1, 9), (X + 0.1) - X
+        fit = least_squares(residuals, {"a": 1.0, "c": 0.0}, y, sigma, table)
+        assert_allclose([fit.params["a"], fit.params["c"]], [2, 1], 1e-5)
+
+    def test_numpy_inside_and_jax_around(self):
+        with self.assertRaisesRegex(TypeError, "Python loop"):
+            jax.vmap(lambda y: least_squares(line, {"a": 1.0, "c": 0.0}, y).params)(X[None])
+        with self.assertRaises(jax.errors.TracerArrayConversionError) as caught:
+            least_squares(lambda k: np.exp(k * X), 1.0)
+        self.assertIn("jnp.exp for np.exp", caught.exception.__notes__[-1])
 
     def test_no_convergence_carries_the_last_point(self):
         def residuals(p):
