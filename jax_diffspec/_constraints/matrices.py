@@ -32,7 +32,7 @@ class Orthogonal(_OfMatrices):
 
     def contains(self, value: jax.Array) -> jax.Array:
         wide = value if value.shape[-2] < value.shape[-1] else value.mT
-        products = _gram(wide.astype(working_dtype(value.dtype)))
+        products = _gram_in_blocks(wide.astype(working_dtype(value.dtype)))
         error = jnp.abs(products - _identity_like(products))
         return jnp.all(error <= tolerance(value, wide.shape[-1]), axis=(-2, -1))
 
@@ -143,6 +143,15 @@ def _triangle(free: jax.Array) -> tuple[int, Any, Any]:
 
 def _gram(rows: jax.Array) -> jax.Array:
     return jnp.matmul(rows, rows.mT, precision="highest")
+
+
+def _gram_in_blocks(rows: jax.Array) -> jax.Array:
+    """Some kernels add a product's terms one by one, so its error grows with the rows' length."""
+    size = max(4096, rows.shape[-2])
+    count = rows.shape[-1] // size
+    blocks = rows[..., : count * size].reshape(*rows.shape[:-1], count, size)
+    rest = _gram(rows[..., count * size :])
+    return rest + _gram(blocks.swapaxes(-2, -3)).sum(-3) if count else rest
 
 
 def _diagonal(matrix: jax.Array) -> jax.Array:

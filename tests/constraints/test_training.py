@@ -256,6 +256,7 @@ class TrainingTest(parameterized.TestCase):
             close(jax.jit(jax.vmap(solve))(starts, goals), goals, 0.02)
 
     @parameterized.parameters([orthogonal], [unit_norm], [simplex])
+    @pytest.mark.every_jax
     def test_long_vectors_stay_finite(self, constraint):
         random, size = np.random.default_rng(0), 200_000
         rows = np.linalg.qr(np.c_[np.ones(size), random.normal(size=(size, 2))])[0].T
