@@ -22,8 +22,21 @@ def fingerprint(traced: Any, function: Any) -> Hashable:
     if not hidden:
         return steps
     # A custom rule or a callback shows no code, and may have closed over the constants.
-    identity = id(getattr(function, "__func__", function)), id(getattr(function, "__self__", None))
-    return steps, identity, _of_value(traced.consts, hidden)
+    code, owner = getattr(function, "__func__", function), getattr(function, "__self__", None)
+    return steps, _Identity(code), _Identity(owner), _of_value(traced.consts, hidden)
+
+
+class _Identity:
+    """Unlike an `id`, it keeps the object alive, so that no other can take its place."""
+
+    def __init__(self, thing: Any) -> None:
+        self.thing = thing
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and self.thing is other.thing
+
+    def __hash__(self) -> int:
+        return id(self.thing)
 
 
 def _of_jaxpr(jaxpr: Any, hidden: list[Any]) -> Hashable:

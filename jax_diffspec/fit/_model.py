@@ -52,11 +52,11 @@ class Model:
             )
             raise
         key = fingerprint(traced, function)
-        self._program = _programs.pop(key) if key in _programs else _Program(traced.jaxpr, function)
+        self._program = _programs.pop(key) if key in _programs else _Program(traced.jaxpr)
         _programs[key] = self._program
         if len(_programs) > _MAX_PROGRAMS:
             _programs.popitem(last=False)
-        self._arrays = [*map(jnp.asarray, traced.consts)], [*arrays.values()]
+        self._arrays = [*arrays.values(), *map(jnp.asarray, traced.consts)]
         self._dtype, self.size, self.eps = vector.dtype, self._program.rows, self._program.eps
 
     def __call__(self, vector: np.ndarray) -> np.ndarray:
@@ -85,8 +85,11 @@ class Model:
 class _Program:
     """It holds no data, and so serves each fit with the same trace."""
 
-    def __init__(self, jaxpr: Any, function: Any) -> None:
-        self.function = function  # a fingerprint may have its `id`, which must not be reused
+    def __init__(self, jaxpr: Any) -> None:
+        # Newer JAX attaches the values of constants, so they become inputs like the others.
+        inputs = [*jaxpr.invars, *jaxpr.constvars]
+        names = jaxpr.debug_info._replace(arg_names=("",) * len(inputs))
+        jaxpr = jaxpr.replace(constvars=[], invars=inputs, debug_info=names)
         self.evaluate = functools.partial(_evaluate, jaxpr)
         self.value = jax.jit(self.evaluate)
         (self.columns,), (self.rows,) = (x[0].aval.shape for x in (jaxpr.invars, jaxpr.outvars))
@@ -122,8 +125,8 @@ class _Program:
         return compiled, size, mode is not _reverse
 
 
-def _evaluate(jaxpr: Any, vector: jax.Array, constants: list[Any], arrays: list[Any]) -> Any:
-    return jax.core.eval_jaxpr(jaxpr, constants, vector, *arrays)[0]
+def _evaluate(jaxpr: Any, vector: jax.Array, *arrays: jax.Array) -> Any:
+    return jax.core.eval_jaxpr(jaxpr, [], vector, *arrays)[0]
 
 
 def _forward(function: Any, vector: jax.Array) -> Any:

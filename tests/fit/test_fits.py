@@ -1,7 +1,9 @@
 """Whole fits, against certified answers, lmfit, SciPy and simulation."""
 
 import dataclasses
+import gc
 import pickle
+import weakref
 
 import diffrax
 import jax
@@ -348,6 +350,16 @@ class SecondFitTest(parameterized.TestCase):
         fit(1)
         self.assertEqual(compilations(fit, 2), 0)
 
+    def test_a_kept_program_holds_no_data(self):
+        def fit():
+            y = jnp.arange(7.0)
+            least_squares(lambda p: jnp.sinh(p) - y, 1.0)
+            return weakref.ref(y)
+
+        data = fit()
+        gc.collect()
+        self.assertIsNone(data())
+
     @parameterized.parameters(lambda x: x, jax.nn.relu)
     def test_what_the_function_closes_over_is_read_anew(self, rectified):
         held = {"y": 2 * X, "offset": 0.0}
@@ -358,6 +370,8 @@ class SecondFitTest(parameterized.TestCase):
         for change, expected in [({}, 2), ({"y": 3 * X}, 3), ({"offset": 1.0}, 4)]:
             held |= change
             assert_allclose(least_squares(residuals, 1.0).params, expected, 1e-5)
+        held["y"] += X  # in place
+        assert_allclose(least_squares(residuals, 1.0).params, 5, 1e-5)
 
 
 class BadInputTest(parameterized.TestCase):
