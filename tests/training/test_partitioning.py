@@ -208,5 +208,7 @@ class SolversTest(parameterized.TestCase):
             )
             return solution.ys.sum()
 
-        expected = scipy.linalg.expm_frechet(dense.T, np.ones((2, 2)))[1]
+        # The derivative of an exponential is a corner of a larger one.
+        expected = scipy.linalg.expm(np.block([[dense.T, np.ones((2, 2))], [0 * dense, dense.T]]))
+        expected = expected[:2, 2:]
         close(jax.jit(jax.grad(final))(free)["data"], expected[dense != 0], 1e-3)
