@@ -115,24 +115,28 @@ def least_squares(
 def _run(model: Model, unravel: Any, start: np.ndarray, options: Any) -> tuple[Run, int]:
     """It also gives the degrees of freedom."""
     idle = len(unravel.linearize(start).idle)
-    _check_start(model, unravel, start, len(start) - idle, options)
+    solver = Solver(model, unravel, idle, options)
+    _check_start(solver, start)
     try:
         with np.errstate(all="ignore"):  # SciPy meets infinities in trial steps, and handles them
-            run = Solver(model, unravel, idle, options).run(start)
+            run = solver.run(start)
     except SlopeError as error:
         vector, entry = error.args
+        is_start = np.array_equal(vector, start)
+        where = "at the start" if is_start else "on the way"
         message = (
-            f"the derivative of the residuals by {unravel.names[entry]!r} is not finite "
-            f"{{}}, as that of a root or a norm at zero is not. Keep away from such a point, with "
+            f"the derivative of the residuals by {unravel.names[entry]!r} is not finite {where}, "
+            "as that of a root or a norm at zero is not. Keep away from such a point, with "
             "another start or with bounds, or guard it with jnp.where on the function's input."
         )
-        if np.array_equal(vector, start):
-            raise ValueError(message.replace("{}", "at the start")) from None
-        raise ConvergenceError(message.replace("{}", "on the way"), unravel(vector)) from None
+        if is_start:
+            raise ValueError(message) from None
+        raise ConvergenceError(message, unravel(vector)) from None
     return run, model.size - len(start) + idle
 
 
-def _check_start(model: Model, unravel: Any, start: np.ndarray, count: int, options: Any) -> None:
+def _check_start(solver: Solver, start: np.ndarray) -> None:
+    model, unravel, count = solver.model, solver.unravel, len(start) - solver.idle
     if not count:
         raise ValueError(
             "params has nothing to fit: no float in it moves. Write a start as 1.0, not 1; "
@@ -148,7 +152,7 @@ def _check_start(model: Model, unravel: Any, start: np.ndarray, count: int, opti
         raise ValueError(
             f"params at {unravel.names[entry]!r} is {start[entry]}. Give a finite start."
         )
-    values = model(start)
+    values = solver.residuals(start)
     if not np.isfinite(values).all():
         pairs = jax.tree.leaves_with_path(model.in_its_form(values))
         path, array = next((path, x) for path, x in pairs if not np.isfinite(x).all())

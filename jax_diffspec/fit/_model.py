@@ -6,7 +6,7 @@ import collections
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -74,12 +74,18 @@ class Model:
     def in_its_form(self, vector: np.ndarray) -> Any:
         """A vector with a number for each result, as the function's tree."""
         leaves, treedef = jax.tree.flatten(self.form)
-        for n, like in enumerate(leaves):
-            is_complex = jnp.issubdtype(like.dtype, jnp.complexfloating)
-            piece, vector = np.split(vector, [like.size * (2 if is_complex else 1)])
-            piece = piece.copy().view(complex) if is_complex else piece
-            leaves[n] = piece.reshape(like.shape)[()]
-        return jax.tree.unflatten(treedef, leaves)
+        return jax.tree.unflatten(treedef, split_like(vector, leaves))
+
+
+def split_like(vector: np.ndarray, likes: Iterable[Any]) -> list[Any]:
+    """An array in the shape of each of these. A complex entry takes two places of the vector."""
+    arrays = []
+    for like in likes:
+        is_complex = jnp.issubdtype(like.dtype, jnp.complexfloating)
+        piece, vector = np.split(vector, [like.size * (2 if is_complex else 1)])
+        piece = piece.copy().view(complex) if is_complex else piece
+        arrays.append(piece.reshape(like.shape)[()])
+    return arrays
 
 
 class _Program:

@@ -12,7 +12,7 @@ import numpy as np
 import jax_diffspec as jds
 
 from . import _report
-from ._model import Model
+from ._model import Model, split_like
 from ._solver import Run
 from ._uncertainty import Uncertainty
 
@@ -81,11 +81,8 @@ class Fit(Generic[T]):
             forms.update({path: np.asarray(array) for path, array in found.items()})
             return np.hstack([_as_reals(array) for array in forms.values()])
 
-        remaining, errors = self._uncertainty.errors(size_along), {}
-        for path, like in forms.items():
-            piece, remaining = np.split(remaining, [_as_reals(like).size])
-            errors[path] = piece.astype(like.real.dtype).view(like.dtype).reshape(like.shape)[()]
-        return errors
+        errors = split_like(self._uncertainty.errors(size_along), forms.values())
+        return {path: x.astype(forms[path].dtype) for path, x in zip(forms, errors, strict=True)}
 
     def error_of(self, fn: Callable[[T], Any]) -> Any:
         """The standard error of a function of the parameters, to first order.

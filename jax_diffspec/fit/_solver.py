@@ -16,7 +16,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.linalg
 import scipy.optimize
 
 from ._model import Model
@@ -58,7 +57,7 @@ class Solver:
         self._trials_since_a_wall = np.inf
 
     def run(self, start: np.ndarray) -> Run:
-        size = np.linalg.norm(self._residuals(start))
+        size = np.linalg.norm(self.residuals(start))
         norms = np.linalg.norm(self._linearized(start), axis=0)
         reach = np.where((norms > 0) & (size > 0), size / np.where(norms > 0, norms, 1), 1)
         reach = np.minimum(reach, self.high - self.low)
@@ -136,12 +135,12 @@ class Solver:
         return options
 
     def _for_scipy(self, vector: np.ndarray) -> np.ndarray:
-        residuals = self._residuals(vector)
+        residuals = self.residuals(vector)
         if self.is_square:
             return np.concatenate([[np.linalg.norm(residuals)], np.zeros(len(vector) + self.idle)])
         return np.concatenate([residuals, np.zeros(self.idle)])
 
-    def _residuals(self, vector: np.ndarray) -> np.ndarray:
+    def residuals(self, vector: np.ndarray) -> np.ndarray:
         return self._cached("residuals", self._trial, vector)
 
     def _trial(self, vector: np.ndarray) -> np.ndarray:
@@ -159,7 +158,7 @@ class Solver:
         return self._latest[name][1]  # type: ignore[no-any-return]
 
     def _jacobian(self, vector: np.ndarray) -> np.ndarray:
-        self._table[0] = self._residuals(vector)
+        self._table[0] = self.residuals(vector)
         self.model.write_jacobian(vector, self._table[1:])
         norms = np.sqrt(np.einsum("ij,ij->i", self._table, self._table))
         if not np.isfinite(norms).all():
@@ -178,12 +177,12 @@ class Solver:
         if np.isinf([self.low, self.high]).all():
             return vector, np.zeros(len(vector), bool)
         nearer = np.where(vector - self.low < self.high - vector, self.low, self.high)
-        norms, size = np.linalg.norm(jacobian, axis=0), np.linalg.norm(self._residuals(vector))
+        norms, size = np.linalg.norm(jacobian, axis=0), np.linalg.norm(self.residuals(vector))
         gap = np.where(np.isfinite(nearer) & (norms > 0), abs(nearer - vector), np.inf)
         noticed = np.sqrt(self.model.eps) * size + 1e-9 * first_size * (size < 1e-6 * first_size)
         at_bound = (gap * np.where(norms > 0, norms, 1) <= noticed) | (vector == nearer)
         on_bounds = np.where(at_bound, nearer, vector)
-        if at_bound.any() and np.linalg.norm(self._residuals(on_bounds)) <= size + noticed:
+        if at_bound.any() and np.linalg.norm(self.residuals(on_bounds)) <= size + noticed:
             return on_bounds, at_bound
         return vector, vector == nearer
 
