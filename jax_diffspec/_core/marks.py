@@ -35,6 +35,7 @@ class FrozenNumber(int):
 
 
 FROZEN_KEYS = {FrozenName: str, FrozenNumber: int}
+_AS_FROZEN = {plain: frozen for frozen, plain in FROZEN_KEYS.items()}
 
 
 def frozen_names(cls: type) -> tuple[str, ...]:
@@ -53,10 +54,9 @@ def marked(node: Any, names: tuple[str, ...]) -> Any:
 
 def _as_instance_of(subclass: type, node: Any) -> Any:
     names = set(frozen_names(subclass)) if isinstance(node, dict) else set()
-    kinds = {plain: frozen for frozen, plain in FROZEN_KEYS.items()}
 
     def remembering(key: Any) -> Any:
-        return kinds[type(key)](key) if type(key) in kinds and str(key) in names else key
+        return _AS_FROZEN[type(key)](key) if type(key) in _AS_FROZEN and str(key) in names else key
 
     return recast(node, subclass, remembering)
 

@@ -18,10 +18,11 @@ from .._core.program import Program, Step, Value
 from .._interop import optax
 from .rows import Rows, refuse_a_batch, take, with_values
 
-_ENTRYWISE = """abs add and atan2 cbrt ceil clamp complex conj convert_element_type copy cos div eq
-    erf exp exp2 expm1 floor ge gt imag integer_pow is_finite le log log1p logistic lt max min mul
-    ne neg not or pow real reduce_precision rem round rsqrt select_n sign sin sqrt square
+_ENTRYWISE_NAMES = """abs add and atan2 cbrt ceil clamp complex conj convert_element_type copy cos
+    div eq erf exp exp2 expm1 floor ge gt imag integer_pow is_finite le log log1p logistic lt max
+    min mul ne neg not or pow real reduce_precision rem round rsqrt select_n sign sin sqrt square
     stop_gradient sub tanh xor"""
+_ENTRYWISE = frozenset(_ENTRYWISE_NAMES.split())
 _EXTREMES = {"reduce_max", "reduce_min", "reduce_or", "reduce_and"}
 
 
@@ -119,7 +120,7 @@ def _run(program: Program, inputs: list[Any], tables: list[Table]) -> list[Any]:
 def _on_cuts(step: Step, arrays: list[Any]) -> Any:
     cuts = [array for array in arrays if isinstance(array, Cut)]
     table, rows, knows_the_others = cuts[0]
-    if step.name in _ENTRYWISE.split() and all(cut.table is table for cut in cuts):
+    if step.name in _ENTRYWISE and all(cut.table is table for cut in cuts):
         cuts = [_beside(table, x, value) for x, value in zip(arrays, step.inputs, strict=True)]
         (result,) = step.run([cut.rows for cut in cuts])
         return Cut(table, result, all(cut.knows_the_others for cut in cuts))
@@ -147,7 +148,7 @@ def _beside(table: Table, array: Any, value: Value) -> Cut:
 def _is_one_number(value: Value) -> bool:
     """Whether all its entries are the same, as those of `zeros_like` are."""
     step = value.source
-    spreads = step and step.name in ("broadcast_in_dim", *_ENTRYWISE.split())
+    spreads = step and (step.name == "broadcast_in_dim" or step.name in _ENTRYWISE)
     return not value.shape or bool(step and spreads and all(map(_is_one_number, step.inputs)))
 
 

@@ -117,11 +117,11 @@ def explain(tree: Any, wrt: Any = None, *, constraints: Any = None) -> Explanati
         shape, dtype = (shape_of(leaf), dtype_of(leaf)) if is_array(leaf) else (None, None)
         rows.append((position, 1, Row(node.path, shape, dtype, roles[position], whys[position])))
     for branch in parts.plan.branches:
-        declared = branch.declaration if branch.is_declared_by_user else None
-        static = declared.spec.static if declared else ()
-        for name in (name for name in static if name not in branch.names):
+        declared = branch.declaration
+        if declared is None or not branch.is_declared_by_user:
+            continue
+        for name in (name for name in declared.spec.static if name not in branch.names):
             path = f"{branch.path}.{name}" if branch.path else name
-            assert declared is not None
             why = declared.roles.named[name].why
             rows.append((own_span(branch).stop, 0, Row(path, None, None, "static", why)))
     in_order = tuple(row for *_, row in sorted(rows, key=lambda item: item[:2]))
