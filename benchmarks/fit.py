@@ -1,7 +1,6 @@
 """`least_squares` beside lmfit on a global fit, and beside `curve_fit` in a bootstrap."""
 
 import itertools
-import statistics
 from typing import Any
 
 import jax
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 import lmfit
 import numpy as np
 import scipy.optimize
-from timing import print_machine, race
+from timing import compare, print_machine
 
 from jax_diffspec.constraints import positive
 from jax_diffspec.fit import least_squares
@@ -45,23 +44,13 @@ def by_lmfit(y: np.ndarray) -> np.ndarray:
     return np.array([(x.value, x.stderr) for x in fit.params.values()])
 
 
-def compare(name: str, contenders: dict[str, Any], rounds: int) -> None:
-    races = [race(contenders, rounds, wait=False) for _ in range(5)]
-    ratios = [seconds["ours"] / seconds["peer"] for seconds in races]
-    peer = statistics.median(seconds["peer"] for seconds in races)
-    print(
-        f"{name}: median {statistics.median(ratios):.2f}x, worst {max(ratios):.2f}x; the peer "
-        f"takes {peer * 1e3:.1f} ms"
-    )
-
-
 def global_fit() -> None:
     truth = RNG.uniform([1, 4, 0.5, -1, -0.1], [3, 6, 1.5, 1, 0.1], (SPECTRA, 5))
     y = np.stack([spectrum(np, X, *one) for one in truth]) + RNG.normal(0, 0.1, (SPECTRA, len(X)))
     (values, errors), (expected, its_errors) = ours(y).T, by_lmfit(y).T
     np.testing.assert_allclose(errors, its_errors, rtol=1e-3)
     print(f"the values agree to {np.max(abs(values - expected) / errors):.0e} of their errors")
-    compare("compiled, over lmfit", {"ours": lambda: ours(y), "peer": lambda: by_lmfit(y)}, 1)
+    compare("compiled, over lmfit", lambda: ours(y), lambda: by_lmfit(y), 1, wait=False)
 
     lengths = itertools.count(1)
 
@@ -72,7 +61,7 @@ def global_fit() -> None:
         start, within = [START] * SPECTRA, {"*.width": positive}
         assert least_squares(residuals, start, X[n:], y[:, n:], constraints=within).errors
 
-    compare("with compiling, over lmfit", {"ours": afresh, "peer": lambda: by_lmfit(y)}, 1)
+    compare("with compiling, over lmfit", afresh, lambda: by_lmfit(y), 1, wait=False)
 
 
 def decay(xp: Any, t: Any, size: Any, time: Any, offset: Any) -> Any:
@@ -90,11 +79,13 @@ def bootstrap() -> None:
     def by_scipy(y: np.ndarray) -> Any:
         return scipy.optimize.curve_fit(lambda *x: decay(np, *x), t, y, [1, 1, 0], method="trf")
 
-    contenders = {
-        "ours": lambda: [least_squares(decay_residuals, start, t, y).errors for y in samples],
-        "peer": lambda: [by_scipy(y) for y in samples],
-    }
-    compare("20 small fits, over curve_fit", contenders, 5)
+    compare(
+        "20 small fits, over curve_fit",
+        lambda: [least_squares(decay_residuals, start, t, y).errors for y in samples],
+        lambda: [by_scipy(y) for y in samples],
+        rounds=5,
+        wait=False,
+    )
 
 
 if __name__ == "__main__":

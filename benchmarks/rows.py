@@ -1,7 +1,6 @@
 """A jitted and donated adam step by rows, beside lazy Adam written by hand and the dense step."""
 
 import argparse
-import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from timing import print_machine, race
+from timing import compare, print_machine
 
 import jax_diffspec as jds
 
@@ -56,16 +55,6 @@ class Run:
         return self.state
 
 
-def compare(name: str, ours: Run, peer: Run, rounds: int) -> None:
-    races = [race({"ours": ours, "peer": peer}, rounds) for _ in range(5)]
-    ratios = [seconds["ours"] / seconds["peer"] for seconds in races]
-    times = [1e3 * statistics.median(seconds[key] for seconds in races) for key in races[0]]
-    print(
-        f"over {name}: median {statistics.median(ratios):.4f}x, worst {max(ratios):.4f}x "
-        f"({times[0]:.2f} ms and {times[1]:.2f} ms)"
-    )
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000)
@@ -73,10 +62,10 @@ if __name__ == "__main__":
     print_machine()
     ours, hand = Run(with_optax(True), size), Run(by_hand, size)
     np.testing.assert_allclose(ours()[0], hand()[0], atol=1e-6)
-    compare("lazy Adam by hand", ours, hand, rounds=21)
+    compare("over lazy Adam by hand", ours, hand, rounds=21)
     dense = Run(with_optax(None), size)
-    compare("the dense step", ours, dense, rounds=5)
+    compare("over the dense step", ours, dense, rounds=5)
     for name, run in {"by rows": ours, "by hand": hand, "dense": dense}.items():
         print(f"scratch, {name}: {run.step.memory_analysis().temp_size_in_bytes / 1e6:.1f} MB")
     del hand, dense, run
-    compare("a tenth of the rows", Run(with_optax(True), 10 * size), ours, rounds=21)
+    compare("over a tenth of the rows", Run(with_optax(True), 10 * size), ours, rounds=21)
