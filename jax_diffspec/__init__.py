@@ -18,7 +18,7 @@ from ._transforms.stopping import nondifferentiable, stop_constants, stop_gradie
 from .ad import grad, hessian, jacfwd, jacobian, jacrev, jvp, linearize, value_and_grad, vjp
 from .registry import field, register, register_tangent_space, spec_of
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 __all__ = [
     "DiffspecWarning",

@@ -68,6 +68,7 @@ class DocsTest(parameterized.TestCase):
 
     @parameterized.parameters(*PUBLIC)
     def test_a_public_name_is_in_the_reference_with_an_example(self, name):
+        self.addCleanup(jax.config.update, "jax_enable_x64", False)
         reference = (ROOT / "docs/api.md").read_text()
         self.assertIn(f"::: {name}\n", reference)
         thing = pkgutil.resolve_name(name)

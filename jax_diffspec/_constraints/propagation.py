@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .base import Constraint
+from .closed import ClosedSimplex
 from .matrices import Orthogonal
 from .vectors import UnitNorm
 
@@ -50,17 +50,23 @@ def deviations(covariance: Any) -> Any:
 
 def linearize(constraint: Constraint, free: jax.Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The value, its Jacobian, and a row for each direction in which it does not change."""
-    value, slopes = (np.asarray(x, float) for x in _value_and_slopes(constraint, free))
-    slopes, idle = slopes.reshape(value.size, free.size), np.zeros((0, free.size))
-    if isinstance(constraint, UnitNorm | Orthogonal) and free.size:  # they have spare coordinates
+    has_spare_coordinates = isinstance(constraint, UnitNorm | Orthogonal | ClosedSimplex)
+    # A solver asks for these at each step. A user's own constraint may not be hashable.
+    evaluate = _compiled_value_and_slopes if has_spare_coordinates else _value_and_slopes
+    value, slopes = (np.asarray(x, float) for x in evaluate(constraint, free))
+    slopes = slopes.reshape(value.size, free.size)
+    idle = np.zeros((0, free.size))
+    if has_spare_coordinates and free.size:
         _, stretches, directions = np.linalg.svd(slopes)
         idle = directions[stretches * np.abs(free).max() < 1e-4]
     return value, slopes, idle
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def _value_and_slopes(constraint: Constraint, free: jax.Array) -> tuple[jax.Array, jax.Array]:
     return constraint.from_free(free), jax.jacfwd(constraint.from_free)(free)
+
+
+_compiled_value_and_slopes = jax.jit(_value_and_slopes, static_argnums=0)
 
 
 def _in_numpy_if_known(jacobians: jax.Array, blocks: Any) -> Any:

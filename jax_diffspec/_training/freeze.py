@@ -10,7 +10,7 @@ import numpy as np
 
 from .._core.attributes import is_namedtuple
 from .._core.fields import one_level
-from .._core.kinds import is_tracer
+from .._core.kinds import Kind, is_tracer, shape_of
 from .._core.marks import marked, unmarked, with_plain_keys
 from .._core.plans import Branch, Node, own_span
 from .._core.selectors import select
@@ -24,7 +24,8 @@ def freeze(obj: T, *names: Any) -> T:
 
     Args:
         obj: any tree but a bare array.
-        names: selectors, as for `wrt=`. With none, every buffer is frozen.
+        names: selectors, as for `wrt=`. With none, every buffer is frozen. The path of an integer
+            scalar is taken too, and tells a fit that it is no start.
 
     Returns:
         A copy with the same attributes, key paths and leaf order. A node that holds a mark is an
@@ -91,12 +92,33 @@ def _with_frozen_buffers(tree: Any) -> tuple[Parts, set[int]]:
     """The tree with its marks ignored, and the buffers that they freeze, or froze before."""
     parts = take_apart(tree, "the tree", ignore_marks=True)
     lost = {i for node in parts.plan.lost_marks for i in node.span}
-    return parts, (parts.plan.frozen | lost).intersection(parts.chosen)
+    frozen = (parts.plan.frozen | lost).intersection(parts.chosen)
+    for branch in parts.plan.branches:
+        for name, field in branch.fields:
+            if name in branch.frozen and not parts.trained(field):  # integers, frozen by name
+                frozen.update(field.span)
+    return parts, frozen
 
 
 def _selected(parts: Parts, selectors: tuple[Any, ...], what: str) -> set[int]:
-    (chosen,) = select([parts], selectors or [True], what)
-    return {i for i in parts.chosen if parts.plan.leaves[i] in chosen}
+    if not selectors:
+        return set(parts.chosen if what == "freeze" else range(len(parts.leaves)))
+    integers = [_integers_named(parts, selector) for selector in selectors]
+    others = [selector for selector, found in zip(selectors, integers, strict=True) if not found]
+    (chosen,) = select([parts], others, what)
+    return {i for i in parts.chosen if parts.plan.leaves[i] in chosen}.union(*integers)
+
+
+def _integers_named(parts: Parts, selector: Any) -> set[int]:
+    """An integer never trains, but freezing it by its path tells a fit that it is no start."""
+    for position, leaf in enumerate(parts.plan.leaves if isinstance(selector, str) else ()):
+        if (
+            leaf.path == selector
+            and leaf.why == Kind.INTEGER
+            and not shape_of(parts.leaves[position])
+        ):
+            return {position}
+    return set()
 
 
 def _marked_anew(tree: T, parts: Parts, frozen: set[int]) -> T:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from .._constraints.base import brief
 from .._constraints.bounds import Between
+from .._constraints.closed import CLOSED_FORMS, Closed
 from .._core.kinds import common_dtype, dtype_of, shape_of
 from .._core.selectors import parameters
 from .._core.trees import Parts
@@ -48,7 +49,7 @@ def split(
 
 
 def ravel(
-    params: T, *, wrt: Any = None, constraints: Any = None, bounds: bool = False
+    params: T, *, wrt: Any = None, constraints: Any = None, bounds: bool | Literal["all"] = False
 ) -> tuple[jax.Array, Unravel[T]]:
     """The tangent buffers as one real vector, in free coordinates where they have a constraint.
 
@@ -65,7 +66,9 @@ def ravel(
         constraints: as for `wrap_optimizer`. Where fields declare some it must be given, since a
             derivative has its primal's class: `{}` applies them, and `False` keeps natural units.
         bounds: whether `positive` and `between` keep natural units, for a solver that takes
-            bounds. A start may then lie on one. It needs values that are not traced.
+            bounds. A start may then lie on one. It needs values that are not traced. With `"all"`,
+            `simplex` has weights that are at least 0, which `unravel` divides by their sum, and
+            `ordered` has its first entry and gaps that are at least 0.
 
     Returns:
         `(vector, unravel)`. `unravel(vector)` rebuilds the parameters, and is differentiable.
@@ -83,28 +86,41 @@ def ravel(
     """
     coordinates = Coordinates.of_a_point(parameters(params, "params", wrt), constraints)
     if bounds:
-        return _ravel_within_bounds(coordinates)
+        return _ravel_within_bounds(coordinates, closes_sets=bounds == "all")
     pieces = [as_reals(jnp.asarray(array)) for array in coordinates.start()]
     dtype = common_dtype(pieces)
     vector = jnp.concatenate(pieces, dtype=dtype) if pieces else jnp.zeros(0, dtype)
     return vector, Unravel(coordinates.parts, coordinates.constrained, coordinates.ties)
 
 
-def _ravel_within_bounds(given: Coordinates) -> tuple[jax.Array, Unravel[Any]]:
-    bounded = {n: x for n, x in given.sets.items() if isinstance(x, Between)}
-    constrained = {n: x.within(None) if n in bounded else x for n, x in given.constrained.items()}
-    constrained = {n: x for n, x in constrained.items() if x.index or x.constraint is not None}
+def _ravel_within_bounds(given: Coordinates, closes_sets: bool) -> tuple[jax.Array, Unravel[Any]]:
+    constrained = dict(given.constrained)
+    bounded: dict[int, Between | Closed] = {}
+    for n, constraint in given.sets.items():
+        if isinstance(constraint, Between):
+            bounded[n] = constraint
+            constrained[n] = constrained[n].within(None)
+            if not constrained[n].index:
+                del constrained[n]
+        elif closes_sets and type(constraint) in CLOSED_FORMS:
+            bounded[n] = CLOSED_FORMS[type(constraint)]
+            constrained[n] = constrained[n].within(bounded[n])
     coordinates = Coordinates(given.parts, constrained, given.ties)
-    pieces, limits = [], [np.zeros((2, 0))]
+
+    pieces = []
+    limits = [np.zeros((2, 0))]
     for n, array in enumerate(coordinates.start()):
-        array, between = np.asarray(array, dtype_of(array)), bounded.get(n)
-        pieces.append(as_reals(array))
-        limits.append(between.limits(array) if between else _NO_BOUNDS.limits(pieces[n]))
-        for value in pieces[n][(pieces[n] < limits[-1][0]) | (pieces[n] > limits[-1][1])]:
+        array = np.asarray(array, dtype_of(array))
+        piece = as_reals(array)
+        low, high = bounded[n].limits(array) if n in bounded else _NO_BOUNDS.limits(piece)
+        outside = piece[(piece < low) | (piece > high)]
+        if outside.size:
             raise ValueError(
-                f"{coordinates.place(n)} holds {brief(value)}, which is outside {between!r}. Start "
-                "within the bounds, or widen them."
+                f"{coordinates.place(n)} holds {brief(outside[0])}, which is outside "
+                f"{bounded[n]!r}. Start within the bounds, or widen them."
             )
+        pieces.append(piece)
+        limits.append(np.array([low, high]))
     vector = jnp.asarray(np.concatenate(pieces or [[]]).astype(common_dtype(pieces)))
     low, high = np.hstack(limits)
     return vector, Unravel(coordinates.parts, constrained, coordinates.ties, (low, high))

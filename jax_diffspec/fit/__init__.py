@@ -1,7 +1,8 @@
 """Least squares with error bars. It is a client, built on the public names of `jax_diffspec`."""
 
-from ._least_squares import ConvergenceError, least_squares
+from ._least_squares import least_squares
 from ._result import Fit
+from ._search import ConvergenceError
 
 __all__ = ["ConvergenceError", "Fit", "least_squares"]
 

@@ -2,79 +2,148 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
-import functools
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ._fingerprint import fingerprint
-from ._inputs import arrays_in
+from ._data import Data
+from ._programs import Program
 
-_MAX_PROGRAMS = 32
 # The Jacobian is built in blocks, for each of which no array has more entries than this.
 _BLOCK_ENTRIES = 2**21
 
-_programs: collections.OrderedDict[Hashable, _Program] = collections.OrderedDict()
+VectorFunction = Callable[[jax.Array], jax.Array]
+Mode = Callable[[VectorFunction, jax.Array], VectorFunction]
+
+
+class _Blocks(NamedTuple):
+    """A program that gives `size` rows of the Jacobian, or of its transpose."""
+
+    program: Program
+    size: int
+    is_transposed: bool
 
 
 class Model:
-    """`function(unravel(vector), *args)`, with two places for each complex number.
+    """`function(unravel(vector), *args)` as one vector, with two places for each complex number.
 
     Attributes:
         form: the tree that the function gives, with a shape and a dtype for each array.
-        eps: the rounding of the coarsest float that depends on the vector.
+        size: the length of the result.
+        coarsest: the least precise dtype of all the floats that depend on the vector.
+        eps: its relative rounding error.
     """
 
     def __init__(
-        self, function: Callable[..., Any], unravel: Any, vector: Any, args: Sequence[Any] = ()
+        self, function: Callable[..., Any], unravel: Any, vector: Any, data: Data | None = None
     ) -> None:
-        leaves, treedef = jax.tree.flatten(args)
-        arrays = arrays_in(args)
+        self._function = function
+        self._unravel = unravel
+        self._data = data or Data(())
+        self._dtype = vector.dtype
+        self._blocks: _Blocks | None = None
+        with self._data.explaining_errors():
+            self._value = Program(self._flat, np.asarray(vector), self._data.arrays)
 
-        def flat(vector: jax.Array, arrays: dict[int, jax.Array]) -> jax.Array:
-            given = jax.tree.unflatten(treedef, [arrays.get(n, x) for n, x in enumerate(leaves)])
-            result = jax.tree.map(jnp.asarray, function(unravel(vector), *given))
-            self.form = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), result)
-            pieces = [_as_reals(array) for array in jax.tree.leaves(result)]
-            return jnp.concatenate(pieces or [np.zeros(0)], dtype=vector.dtype)
-
-        try:
-            traced = jax.make_jaxpr(flat)(vector, arrays)
-        except jax.errors.TracerArrayConversionError as error:
-            error.add_note(
-                "A fit differentiates the function. Write jnp.exp for np.exp, and so on."
-            )
-            raise
-        key = fingerprint(traced, function)
-        self._program = _programs.pop(key) if key in _programs else _Program(traced.jaxpr)
-        _programs[key] = self._program
-        if len(_programs) > _MAX_PROGRAMS:
-            _programs.popitem(last=False)
-        self._arrays = [*arrays.values(), *map(jnp.asarray, traced.consts)]
-        self._dtype, self.size, self.eps = vector.dtype, self._program.rows, self._program.eps
+        jaxpr = self._value.jaxpr
+        moving = list(_moving_floats(jaxpr, {id(jaxpr.invars[0])}))
+        self.size: int = jaxpr.outvars[0].aval.size
+        self.coarsest = max((array.dtype for array in moving), key=_eps)
+        self.eps = _eps(self.coarsest)
+        self._widest = max(1, *(array.size for array in moving))
 
     def __call__(self, vector: np.ndarray) -> np.ndarray:
-        return np.array(self._program.value(vector.astype(self._dtype), *self._arrays), float)
+        return np.array(self._value(vector.astype(self._dtype), self._data.arrays), float)
 
-    def write_jacobian(self, vector: np.ndarray, transposed: np.ndarray) -> None:
-        """Fills an array that has a row for each entry of the vector."""
+    def rounded(self, vector: np.ndarray) -> np.ndarray:
+        """The vector as the function sees it."""
+        return vector.astype(self._dtype).astype(float)
+
+    def slopes(self, vector: np.ndarray) -> np.ndarray:
+        """The transposed Jacobian: a row for each entry of the vector."""
         point = vector.astype(self._dtype)
-        block, size, is_by_entry = self._program.blocks(point, *self._arrays)
-        target = transposed if is_by_entry else transposed.T
-        for first in range(0, len(target), size):
-            rows = np.asarray(block(np.int32(first), point, *self._arrays))
-            target[first : first + size] = rows[: len(target) - first]
+        if self._blocks is None:
+            self._blocks = self._choose_blocks(point)
+        program, size, is_transposed = self._blocks
 
-    def in_its_form(self, vector: np.ndarray) -> Any:
+        slopes = np.empty((len(vector), self.size))
+        target = slopes if is_transposed else slopes.T
+        for first in range(0, len(target), size):
+            rows = np.asarray(program(np.int32(first), point, self._data.arrays))
+            target[first : first + size] = rows[: len(target) - first]
+        if not np.isfinite(slopes.sum()):
+            self._fill_in_by_differences(slopes, vector)
+        return slopes
+
+    def in_its_form(self, results: np.ndarray) -> Any:
         """A vector with a number for each result, as the function's tree."""
         leaves, treedef = jax.tree.flatten(self.form)
-        return jax.tree.unflatten(treedef, split_like(vector, leaves))
+        return jax.tree.unflatten(treedef, split_like(results, leaves))
+
+    def name_of(self, row: int) -> str:
+        """Words for one of the results, such as "the residual at 'sky[3]'"."""
+        marker = np.arange(self.size) == row
+        marked = jax.tree.leaves_with_path(self.in_its_form(marker.astype(float)))
+        path, array = next((path, array) for path, array in marked if array.any())
+        index = np.argwhere(array)[0].tolist()
+        name = jax.tree_util.keystr(path, simple=True, separator=".") + str(index or "")
+        return f"the residual at {name!r}" if name else "the residual"
+
+    def _flat(self, vector: jax.Array, arrays: dict[int, jax.Array]) -> jax.Array:
+        result = self._function(self._unravel(vector), *self._data.arguments(arrays))
+        result = jax.tree.map(jnp.asarray, result)
+        self.form = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), result)
+        pieces = [_as_reals(array) for array in jax.tree.leaves(result)]
+        return jnp.concatenate(pieces or [np.zeros(0)], dtype=vector.dtype)
+
+    def _choose_blocks(self, point: np.ndarray) -> _Blocks:
+        """The cheapest way to differentiate that the function allows."""
+        if len(point) <= self.size:
+            # A `custom_vjp` has no forward mode, and a loop in its backward rule has no transpose.
+            for mode in (_forward, _transposed_reverse):
+                with contextlib.suppress(Exception):
+                    return self._blocks_by(mode, point)
+        try:
+            return self._blocks_by(_reverse, point)
+        except ValueError:  # a `while_loop` has no reverse mode
+            return self._blocks_by(_forward, point)
+
+    def _blocks_by(self, mode: Mode, point: np.ndarray) -> _Blocks:
+        is_transposed = mode is not _reverse
+        rows = len(point) if is_transposed else self.size
+        count = math.ceil(rows * self._widest / _BLOCK_ENTRIES)
+        size = math.ceil(rows / count) if rows else 1
+
+        def block(first: jax.Array, vector: jax.Array, arrays: dict[int, jax.Array]) -> jax.Array:
+            linear = mode(lambda vector: self._flat(vector, arrays), vector)
+            basis = jax.nn.one_hot(first + jnp.arange(size, dtype="int32"), rows, dtype=self._dtype)
+            return jax.vmap(linear)(basis)
+
+        return _Blocks(Program(block, np.int32(0), point, self._data.arrays), size, is_transposed)
+
+    def _fill_in_by_differences(self, slopes: np.ndarray, vector: np.ndarray) -> None:
+        """Autodiff gives `0 * inf` for `(t / s) ** b` at `t = 0`, though the slope there is 0.
+
+        A slope that is really infinite, as that of a root at zero, stays as it is.
+        """
+        here = self(vector)
+        high = self._unravel.bounds[1]
+        for entry in np.flatnonzero(~np.isfinite(slopes).all(axis=1)):
+            step = np.sqrt(self.eps) * (abs(vector[entry]) or 1.0)
+            if vector[entry] + 2 * step > high[entry]:
+                step = -step
+            direction = np.arange(len(vector)) == entry
+            with np.errstate(invalid="ignore"):
+                short = (self(vector + step * direction) - here) / step
+                long = (self(vector + 2 * step * direction) - here) / (2 * step)
+                largest = np.max(abs(short), where=np.isfinite(short), initial=0)
+                is_settled = abs(long - short) <= largest / 10
+            np.copyto(slopes[entry], short, where=is_settled & ~np.isfinite(slopes[entry]))
 
 
 def split_like(vector: np.ndarray, likes: Iterable[Any]) -> list[Any]:
@@ -83,80 +152,55 @@ def split_like(vector: np.ndarray, likes: Iterable[Any]) -> list[Any]:
     for like in likes:
         is_complex = jnp.issubdtype(like.dtype, jnp.complexfloating)
         piece, vector = np.split(vector, [like.size * (2 if is_complex else 1)])
-        piece = piece.copy().view(complex) if is_complex else piece
+        if is_complex:
+            piece = piece.copy().view(complex)
         arrays.append(piece.reshape(like.shape)[()])
     return arrays
 
 
-class _Program:
-    """It holds no data, and so serves each fit with the same trace."""
-
-    def __init__(self, jaxpr: Any) -> None:
-        # Newer JAX attaches the values of constants, so they become inputs like the others.
-        inputs = [*jaxpr.invars, *jaxpr.constvars]
-        names = jaxpr.debug_info._replace(arg_names=("",) * len(inputs))
-        jaxpr = jaxpr.replace(constvars=[], invars=inputs, debug_info=names)
-        self.evaluate = functools.partial(_evaluate, jaxpr)
-        self.value = jax.jit(self.evaluate)
-        (self.columns,), (self.rows,) = (x[0].aval.shape for x in (jaxpr.invars, jaxpr.outvars))
-        moving = _moving_floats(jaxpr)
-        self.eps = max(float(jnp.finfo(array.dtype).eps) for array in moving)
-        self.widest = max(1, *(array.size for array in moving))
-        self._blocks: tuple[Any, int, bool] | None = None
-
-    def blocks(self, *args: Any) -> tuple[Any, int, bool]:
-        """A function for one block, its size, and whether it has a row for each entry."""
-        # A `custom_vjp` has no forward mode, and a loop in its backward rule has no transpose.
-        for mode in (_forward, _transposed_reverse) if self.columns <= self.rows else ():
-            if self._blocks is None:
-                with contextlib.suppress(Exception):
-                    self._blocks = self._compiled(mode, self.columns, args)
-        if self._blocks is None:
-            try:
-                self._blocks = self._compiled(_reverse, self.rows, args)
-            except ValueError:  # a `while_loop` has no reverse mode
-                self._blocks = self._compiled(_forward, self.columns, args)
-        return self._blocks
-
-    def _compiled(self, mode: Any, count: int, args: Any) -> tuple[Any, int, bool]:
-        blocks = math.ceil(count * self.widest / _BLOCK_ENTRIES)
-        size = math.ceil(count / blocks) if count else 1
-
-        def block(first: jax.Array, vector: jax.Array, *arrays: Any) -> jax.Array:
-            linear = mode(lambda vector: self.evaluate(vector, *arrays), vector)
-            basis = jax.nn.one_hot(first + jnp.arange(size), count, dtype=vector.dtype)
-            return jax.vmap(linear)(basis)  # type: ignore[no-any-return]
-
-        compiled = jax.jit(block).lower(np.int32(0), *args).compile()
-        return compiled, size, mode is not _reverse
-
-
-def _evaluate(jaxpr: Any, vector: jax.Array, *arrays: jax.Array) -> Any:
-    return jax.core.eval_jaxpr(jaxpr, [], vector, *arrays)[0]
-
-
-def _forward(function: Any, vector: jax.Array) -> Any:
+def _forward(function: VectorFunction, vector: jax.Array) -> VectorFunction:
     return lambda direction: jax.jvp(function, (vector,), (direction,))[1]
 
 
-def _reverse(function: Any, vector: jax.Array) -> Any:
+def _reverse(function: VectorFunction, vector: jax.Array) -> VectorFunction:
     pullback = jax.vjp(function, vector)[1]
     return lambda weights: pullback(weights)[0]
 
 
-def _transposed_reverse(function: Any, vector: jax.Array) -> Any:
+def _transposed_reverse(function: VectorFunction, vector: jax.Array) -> VectorFunction:
     value, pullback = jax.vjp(function, vector)
     return lambda direction: jax.linear_transpose(pullback, value)((direction,))[0]
 
 
-def _moving_floats(jaxpr: Any) -> list[Any]:
-    """The type of each array of floats that depends on the vector."""
-    moving = {id(jaxpr.invars[0]): jaxpr.invars[0].aval}
-    for step in jaxpr.eqns:
-        if any(id(variable) in moving for variable in step.invars):
-            moving |= {id(variable): variable.aval for variable in step.outvars}
-    return [x for x in moving.values() if jnp.issubdtype(getattr(x, "dtype", int), jnp.inexact)]
+def _moving_floats(jaxpr: Any, moving: set[int]) -> Iterator[Any]:
+    """The type of each array of floats that depends on the inputs whose ids are in `moving`."""
+    yield from (variable.aval for variable in jaxpr.invars if id(variable) in moving)
+    for equation in jaxpr.eqns:
+        if moving.isdisjoint(map(id, equation.invars)):
+            continue
+        for variable in equation.outvars:
+            if jnp.issubdtype(getattr(variable.aval, "dtype", int), jnp.inexact):
+                moving.add(id(variable))
+                yield variable.aval
+        for inner in _inner_jaxprs(tuple(equation.params.values())):
+            # A call, a loop and a branch each pass their last operands on to what they run.
+            pairs = zip(reversed(inner.invars), reversed(equation.invars), strict=False)
+            yield from _moving_floats(inner, {id(new) for new, old in pairs if id(old) in moving})
+
+
+def _inner_jaxprs(values: Sequence[Any]) -> Iterator[Any]:
+    for value in values:
+        if hasattr(value, "eqns"):
+            yield getattr(value, "jaxpr", value)
+        elif isinstance(value, tuple):
+            yield from _inner_jaxprs(value)
+
+
+def _eps(dtype: Any) -> float:
+    return float(jnp.finfo(dtype).eps)
 
 
 def _as_reals(array: jax.Array) -> jax.Array:
-    return jnp.ravel(jnp.stack([array.real, array.imag], -1) if jnp.iscomplexobj(array) else array)
+    if jnp.iscomplexobj(array):
+        array = jnp.stack([array.real, array.imag], -1)
+    return array.ravel()

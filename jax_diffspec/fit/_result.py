@@ -12,8 +12,9 @@ import numpy as np
 import jax_diffspec as jds
 
 from . import _report
+from ._answer import Candidate
+from ._losses import Loss
 from ._model import Model, split_like
-from ._solver import Run
 from ._uncertainty import Uncertainty
 
 T = TypeVar("T")
@@ -27,11 +28,14 @@ class Fit(Generic[T]):
 
     Attributes:
         params: the best tree, in the user's classes, with its ties filled in.
+        residuals: the residuals at `params`, in the function's own tree.
         chi_square: the sum of the squared residuals; under a robust `loss=`, twice SciPy's cost.
-        degrees_of_freedom: the number of real residuals, less that of the parameters.
+        degrees_of_freedom: the number of real residuals, less that of the parameters. A residual
+            that is zero and has no slope, as under a mask, does not count.
 
     Examples:
         >>> from jax_diffspec.fit import least_squares
+        >>> jax.config.update("jax_enable_x64", True)
         >>> fit = least_squares(lambda p: p["mean"] - jnp.array([1.0, 3.0]), {"mean": 0.0})
         >>> print(fit.names, fit.covariance.round(2))
         ['mean'] [[1.]]
@@ -39,19 +43,27 @@ class Fit(Generic[T]):
         3.0
     """
 
+    residuals: Any = None  # a fit that release 0.4.0 stored has none
+
     def __init__(
         self,
-        params: T,
         unravel: Any,
-        run: Run,
-        uncertainty: Uncertainty,
-        degrees_of_freedom: int,
+        vector: np.ndarray,
         selection: dict[str, Any],
+        *,
+        residuals: Any,
+        chi_square: float,
+        degrees_of_freedom: int,
+        uncertainty: Uncertainty,
     ) -> None:
-        self.params, self.chi_square = params, float(run.chi_square)
+        self.params: T = unravel(vector)
+        self.residuals = residuals
+        self.chi_square = chi_square
         self.degrees_of_freedom = degrees_of_freedom
-        self._unravel, self._vector, self._at_bound = unravel, run.vector, run.at_bound
-        self._uncertainty, self._selection = uncertainty, selection
+        self._unravel = unravel
+        self._vector = vector
+        self._selection = selection
+        self._uncertainty = uncertainty
 
     @functools.cached_property
     def _entries(self) -> Any:
@@ -94,23 +106,45 @@ class Fit(Generic[T]):
             The errors, in the form of its result.
         """
         model = Model(fn, self._unravel, jnp.asarray(self._vector))
-        transposed = np.empty((len(self._vector), model.size))
-        model.write_jacobian(self._vector, transposed)
-        return model.in_its_form(self._uncertainty.errors_of(transposed.T))
+        return model.in_its_form(self._uncertainty.errors_of(model.slopes(self._vector).T))
 
     def __repr__(self) -> str:
-        rows = _report.fitted_rows(self._entries, self.covariance, self._unravel, self._at_bound)
-        ties = {row.path: row.why for row in jds.explain(self.params, **self._selection)}
-        values, _ = jds.split(self.params, wrt=self._selection["wrt"])
-        for path, why in ties.items():
-            if why.startswith(("shared with", "derived")) and path in values:
-                rows += _report.tied_rows(path, np.asarray(values[path]), self.errors[path], why)
+        bounds = _report.bounds_notes(self._unravel, self._vector, self._entries)
+        rows = _report.fitted_rows(self._entries, self.covariance, bounds)
+
+        tied, _ = jds.split(self.params, wrt=self._selection["wrt"])
+        explanation = jds.explain(self.params, **self._selection)
+        for row in explanation:
+            if row.why.startswith(("shared with", "derived")) and row.path in tied:
+                values = np.asarray(tied[row.path])
+                rows += _report.rows_of(row.path, values, self.errors[row.path], row.why)
+        fixed_rows, fixed_arrays = _report.what_is_fixed(explanation, self.params)
+
         summary = (
             f"chi-square {self.chi_square:.6g}, with {self.degrees_of_freedom:,} degrees of freedom"
         )
-        return "\n".join(
-            [*_report.table(rows), summary, *_report.correlations(self.names, self.covariance)]
-        )
+        correlations = _report.correlations(self.names, self.covariance)
+        return "\n".join([*_report.table(rows + fixed_rows), *fixed_arrays, summary, *correlations])
+
+
+def fit_at(answer: Candidate, absolute_sigma: bool) -> Fit[Any]:
+    """The result for a point that has passed the test."""
+    problem, point = answer.problem, answer.point
+    freedom = max(int(point.is_datum.sum()) - problem.count, 0)
+    variance = problem.loss.variance(point.residuals[point.is_datum], freedom, absolute_sigma)
+
+    quadratic = point.quadratic
+    if problem.loss.is_robust:  # its variance goes with the Jacobian that has no weights
+        quadratic = problem.point(point.vector, Loss()).quadratic.without(answer.is_saturated)
+    return Fit(
+        problem.unravel,
+        point.vector,
+        problem.selection,
+        residuals=problem.model.in_its_form(point.residuals),
+        chi_square=point.cost,
+        degrees_of_freedom=freedom,
+        uncertainty=Uncertainty(quadratic.axes, variance),
+    )
 
 
 def _as_reals(array: np.ndarray) -> np.ndarray:

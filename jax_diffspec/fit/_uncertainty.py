@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from ._quadratic import Axes
+
 
 class Uncertainty:
     """Each matrix has a row for each entry of the vector.
@@ -17,20 +19,14 @@ class Uncertainty:
         units: a diagonal matrix of the changes that would each alter the residuals by 1.
     """
 
-    def __init__(self, jacobian: np.ndarray, eps: float, variance: float) -> None:
-        # Scaled first, or a parameter of size 1e9 would pass for undetermined beside one of 1e-19.
-        norms = np.linalg.norm(jacobian, axis=0)
-        units = 1 / np.where(norms > 0, norms, 1)
-        square = np.linalg.qr(jacobian * units, mode="r")
-        _, strengths, directions = np.linalg.svd(square)
-        strengths = np.pad(strengths, (0, len(units) - len(strengths)))
-        noise = max(4 * eps, 1e-13) * np.max(strengths, initial=1)
-        is_seen = (strengths > noise) & np.isfinite(variance)
-        directions = directions.T * units[:, None]
-        self.root = directions[:, is_seen] / strengths[is_seen] * np.sqrt(variance)
-        self.blind, self.units = directions[:, ~is_seen], np.diag(units)
+    def __init__(self, axes: Axes, variance: float) -> None:
+        is_seen = axes.is_seen & np.isfinite(variance)
+        directions = axes.directions.T * axes.units[:, None]
+        self.root = directions[:, is_seen] / axes.strengths[is_seen] * np.sqrt(variance)
+        self.blind = directions[:, ~is_seen]
+        self.units = np.diag(axes.units)
         # A blind direction is known only to the noise over the gap to the others.
-        self._leak = np.clip(noise / np.min(strengths[is_seen], initial=1), 1e-6, 1e-2)
+        self._leak = np.clip(axes.noise / np.min(axes.strengths[is_seen], initial=1), 1e-6, 1e-2)
 
     def errors(self, size_along: Callable[[np.ndarray], Any]) -> np.ndarray:
         """`size_along(matrix)` gives the norm of each quantity's slopes times that matrix."""

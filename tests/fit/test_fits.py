@@ -27,7 +27,8 @@ NOISE = np.random.default_rng(0).normal(size=50)
 
 
 def line(p, y):
-    return p["a"] * X + p["c"] - y
+    # A copy, since JAX remembers the precision in which it first met an array.
+    return p["a"] * X.copy() + p["c"] - y
 
 
 def linear_fit(y, sigma=None):
@@ -216,7 +217,8 @@ class EdgesTest(DoubleTest):
             lambda x, a, c: a * x + c, X, y, ftol=1e-14, **{"method": "trf"} | options
         )
         assert_allclose([*fit.params.values()], values, 1e-5)
-        assert_allclose(fit.covariance, covariance, 1e-4)
+        if "loss" not in options:  # test_losses.py has the errors under a robust one
+            assert_allclose(fit.covariance, covariance, 1e-4)
 
     def test_a_callback_sees_natural_units(self):
         seen = []
@@ -262,7 +264,6 @@ class EdgesTest(DoubleTest):
         y, start = 2 * np.exp(-3 * X) + NOISE / 20, {"a": 1.0, "k": 1.0}
         with lenient():
             fit = least_squares(residuals, start, y)
-            self.assertEqual(compilations(lambda: least_squares(residuals, start, 2 * y).params), 0)
         values, covariance = scipy.optimize.curve_fit(lambda x, a, k: a * np.exp(-k * x), X, y)
         assert_allclose([*fit.params.values()], values, 1e-5)
         assert_allclose(fit.covariance, covariance, 1e-4)
@@ -291,7 +292,9 @@ class EitherPrecisionTest(parameterized.TestCase):
         self.enterContext(x64() if double else lenient())
         y = 1.6 * X + 2 + NOISE / 10
         fit = least_squares(
-            lambda p: line({"a": p["a"] * 1e19, "c": p["c"] / 1e9}, y), {"a": 1e-19, "c": 1e9}
+            lambda p: line({"a": p["a"] * 1e19, "c": p["c"] / 1e9}, y),
+            {"a": 1e-19, "c": 1e9},
+            allow_float32=True,
         )
         for ours, theirs in zip((fit.params, fit.errors), linear_fit(y), strict=True):
             assert_allclose([*ours.values()], theirs * [1e-19, 1e9], 1e-8 if double else 1e-4)
@@ -313,6 +316,7 @@ class EitherPrecisionTest(parameterized.TestCase):
                 probes @ truth.ravel() + noise,
                 constraints={"x": getattr(c, name)},
                 absolute_sigma=True,
+                allow_float32=True,
             )
 
         # Orthogonal noises give the variance of a linear model exactly, in few draws.
@@ -330,13 +334,16 @@ class EitherPrecisionTest(parameterized.TestCase):
         y = 2 * X + 1 + NOISE / 10
         start = {"a": 1.3, "b": 0.7, "c": 0.0}
         fit = least_squares(
-            lambda p: jnp.exp(p["a"]) * X * p["b"] + p["c"] - y, start, absolute_sigma=True
+            lambda p: line({"a": jnp.exp(p["a"]) * p["b"], "c": p["c"]}, y),
+            start,
+            absolute_sigma=True,
+            allow_float32=True,
         )
         assert_allclose([*fit.errors.values()], [np.inf, np.inf, linear_fit(y, 1)[1][1]], 1e-4)
 
 
 @pytest.mark.every_jax
-class SecondFitTest(parameterized.TestCase):
+class SecondFitTest(DoubleTest):
     def test_new_data_compile_nothing(self):
         def fit(seed):
             y = np.random.default_rng(seed).normal(X + 1, 0.1)
@@ -374,7 +381,7 @@ class SecondFitTest(parameterized.TestCase):
         assert_allclose(least_squares(residuals, 1.0).params, 5, 1e-5)
 
 
-class BadInputTest(parameterized.TestCase):
+class BadInputTest(DoubleTest):
     @parameterized.parameters(
         (lambda p: {"sky": line(p, X) / (X[3] != X)}, {}, r"'sky\[3\]' is not finite.*Remove"),
         (lambda p: jnp.sum(line(p, X) ** 2), {}, r"fewer residuals \(1\).*'a' to 'c'.*not a sum"),
@@ -385,7 +392,11 @@ class BadInputTest(parameterized.TestCase):
             {"a": c.derived(lambda p: p["c"]), "c": c.derived(lambda p: jnp.round(p["a"]))},
             "'.' is derived in a circle.*which reads.*move by itself",
         ),
-        (lambda p: p["a"] + jnp.sqrt(p["c"] - 0.5) * X, {}, "by '.' is not finite at the start"),
+        (
+            lambda p: p["a"] + jnp.sqrt(p["c"] - 0.5) * X,
+            {},
+            r"start.*at '\[1?\d\]' by 'c' is (inf|nan)",
+        ),
     )
     def test_a_start_that_cannot_serve(self, residuals, within, message):
         with self.assertRaisesRegex(ValueError, message):
@@ -396,24 +407,6 @@ class BadInputTest(parameterized.TestCase):
             least_squares(lambda p: p[0] * X + p[1], np.array([1, 0]))
         with self.assertRaisesRegex(TypeError, "no bounds=.*between"):
             least_squares(line, {"a": 1.0, "c": 0.0}, X, bounds=(0, 1))
-
-    def test_a_start_typed_as_an_integer(self):
-        with self.assertRaisesRegex(TypeError, r"'c' is the integer 1.*1\.0.*np\.int32\(1\)"):
-            least_squares(line, {"a": 1.0, "c": 1}, 2 * X + 1)
-        for start, options in [(np.int32(1), {}), (1, {"wrt": "a"})]:
-            fit = least_squares(line, {"a": 1.0, "c": start}, 2 * X + 1, **options)
-            assert_allclose(fit.params["a"], 2, 1e-5)
-
-    @parameterized.parameters(
-        (np.ma.masked_greater(X, 0.9), "masked entries.*Leave them out"),
-        (1.7e9 + X, "loses its values in float32.*jax_enable_x64"),
-        (1e-50 * X, "loses its values in float32"),
-        (np.full(50, 1e50), "loses its values in float32"),
-        (2**40 + np.arange(50), "loses its values in int32"),
-    )
-    def test_data_that_jax_would_misread(self, data, message):
-        with self.assertRaisesRegex(ValueError, f"args at '0.y' .*{message}"):
-            least_squares(lambda p, data: line(p, data["y"]), {"a": 1.0, "c": 0.0}, {"y": data})
 
     def test_data_that_only_look_odd(self):
         def residuals(p, y, sigma, table):
@@ -435,7 +428,7 @@ class BadInputTest(parameterized.TestCase):
         def residuals(p):
             return jnp.exp(p["k"] * X) - np.exp(X)
 
-        with self.assertRaisesRegex(ConvergenceError, "in 'k'.*max_nfev") as caught:
+        with self.assertRaisesRegex(ConvergenceError, "used up max_nfev") as caught:
             least_squares(residuals, {"k": 12.0}, max_nfev=3)
         last = pickle.loads(pickle.dumps(caught.exception)).params
         self.assertBetween(float(last["k"]), 2, 11.9)

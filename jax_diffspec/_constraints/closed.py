@@ -1,0 +1,69 @@
+"""`simplex` and `ordered` with their edges, in coordinates for a solver that takes bounds.
+
+A logarithm reaches the edge only at infinity, and has no slope left to come back with.
+"""
+
+from __future__ import annotations
+
+import abc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .base import Constraint
+from .numerics import tolerance, working_dtype
+from .vectors import Ordered, Simplex
+
+
+class Closed(Constraint):
+    """A set whose coordinates have lower bounds."""
+
+    @abc.abstractmethod
+    def limits(self, like: np.ndarray) -> np.ndarray:
+        """The low and the high bound of each coordinate."""
+
+
+class ClosedSimplex(Closed):
+    """The coordinates are weights that are not negative. Their sum is a spare coordinate."""
+
+    def to_free(self, value: jax.Array) -> jax.Array:
+        return value
+
+    def from_free(self, free: jax.Array) -> jax.Array:
+        return free / free.sum(axis=-1, keepdims=True)
+
+    def contains(self, value: jax.Array) -> jax.Array:
+        total = value.sum(axis=-1, dtype=working_dtype(value.dtype))
+        sums_to_one = jnp.abs(total - 1) <= tolerance(value, value.shape[-1])
+        return jnp.all(value >= 0, axis=-1) & sums_to_one
+
+    def limits(self, like: np.ndarray) -> np.ndarray:
+        return np.array([np.zeros(like.size), np.full(like.size, np.inf)])
+
+    def __repr__(self) -> str:
+        return "simplex"
+
+
+class ClosedOrdered(Closed):
+    """The coordinates are the first entry, and the gaps after it."""
+
+    def to_free(self, value: jax.Array) -> jax.Array:
+        return jnp.concatenate([value[..., :1], jnp.diff(value)], axis=-1)
+
+    def from_free(self, free: jax.Array) -> jax.Array:
+        return jnp.cumsum(free, axis=-1)
+
+    def contains(self, value: jax.Array) -> jax.Array:
+        return jnp.all(jnp.diff(value) >= 0, axis=-1) & jnp.all(jnp.isfinite(value), axis=-1)
+
+    def limits(self, like: np.ndarray) -> np.ndarray:
+        low = np.zeros(like.shape)
+        low[..., 0] = -np.inf
+        return np.array([low.ravel(), np.full(like.size, np.inf)])
+
+    def __repr__(self) -> str:
+        return "ordered"
+
+
+CLOSED_FORMS: dict[type, Closed] = {Simplex: ClosedSimplex(), Ordered: ClosedOrdered()}

@@ -1,0 +1,96 @@
+"""The arguments of a fit, as people hold them and as JAX needs them."""
+
+from __future__ import annotations
+
+import contextlib
+import numbers
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+class Data:
+    """The `*args` of the residuals.
+
+    Attributes:
+        arrays: the leaves that are traced, by their position among all the leaves.
+    """
+
+    def __init__(self, args: Sequence[Any]) -> None:
+        pairs, self._treedef = jax.tree.flatten_with_path(args, is_leaf=_is_list_of_numbers)
+        self.arrays: dict[int, jax.Array] = {}
+        self._leaves = []
+        self._notes = []
+        for position, (path, leaf) in enumerate(pairs):
+            place = f"args at {jax.tree_util.keystr(path, simple=True, separator='.')!r}"
+            if isinstance(leaf, list):
+                # It is not traced, so that the function can still branch on its items.
+                leaf = _as_array(leaf, place)
+            elif isinstance(leaf, jax.Array) and not _may_overflow(leaf):
+                self.arrays[position] = leaf
+            elif hasattr(leaf, "dtype") and np.asarray(leaf).dtype.kind in "biufc":
+                self.arrays[position] = jnp.asarray(_as_array(leaf, place))
+            elif hasattr(leaf, "dtype"):
+                self._notes.append(
+                    f"{place} has dtype {leaf.dtype}, which JAX cannot compute with. If it holds "
+                    "data, convert it with np.asarray(..., dtype=float)."
+                )
+            self._leaves.append(leaf)
+
+    def arguments(self, arrays: dict[int, jax.Array]) -> Sequence[Any]:
+        """The arguments, with these in the place of `self.arrays`."""
+        leaves = [arrays.get(position, leaf) for position, leaf in enumerate(self._leaves)]
+        arguments: Sequence[Any] = jax.tree.unflatten(self._treedef, leaves)
+        return arguments
+
+    @contextlib.contextmanager
+    def explaining_errors(self) -> Iterator[None]:
+        """Adds the likely causes to a type error from the user's function."""
+        try:
+            yield
+        except TypeError as error:
+            for note in self._notes:
+                error.add_note(note)
+            if isinstance(error, jax.errors.TracerArrayConversionError):
+                error.add_note(
+                    "A fit differentiates the function. Write jnp.exp for np.exp, and so on, and "
+                    "pass a table's columns as arguments of their own."
+                )
+            raise
+
+
+def _is_list_of_numbers(node: Any) -> bool:
+    """Whether it is a list of numbers, or a list of such lists that all have one shape."""
+    if type(node) is not list or not node:
+        return False
+    if all(isinstance(item, numbers.Complex) for item in node):
+        return True
+    return all(map(_is_list_of_numbers, node)) and len({np.shape(item) for item in node}) == 1
+
+
+def _may_overflow(array: jax.Array) -> bool:
+    """Whether it holds unsigned or short integers, for which `-t` or `t**2` would wrap around."""
+    is_raw_key = array.dtype == np.uint32 and array.shape[-1:] == (2,)
+    is_short = array.dtype in (np.int8, np.int16)
+    return is_short or (jnp.issubdtype(array.dtype, jnp.unsignedinteger) and not is_raw_key)
+
+
+def _as_array(given: Any, place: str) -> np.ndarray:
+    """In JAX's widest dtype of its kind. Integers stay integers, since they may be indices."""
+    if np.ma.is_masked(given):
+        raise ValueError(
+            f"{place} has masked entries, which JAX would fit too. Leave them out of each array, "
+            "as x[~y.mask] does."
+        )
+    exact = np.asarray(given)
+    kind = {"b": bool, "i": int, "u": int, "c": complex}.get(exact.dtype.kind, float)
+    array = exact.astype(jax.dtypes.canonicalize_dtype(kind))
+    if kind is int and not np.array_equal(array, exact):
+        raise ValueError(
+            f"{place} holds integers that {array.dtype} cannot. Subtract an offset from them, or "
+            "convert them to floats."
+        )
+    return array

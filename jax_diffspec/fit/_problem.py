@@ -1,0 +1,140 @@
+"""What is minimised, and all that is known of it at one point."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+import jax_diffspec as jds
+
+from ._data import Data
+from ._losses import Loss
+from ._model import Model
+from ._quadratic import Quadratic, triangle_of
+
+
+class SlopeError(Exception):
+    """A derivative is not finite, and no difference can replace it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Point:
+    """A vector, with its cost and the Gauss-Newton approximation around it.
+
+    Attributes:
+        vector: the coordinates of the parameters.
+        residuals: the residuals there, with no weights.
+        cost: chi-square, or the robust loss's sum.
+        is_datum: for each residual, whether it is or could become other than zero.
+        share: one residual's share of the cost. Under a robust loss, an outlier adds no more to it
+            than it pulls on the fit.
+        weights: the root of the loss's weight for each residual.
+        quadratic: the cost after a step, to first order in the residuals.
+    """
+
+    vector: np.ndarray
+    residuals: np.ndarray
+    cost: float
+    is_datum: np.ndarray
+    share: float
+    weights: np.ndarray
+    quadratic: Quadratic
+
+
+class Problem:
+    """The cost of `function(params, *args)`, as a function of a vector within bounds.
+
+    Attributes:
+        start: the vector of `params`.
+        count: the number of directions in which the parameters can move.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        params: Any,
+        data: Data,
+        loss: Loss,
+        selection: dict[str, Any],
+    ) -> None:
+        self._with_params = functools.partial(
+            Problem, function, data=data, loss=loss, selection=selection
+        )
+        self.loss = loss
+        self.selection = selection
+        start, self.unravel = jds.ravel(params, bounds="all", **selection)
+        self.start = np.asarray(start, float)
+        self.low, self.high = self.unravel.bounds
+        self.names = self.unravel.names
+        self.model = Model(function, self.unravel, start, data)
+        self.count = len(start) - len(self.unravel.linearize(self.start).idle)
+        self._has_tangent_space = any(map(_has_tangent, jax.tree.leaves(params, _has_tangent)))
+
+    def measured_from(self, vector: np.ndarray) -> tuple[Problem, np.ndarray]:
+        """The same problem and point, with each tangent space's tangent taken at that point."""
+        if not self._has_tangent_space:
+            return self, vector
+        problem = self._with_params(self.unravel(vector))
+        return problem, problem.start
+
+    def within_bounds(self, vector: np.ndarray) -> np.ndarray:
+        return self.model.rounded(np.clip(vector, self.low, self.high))
+
+    def sizes(self, vector: np.ndarray) -> np.ndarray:
+        """How large each entry is. A tangent is zero wherever its point is, and counts as 1."""
+        return np.where(self._has_tangent_space & (self.start == 0), 1.0, abs(vector))
+
+    def cost(self, vector: np.ndarray) -> float:
+        return self.loss.cost(self.model(vector))
+
+    def point(self, vector: np.ndarray, loss: Loss | None = None) -> Point:
+        """Evaluates the residuals and their Jacobian, under this loss or the problem's own."""
+        loss = loss or self.loss
+        residuals = self.model(vector)
+        slopes = self.model.slopes(vector)
+
+        is_datum = residuals != 0
+        is_datum[~is_datum] = slopes[:, ~is_datum].any(axis=0)
+        weights = loss.weights(residuals)
+        share = np.sum((weights * residuals) ** 2) / max(is_datum.sum(), 1)
+
+        roots = np.sqrt(weights)
+        if loss.is_robust:
+            slopes *= roots
+        norms = np.sqrt(np.einsum("ij,ij->i", slopes, slopes))
+        if not np.isfinite(norms).all():
+            raise self._slope_error(slopes, norms)
+        matrix, offsets = triangle_of(slopes, roots * residuals, norms)
+        quadratic = Quadratic(matrix, offsets, self._gauge(vector, norms), self.model.eps)
+        return Point(vector, residuals, loss.cost(residuals), is_datum, share, roots, quadratic)
+
+    def _gauge(self, vector: np.ndarray, norms: np.ndarray) -> np.ndarray:
+        """A row for each direction that moves no parameter, as along a unit vector.
+
+        It holds that direction still, and is as stiff as the other entries of its buffer are.
+        """
+        if self.count == len(vector):
+            return np.zeros((0, len(vector)))
+        idle = self.unravel.linearize(vector).idle
+        buffers = np.array([name.rpartition("[")[0] for name in self.names])
+        for row in idle:
+            row *= norms[buffers == buffers[abs(row).argmax()]].max() or 1.0
+        return idle
+
+    def _slope_error(self, slopes: np.ndarray, norms: np.ndarray) -> SlopeError:
+        entry = np.argmin(np.isfinite(norms))
+        row = int(np.argmax(abs(slopes[entry])))
+        return SlopeError(
+            f"the derivative of {self.model.name_of(row)} by {self.names[entry]!r} is "
+            f"{slopes[entry, row]}, as that of a root at zero is. Leave that point out of the "
+            "data, or keep away from it with another start or with bounds."
+        )
+
+
+def _has_tangent(node: Any) -> bool:
+    return isinstance(jds.spec_of(type(node)), jds.TangentSpace)
