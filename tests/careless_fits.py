@@ -80,11 +80,12 @@ class Task:
         return np.sum(squares if self.loss == "linear" else 8 * (np.sqrt(1 + squares / 4) - 1))
 
     def lowest_cost_from(self, values):
-        sizes = np.where(values != 0, abs(values), self.truth)
+        """Its first steps are short, so that it does not jump out of a true minimum."""
+        units = 1e-3 * np.where(values != 0, abs(values), self.truth)
         found = scipy.optimize.least_squares(
-            lambda scaled: self.misfit(scaled * sizes),
-            values / sizes,
-            bounds=(self.low, np.inf),
+            lambda change: self.misfit(values + change * units),
+            np.zeros(len(values)),
+            bounds=((self.low - values) / units, np.inf),
             loss=self.loss,
             f_scale=2,
             ftol=1e-13,

@@ -56,6 +56,7 @@ class Model:
         self.coarsest = max((array.dtype for array in moving), key=_eps)
         self.eps = _eps(self.coarsest)
         self._widest = max(1, *(array.size for array in moving))
+        self._slopes = np.empty((len(vector), self.size))
 
     def __call__(self, vector: np.ndarray) -> np.ndarray:
         return np.array(self._value(vector.astype(self._dtype), self._data.arrays), float)
@@ -65,13 +66,13 @@ class Model:
         return vector.astype(self._dtype).astype(float)
 
     def slopes(self, vector: np.ndarray) -> np.ndarray:
-        """The transposed Jacobian: a row for each entry of the vector."""
+        """The transposed Jacobian: a row for each entry. The next call overwrites it."""
         point = vector.astype(self._dtype)
         if self._blocks is None:
             self._blocks = self._choose_blocks(point)
         program, size, is_transposed = self._blocks
 
-        slopes = np.empty((len(vector), self.size))
+        slopes = self._slopes
         target = slopes if is_transposed else slopes.T
         for first in range(0, len(target), size):
             rows = np.asarray(program(np.int32(first), point, self._data.arrays))

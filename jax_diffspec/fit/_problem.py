@@ -73,6 +73,7 @@ class Problem:
         self.names = self.unravel.names
         self.model = Model(function, self.unravel, start, data)
         self.count = len(start) - len(self.unravel.linearize(self.start).idle)
+        self._latest: tuple[Any, Point] | None = None  # a run begins where the last one ended
         self._has_tangent_space = any(map(_has_tangent, jax.tree.leaves(params, _has_tangent)))
 
     def measured_from(self, vector: np.ndarray) -> tuple[Problem, np.ndarray]:
@@ -94,7 +95,12 @@ class Problem:
 
     def point(self, vector: np.ndarray, loss: Loss | None = None) -> Point:
         """Evaluates the residuals and their Jacobian, under this loss or the problem's own."""
-        loss = loss or self.loss
+        key = vector.tobytes(), loss or self.loss
+        if self._latest is None or self._latest[0] != key:
+            self._latest = key, self._evaluate(vector, loss or self.loss)
+        return self._latest[1]
+
+    def _evaluate(self, vector: np.ndarray, loss: Loss) -> Point:
         residuals = self.model(vector)
         slopes = self.model.slopes(vector)
 

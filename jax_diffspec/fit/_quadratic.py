@@ -103,12 +103,11 @@ def triangle_of(
     count, rows = slopes.shape
     if rows > _BLOCK_ROWS and norms.all():
         # This is ten times as fast, but squares the condition number.
-        cosines = slopes @ slopes.T / norms[:, None] / norms[None, :]
+        products, gradient = _products(slopes, residuals)
+        cosines = products / np.outer(norms, norms)
         if np.linalg.eigvalsh(cosines)[0] > 1e-7:
             lower = np.linalg.cholesky(cosines) * norms[:, None]
-            offsets = scipy.linalg.solve_triangular(
-                lower, slopes @ residuals, lower=True, check_finite=False
-            )
+            offsets = scipy.linalg.solve_triangular(lower, gradient, lower=True, check_finite=False)
             return lower.T, offsets
 
     triangle: Any = np.zeros((count + 1, count + 1))
@@ -117,3 +116,16 @@ def triangle_of(
         block = np.vstack([slopes[:, first : first + step], residuals[first : first + step]])
         triangle = np.linalg.qr(np.vstack([block.T, triangle]), "r")
     return triangle[:count, :count], triangle[:count, count]
+
+
+def _products(slopes: np.ndarray, residuals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`J.T @ J` and `J.T @ residuals`. In a global fit, a block of rows reads few parameters."""
+    products = np.zeros((len(slopes), len(slopes)))
+    gradient = np.zeros(len(slopes))
+    for first in range(0, len(residuals), _BLOCK_ROWS):
+        rows = slice(first, first + _BLOCK_ROWS)
+        read = np.flatnonzero((slopes[:, rows] != 0).any(axis=1))
+        block = slopes[read, rows]
+        products[np.ix_(read, read)] += block @ block.T
+        gradient[read] += block @ residuals[rows]
+    return products, gradient

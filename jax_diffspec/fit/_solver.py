@@ -63,8 +63,7 @@ class Solver:
 
         def square_jacobian(change: np.ndarray) -> np.ndarray:
             nonlocal latest
-            if not np.array_equal(vector_at(change), latest.vector):
-                latest = problem.point(vector_at(change))
+            latest = problem.point(vector_at(change))
             return _square_jacobian(latest) * (units / size)  # type: ignore[no-any-return]
 
         options = self._options_for(problem, units, by_slopes)
