@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._plateau import find_plateau
+from ._plateau import SIGNIFICANT, find_plateau
 from ._problem import Problem
 
 # A step may gain at most this part of one residual's share of the cost. A smooth minimum is found
@@ -29,6 +29,7 @@ class Candidate:
 
     Attributes:
         rounding: the length of the error that rounding makes in the residuals.
+        slight: that of a change in the residuals which does not matter, but is no rounding error.
         is_saturated: for each entry, whether its slope is too weak or too local to mean anything.
         point: the point, with no slope for those entries.
         step: the full step from it.
@@ -38,7 +39,7 @@ class Candidate:
         self.problem = problem
         self.point = problem.point(vector)
         self.rounding = self._measure_rounding()
-        self._slight = max(_SLIGHT * np.sqrt(self.point.share), 100 * self.rounding)
+        self.slight = max(_SLIGHT * np.sqrt(self.point.share), 100 * self.rounding)
         self.is_saturated = np.array([self._is_saturated(entry) for entry in range(len(vector))])
         quadratic = self.point.quadratic.without(self.is_saturated)
         self.point = dataclasses.replace(self.point, quadratic=quadratic)
@@ -60,7 +61,13 @@ class Candidate:
         if self.could_gain(max(ALLOWED_GAIN, loosened)) or self._runs_off():
             return self._describe_the_step()
 
-        plateau = find_plateau(self.problem, point, start, self._slight)
+        if self._hides_a_gain() or self._cancels_its_digits():
+            return Fault(
+                f"the parameters act too nearly alike for {self.problem.model.coarsest} to part "
+                "them. Measure x from the middle of its range, or use a wider dtype."
+            )
+
+        plateau = find_plateau(self.problem, point, start, self.slight)
         if plateau is None:
             return None
         names = ", ".join(repr(self.problem.names[entry]) for entry in plateau.entries[:5])
@@ -76,7 +83,26 @@ class Candidate:
         Near a minimum the step is short, and changes the residuals about as the slopes say.
         """
         change = np.linalg.norm(self._change_on_moving_to(self.step.end))
-        return not change <= 2 * np.sqrt(max(self.step.gain, 0)) + self._slight
+        return not change <= 2 * np.sqrt(max(self.step.gain, 0)) + self.slight
+
+    def _hides_a_gain(self) -> bool:
+        """Whether a direction that is too weak to step along would gain more than noise can."""
+        axes, offsets = self.point.quadratic.axes, self.point.quadratic.offsets
+        is_blind = ~axes.is_seen
+        gain = np.sum((offsets @ axes.left[: len(offsets), is_blind]) ** 2)
+        # For a direction with no effect at all, the factorisation may pick out any one residual.
+        squares = np.sort((self.point.weights * self.point.residuals) ** 2)[::-1]
+        by_chance = squares[: is_blind.sum()].sum() + SIGNIFICANT * self.point.share
+        return bool(gain > by_chance + self.rounding**2)
+
+    def _cancels_its_digits(self) -> bool:
+        """Whether huge terms cancel, so that their rounding would pass for an exact fit."""
+        vector, quadratic = self.point.vector, self.point.quadratic
+        if self.rounding <= _SLIGHT * np.linalg.norm(quadratic.matrix @ vector):
+            return False
+        # The terms of a ratio, or of a unit vector, cancel too, but are no larger than the model.
+        model = self._change_on_moving_to(self.problem.within_bounds(np.zeros(len(vector))))
+        return bool(self.rounding > _SLIGHT * np.linalg.norm(model) > 0)
 
     def _describe_the_step(self) -> Fault:
         vector = self.point.vector
@@ -88,8 +114,9 @@ class Candidate:
                 "keep the residuals finite."
             )
         return Fault(
-            f"the cost still falls along {name!r}, which may be running off or standing at a "
-            "jump. Give a better start or bounds, or a model with fewer parameters."
+            f"the cost still falls along {name!r}, but no step gains. A parameter may be running "
+            "off, or two may have merged into one. Give a better start or bounds, or a model with "
+            "fewer parameters."
         )
 
     def _measure_rounding(self) -> float:
@@ -102,12 +129,13 @@ class Candidate:
         sizes = self.problem.sizes(vector)
         terms = np.linalg.norm(sizes * quadratic.norms)
 
-        nudged = self.problem.within_bounds(vector + eps**0.75 * sizes)
+        nudge = np.fmin(eps**0.75 * sizes, 3 * np.sqrt(self.point.share) / quadratic.norms)
+        nudged = self.problem.within_bounds(vector + nudge)
         expected = np.linalg.norm(quadratic.matrix @ (nudged - vector))
         surprise = float(abs(np.linalg.norm(self._change_on_moving_to(nudged)) - expected))
-        if not surprise <= np.sqrt(eps) * terms:  # that is a jump in the model
-            surprise = 0
-        return float(2 * max(eps * terms, surprise))
+        # Less is curvature, and more is a jump in the model.
+        is_rounding = expected / 4 <= surprise <= np.sqrt(eps) * terms
+        return float(2 * max(eps * terms, surprise if is_rounding else 0))
 
     def _is_saturated(self, entry: int) -> bool:
         """Whether an entry fails to change the residuals slightly, as its slope says it would.
@@ -115,17 +143,16 @@ class Candidate:
         The slope of `exp(-t / tau)` by a tiny `tau` is not zero, but no step can make use of it.
         """
         vector, norm = self.point.vector, self.point.quadratic.norms[entry]
-        if norm == 0 or self.point.cost == 0:
-            return False
-        distance = self._slight / norm
-        if distance <= _SLIGHT * abs(vector[entry]):
+        if norm == 0 or self.point.cost == 0 or self.slight <= _SLIGHT * abs(vector[entry]) * norm:
             return False
         is_entry = np.arange(len(vector)) == entry
-        for end in (vector[entry] + distance, vector[entry] - distance):
-            moved = self.problem.within_bounds(np.where(is_entry, end, vector))
-            expected = norm * abs(moved[entry] - vector[entry])
-            if expected / 2 < np.linalg.norm(self._change_on_moving_to(moved)) < 2 * expected:
-                return False
+        # `rounding` is only a bound. Beside a centre of 1e14, a step that clears it is not small.
+        for size in (self.slight, _SLIGHT * np.sqrt(self.point.share)):
+            for end in (vector[entry] + size / norm, vector[entry] - size / norm):
+                moved = self.problem.within_bounds(np.where(is_entry, end, vector))
+                expected = norm * abs(moved[entry] - vector[entry])
+                if expected / 2 < np.linalg.norm(self._change_on_moving_to(moved)) < 2 * expected:
+                    return False
         return True
 
     def _change_on_moving_to(self, vector: np.ndarray) -> np.ndarray:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ._kinks import is_at_a_vertex
 from ._losses import Loss
 from ._problem import Point, Problem
 
@@ -21,9 +22,10 @@ _SPREADS = (1, 2, 3, 4, 8, 16, 32, 128)
 _MIN_TRIALS, _MAX_TRIALS = 16, 256
 _JACOBIAN_ENTRIES_IN_ALL_TRIALS = 10**7
 # Noise alone seldom lets a parameter gain this many shares of the cost: it is four sigma.
-_SIGNIFICANT = 16
+SIGNIFICANT = 16
 # An error of this many times its value says nothing, not even the order of size.
 _DWARFING = 100
+_MAX_VERTICES = 20  # how many entries with no slope are searched for a minimum of second order
 
 
 class Plateau(NamedTuple):
@@ -40,6 +42,12 @@ def find_plateau(
     axes = point.quadratic.axes
     sizes = problem.sizes(point.vector)
     is_blind = np.linalg.norm(axes.directions[~axes.is_seen], axis=0) > np.sqrt(problem.model.eps)
+    is_flat = point.quadratic.norms == 0
+    is_vertex = np.zeros(len(sizes), bool)
+    for entry in np.flatnonzero(is_flat)[:_MAX_VERTICES]:
+        is_vertex[entry] = is_at_a_vertex(problem, point, entry, slight)
+    is_blind &= ~is_vertex
+    is_flat &= ~is_vertex
 
     # A height that the data put at zero or at a bound is a good reason for a blind centre.
     is_at_bound = (point.vector == problem.low) | (point.vector == problem.high)
@@ -48,18 +56,24 @@ def find_plateau(
     ways_out = []
     if is_blind.any():
         for trial in _trials(problem, point.vector, ~is_held, start):
-            if _rank(problem, trial, is_held) > axes.is_seen.sum():
+            if _rank(problem, trial, is_held, is_vertex) > axes.is_seen.sum():
                 ways_out.append((problem.loss.cost(trial.residuals), trial.vector))
 
-    # Such a centre can move at no cost, perhaps to where there is a peak. So can the parameters of
-    # a peak that lies far outside the data, whose errors dwarf them.
+    # The place of a step, as in `where(x > c, a, b)`, has an effect but no slope anywhere.
+    if is_flat.any() and not ways_out:
+        for trial in _trials(problem, point.vector, is_flat, start):
+            if np.linalg.norm(trial.residuals - point.residuals) > np.sqrt(point.share) + slight:
+                ways_out.append((problem.loss.cost(trial.residuals), trial.vector))
+
+    # The centre of a peak of no height can move at no cost, perhaps to where there is a peak. So
+    # can the parameters of a peak that lies far outside the data, whose errors dwarf them.
     spans = axes.directions[axes.is_seen] / axes.strengths[axes.is_seen, None]
     errors = np.sqrt(point.share) * axes.units * np.linalg.norm(spans, axis=0)
     is_loose = (errors > _DWARFING * sizes) & ~is_held
     if is_loose.any() or (is_blind.any() and is_held.any()):
         for trial in _trials(problem, point.vector, is_blind | is_loose, start):
             gain = _gain_at_no_cost(problem, point, trial)
-            if gain > _SIGNIFICANT * point.share + slight**2:
+            if gain > SIGNIFICANT * point.share + slight**2:
                 ways_out.append((point.cost - gain, trial.vector))
 
     if not ways_out:
@@ -104,9 +118,9 @@ def _gain_at_no_cost(problem: Problem, point: Point, trial: Point) -> float:
     return trial.quadratic.step(trial.vector, problem.low, problem.high).gain
 
 
-def _rank(problem: Problem, trial: Point, is_held: np.ndarray) -> int:
+def _rank(problem: Problem, trial: Point, is_held: np.ndarray, is_vertex: np.ndarray) -> int:
     """How many directions change the residuals at a trial, beyond all doubt about rounding."""
     doubt = np.sqrt(problem.model.eps)
     effects = problem.sizes(trial.vector) * trial.quadratic.norms
     is_faint = ~(effects > doubt * effects.max()) & ~is_held
-    return int(np.sum(trial.quadratic.without(is_faint).axes.strengths > doubt))
+    return int(np.sum(trial.quadratic.without(is_faint | is_vertex).axes.strengths > doubt))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -82,6 +83,13 @@ class Problem:
             return self, vector
         problem = self._with_params(self.unravel(vector))
         return problem, problem.start
+
+    def bounded(self, low: np.ndarray, high: np.ndarray) -> Problem:
+        """The same problem within narrower bounds."""
+        narrower = copy.copy(self)
+        narrower.low = low
+        narrower.high = high
+        return narrower
 
     def within_bounds(self, vector: np.ndarray) -> np.ndarray:
         return self.model.rounded(np.clip(vector, self.low, self.high))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ._answer import ALLOWED_GAIN, Candidate, Fault
+from ._kinks import sides_of_a_kink
 from ._problem import Problem, SlopeError
 from ._solver import Solver
 
@@ -45,6 +46,8 @@ def search(problem: Problem, solver: Solver) -> Candidate:
     failures: list[tuple[Candidate, Fault]] = []
     for first, by_slopes in _ways(problem):
         answer = _run_on(problem, first, solver, by_slopes, failures)
+        if answer is None and not solver.stopped:
+            answer = _beside_a_kink(failures[-1][0], solver)
         if answer is not None:
             return answer
         if solver.stopped:
@@ -55,6 +58,24 @@ def search(problem: Problem, solver: Solver) -> Candidate:
         "reached is this error's params.",
         lowest.problem.unravel(lowest.point.vector),
     )
+
+
+def _beside_a_kink(stuck: Candidate, solver: Solver) -> Candidate | None:
+    """If the solver is stuck on a kink, and each side of it has an answer, the lower of the two."""
+    slight = max(1e-3 * np.sqrt(stuck.point.share), 4 * stuck.rounding)
+    answers = []
+    for side in sides_of_a_kink(stuck.problem, stuck.point, slight):
+        vector = side.within_bounds(stuck.point.vector)
+        if solver.stopped or not np.isfinite(side.cost(vector)):
+            return None
+        try:
+            answer = _run_on(side, vector, solver, False, [])
+        except SlopeError:
+            return None
+        if answer is None:
+            return None
+        answers.append(answer)
+    return min(answers, key=lambda answer: answer.point.cost, default=None)
 
 
 def _ways(problem: Problem) -> Iterator[tuple[np.ndarray, bool]]:
@@ -102,7 +123,7 @@ def _run_on(
     failures: list[tuple[Candidate, Fault]],
 ) -> Candidate | None:
     """Each run goes on from the last, with units taken afresh. Adds what fails to `failures`."""
-    start = problem.start
+    start = problem.within_bounds(problem.start)
     earlier_cost = np.inf
     for runs_left in reversed(range(_MAX_RUNS)):
         reached = Candidate(problem, solver.run(problem, vector, by_slopes))

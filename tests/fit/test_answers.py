@@ -152,13 +152,65 @@ def test_an_exact_fit_passes_by_rounding(model, start, truth):
 
 
 @in_double
-@pytest.mark.parametrize("seed", range(6))
-def test_a_minimum_at_a_kink(seed):
-    y = np.random.default_rng(seed).normal(1 + 2 * np.maximum(T - 2, 0), 0.5)
-    fit = least_squares(lambda p, y: p[0] + p[1] * jnp.maximum(T - p[2], 0) - y, [0.0, 1.0, 2.2], y)
-    designs = (np.c_[np.ones(80), np.maximum(T - at, 0)] for at in np.linspace(1, 3, 400))
-    lowest = min(np.linalg.lstsq(design, y)[1][0] for design in designs)
-    assert fit.chi_square < lowest * (1 + 0.5 / 80)
+def test_a_minimum_on_a_kink():
+    x, ends_on_a_sample = np.arange(12.0), 0
+    for seed in range(25):
+        y = np.random.default_rng(seed).normal(1 + x / 2 + 2 * np.maximum(x - 4, 0), 0.3)
+        fit = least_squares(
+            lambda p, y: p[0] + p[1] * x + p[2] * jnp.maximum(x - p[3], 0) - y,
+            [1.0, 0.5, 2.0, 4.2],
+            y,
+        )
+        nearby = fit.params[3] + np.linspace(-0.01, 0.01, 21)
+        designs = (np.c_[np.ones(12), x, np.maximum(x - at, 0)] for at in nearby)
+        lowest = min(np.linalg.lstsq(design, y)[1][0] for design in designs)
+        assert fit.chi_square < lowest * (1 + 0.05 / 12)
+        ends_on_a_sample += abs(fit.params[3] - 4) < 1e-3
+    assert ends_on_a_sample
+
+
+@in_double
+@pytest.mark.parametrize("within", [{}, {"1": c.positive}])
+def test_a_parameter_that_enters_squared_may_end_at_zero(within):
+    x = T + 1
+    y = x - 0.05 / x + NOISE / 100
+    fit = least_squares(lambda p: jnp.hypot(p[0] * x, p[1]) - y, [2.0, 1.0], constraints=within)
+    assert_allclose(fit.params, [x @ y / (x @ x), 0], atol=1e-4)
+
+
+@in_double
+def test_the_place_of_a_step_is_not_returned_as_it_started():
+    y = np.where(T > 2, 3, 1) + NOISE / 10
+    with pytest.raises(ConvergenceError, match=r"plateau.*'2'.*freeze"):
+        least_squares(lambda p: jnp.where(p[2] < T, p[1], p[0]) - y, [1.0, 3.0, 2.5])
+
+
+def check_a_narrow_line(centre, width):
+    def line(x, height, middle, width, level):
+        return height / (1 + ((x - middle) / width) ** 2) + level
+
+    x = np.arange(-40, 40) * width / 8
+    y = line(x, 1, 0, width, 0.1) + NOISE / 50
+    start = [1.2, centre, 1.3 * width, 0.0]
+    fit = least_squares(lambda p, x: line(x, *p) - y, start, centre + x, allow_float32=True)
+    covariance = scipy.optimize.curve_fit(line, x, y, [1, 0, width, 0])[1]
+    assert_allclose([*fit.errors.values()], np.sqrt(covariance.diagonal()), 0.02)
+
+
+def test_a_narrow_line_far_from_zero():
+    check_a_narrow_line(6563.0, 2.0**-5)
+    with x64():
+        check_a_narrow_line(4.29e14, 1024.0)
+
+
+@in_double
+def test_parameters_that_the_precision_cannot_part():
+    years = 2015 + 2 * T
+    y = (years - 2020) ** 5 / 100 + NOISE / 100
+    with pytest.raises(ConvergenceError, match=r"float64.*middle of its range"):
+        least_squares(lambda p: jnp.polyval(p, years) - y, np.zeros(6))
+    centred = least_squares(lambda p: jnp.polyval(p, years - 2020) - y, np.zeros(6))
+    assert_allclose(centred.params, np.polyfit(years - 2020, y, 5), 1e-6)
 
 
 @in_double
