@@ -88,6 +88,8 @@ class Candidate:
     def _hides_a_gain(self) -> bool:
         """Whether a direction that is too weak to step along would gain more than noise can."""
         axes, offsets = self.point.quadratic.axes, self.point.quadratic.offsets
+        if not self.point.quadratic.norms.all():  # that is for the test of a plateau to judge
+            return False
         is_blind = ~axes.is_seen
         gain = np.sum((offsets @ axes.left[: len(offsets), is_blind]) ** 2)
         # For a direction with no effect at all, the factorisation may pick out any one residual.

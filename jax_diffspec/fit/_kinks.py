@@ -15,14 +15,16 @@ def sides_of_a_kink(problem: Problem, point: Point, slight: float) -> list[Probl
     The breakpoint of `max(x - c, 0)` often ends on a sample, where the cost has a slope on both
     sides. Each side by itself is smooth, so the usual test can judge it.
     """
-    bends, distances = [], slight / point.quadratic.norms
+    distances = slight / point.quadratic.norms
+    bends = np.zeros(len(distances))
     for entry, distance in enumerate(distances):
         up, down = (_change(problem, point, entry, sign * distance) for sign in (1, -1))
         bend = np.linalg.norm(up + down) / np.linalg.norm(up - down)
         is_inside = problem.low[entry] < point.vector[entry] - distance
         is_inside &= point.vector[entry] + distance < problem.high[entry]
         is_short = all(slight / 4 < np.linalg.norm(change) < 4 * slight for change in (up, down))
-        bends.append(bend if is_inside and is_short and np.isfinite(bend) else 0)
+        if is_inside and is_short and np.isfinite(bend):
+            bends[entry] = bend
     entry = int(np.argmax(bends))
     if bends[entry] < 1e-3:
         return []

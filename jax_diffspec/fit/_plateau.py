@@ -67,9 +67,7 @@ def find_plateau(
 
     # The centre of a peak of no height can move at no cost, perhaps to where there is a peak. So
     # can the parameters of a peak that lies far outside the data, whose errors dwarf them.
-    spans = axes.directions[axes.is_seen] / axes.strengths[axes.is_seen, None]
-    errors = np.sqrt(point.share) * axes.units * np.linalg.norm(spans, axis=0)
-    is_loose = (errors > _DWARFING * sizes) & ~is_held
+    is_loose = (_errors(point, is_held) > _DWARFING * sizes) & ~is_held
     if is_loose.any() or (is_blind.any() and is_held.any()):
         for trial in _trials(problem, point.vector, is_blind | is_loose, start):
             gain = _gain_at_no_cost(problem, point, trial)
@@ -80,6 +78,14 @@ def find_plateau(
         return None
     _, best = min(ways_out, key=lambda way: way[0])
     return Plateau(np.flatnonzero(is_blind | is_loose), best)
+
+
+def _errors(point: Point, is_held: np.ndarray) -> np.ndarray:
+    """The standard error of each entry, if the held ones stay where they are."""
+    axes = point.quadratic.without(is_held).axes if is_held.any() else point.quadratic.axes
+    spans = axes.directions[axes.is_seen] / axes.strengths[axes.is_seen, None]
+    errors: np.ndarray = np.sqrt(point.share) * axes.units * np.linalg.norm(spans, axis=0)
+    return errors
 
 
 def _trials(

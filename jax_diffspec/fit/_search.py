@@ -72,7 +72,8 @@ def _beside_a_kink(stuck: Candidate, solver: Solver) -> Candidate | None:
             answer = _run_on(side, vector, solver, False, [])
         except SlopeError:
             return None
-        if answer is None:
+        # With a blind direction, the made-up bound could hide that a parameter has run off.
+        if answer is None or not answer.point.quadratic.axes.is_seen.all():
             return None
         answers.append(answer)
     return min(answers, key=lambda answer: answer.point.cost, default=None)

@@ -259,3 +259,14 @@ def test_a_residual_under_a_mask_is_no_datum():
     assert masked.degrees_of_freedom == 18
     assert_allclose(masked.params, values)
     assert_allclose(masked.covariance, covariance)
+
+
+def test_a_height_at_its_bound_whose_peak_has_run_off():
+    y = 4e6 - 2e6 / (1 + (T - 2) ** 2) + 4e4 * NOISE
+    fit = least_squares(
+        lambda p: p[0] - p[1] / (1 + ((T - p[2]) / p[3]) ** 2) - y,
+        np.array([y.mean(), 0, 4e6, 1e-3]),
+        constraints={"**": c.positive},
+        allow_float32=True,
+    )
+    assert_allclose(fit.params, [4e6, 2e6, 2, 1], 0.05)
