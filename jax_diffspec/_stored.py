@@ -9,6 +9,7 @@ import functools
 import itertools
 import math
 import pkgutil
+import re
 import sys
 import types
 from collections.abc import Iterable, Sequence
@@ -18,10 +19,16 @@ import jax
 import jax.numpy as jnp
 
 from ._core import flatten, marks
-from ._core.attributes import assemble
+from ._core.attributes import assemble, recast
+from ._core.fields import is_leaf
+from ._core.frozen_keys import FrozenName, FrozenNumber
 from ._core.kinds import is_complex, shape_of
+from ._core.plans import Branch, stands_for_a_buffer
 from ._core.trees import Parts, take_apart
+from ._interop import nnx
 from ._training import rest, unravel
+from ._training.freeze import freeze
+from ._training.state import STAMPS
 
 _FORMAT_1 = """checking explanation flatten freezing jax_sparse linear marks no_tangent optimizer
     rules specs stopping updates sparse.linalg sparse.matrix sparse.superlu"""
@@ -55,6 +62,8 @@ _HOMES = {
 
 
 def provide_old_modules() -> None:
+    vars(marks).update(marked=marked, marked_type=marked_type)
+    vars(marks).update(FrozenName=FrozenName, FrozenNumber=FrozenNumber)
     for old in f"{_FORMAT_1} {_FORMAT_2} {_FORMAT_3}".split():
         module = sys.modules[f"{__package__}.{old}"] = types.ModuleType(f"{__package__}.{old}")
         vars(module)["__getattr__"] = functools.partial(_look_up, old)
@@ -71,9 +80,55 @@ def _look_up(module: str, name: str) -> Any:
     raise AttributeError(name)
 
 
-# Frozen marks, which a class that `register` flattens kept in its instances.
+# Up to format 4, a frozen mark could stand on any node above its buffers, and an optimizer's stamp
+# was such a mark too.
 
-frozen_type, with_frozen_names = marks.marked_type, marks.marked
+
+def _is_a_stamp(base: type, names: Sequence[str]) -> bool:
+    return issubclass(base, tuple | dict) and all(re.search(r"@[0-9a-f]{8}$", x) for x in names)
+
+
+def marked_type(base: type, names: tuple[str, ...]) -> type:
+    """The class in a stored treedef, which does not show what its fields will hold."""
+    if _is_a_stamp(base, names):
+        return STAMPS.subclass(base, names)
+    cls = marks.class_with_marks(base, names)
+    marks.CLASSES_OF_OLD_TREEDEFS.add(cls)
+    return cls
+
+
+def marked(node: Any, names: tuple[str, ...]) -> Any:
+    """A stored node, with each mark moved down to the node that holds the buffer."""
+    if not names:
+        return node
+    if _is_a_stamp(type(node), names):
+        return STAMPS.tagged(node, names)
+    if is_leaf(node):  # its class is not registered yet
+        return recast(node, marked_type(type(node), names))
+
+    as_stored = marks.with_marks(node, names)
+    plan = take_apart(as_stored, "the stored tree").plan
+    if not isinstance(plan.root, Branch):
+        return as_stored
+    fields = [field for name, field in plan.root.fields if name in names]
+    if all(map(stands_for_a_buffer, fields)) or stands_for_a_buffer(plan.root):
+        return as_stored
+    if not plan.has_nnx:
+        return freeze(as_stored, [])
+
+    # The rest of the pickle may share NNX Variables with this node, so they must not be copied.
+    moved = freeze(as_stored, [])
+    olds, news = (jax.tree.leaves(tree, nnx.is_variable) for tree in (node, moved))
+    for old, new in zip(olds, news, strict=True):
+        if nnx.is_variable(old):
+            object.__setattr__(old, "__class__", type(new))
+    return marks.with_marks(node, marks.frozen_names(type(moved)))
+
+
+frozen_type, with_frozen_names = marked_type, marked
+
+
+# Frozen marks, which a class that `register` flattens kept in its instances.
 
 
 def _names(frozen: Iterable[str]) -> tuple[str, ...]:
@@ -82,7 +137,7 @@ def _names(frozen: Iterable[str]) -> tuple[str, ...]:
 
 
 def mark(obj: Any, frozen: Iterable[str], guarded: Any) -> Any:
-    return marks.marked(obj, _names(frozen))
+    return marked(obj, _names(frozen))
 
 
 class Layout:
@@ -144,10 +199,10 @@ def _tree(node: Any, statics: list[Any], leaves: Sequence[Any], shared: dict[int
     if hasattr(form, "layout"):
         layout = form.layout
         attributes = zip(layout.children + layout.static, (*children, *static), strict=True)
-        value = marks.marked(assemble(form.cls, attributes), layout.frozen)
+        value = marked(assemble(form.cls, attributes), layout.frozen)
     else:
         value = getattr(static, "treedef", static).unflatten(children)
-        value = marks.marked(value, marks.frozen_names(getattr(node.form, "subclass", object)))
+        value = marked(value, marks.frozen_names(getattr(node.form, "subclass", object)))
     return value if node.reference is None else shared.setdefault(node.reference, value)
 
 

@@ -1,14 +1,21 @@
 """`released/write_ties.py` wrote these NNX models with 0.4.0. Never write them again to pass."""
 
 import importlib
+import json
+import pathlib
+import re
+import shutil
+import tempfile
 
 import jax
 import pytest
 from absl.testing import parameterized
 from stored_ties import layout
 from stored_trees import OPTIMIZER
-from support import identical, neighbour, trees_close
+from support import ROOT, identical, neighbour, orbax, trees_close
 from test_stored_ties import RELEASED, frozen_and_free, load
+
+import jax_diffspec as jds
 
 pytestmark = pytest.mark.every_jax
 
@@ -76,10 +83,25 @@ class TrainingTest(parameterized.TestCase):
         trees_close(layers.run(model, state, 2)[0], load("nnx/later.pickle")[name])
 
     def test_a_state_has_the_key_paths_of_the_orbax_checkpoint(self):
-        """Orbax cannot restore it: the state of a list has a name among its numbered keys."""
         states = {name: OPTIMIZER.init(model) for name, model in layers.trained_models().items()}
         paths = [path for path, _ in jax.tree.leaves_with_path(states)]
         self.assertCountEqual(
             [jax.tree_util.keystr(path, simple=True, separator=".") for path in paths],
             [path.parent.name for path in (RELEASED / "nnx" / "orbax").glob("*/.zarray")],
         )
+
+    @pytest.mark.slow
+    def test_the_orbax_checkpoint_restores_by_the_recipe_in_the_changelog(self):
+        recipe = re.search(
+            r"^def mend_checkpoint.*?^```", (ROOT / "CHANGELOG.md").read_text(), re.M | re.S
+        )
+        namespace = {"json": json}
+        exec(recipe[0].removesuffix("```"), namespace)
+        folder = pathlib.Path(self.enterContext(tempfile.TemporaryDirectory())) / "state"
+        shutil.copytree(RELEASED / "nnx" / "orbax", folder)
+        namespace["mend_checkpoint"](folder)
+        with orbax() as checkpointer:
+            restored = checkpointer.restore(folder)
+        for name, (model, expected) in load("nnx/runs.pickle").items():
+            state = jds.transfer_state(OPTIMIZER, restored[name], model, model)
+            trees_close(jax.tree.leaves(state), jax.tree.leaves(expected))

@@ -108,7 +108,8 @@ class FrozenTreesTest(parameterized.TestCase):
         stored = load("frozen.pickle")
         for name, tree in frozen_trees().items():
             with self.subTest(name):
-                identical(stored[name], tree)
+                # A BCOO in a list held its own mark, where the list now holds it.
+                identical(jds.freeze(stored[name], []) if name == "listed" else stored[name], tree)
 
 
 class TrainingTest(parameterized.TestCase):

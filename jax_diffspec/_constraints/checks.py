@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import jax
@@ -50,18 +49,24 @@ def checked_start(only: Only, buffer: Any, place: str) -> jax.Array:
     with jax.ensure_compile_time_eval():
         value = only.of(jnp.asarray(buffer))
     with jax.core.eval_context():
-        free, has_nan = _compiled_start(Only((), only.constraint), value)
+        # `jit` would keep a constraint's arrays alive, and miss a change in what a user's reads.
+        is_ours = type(only.constraint).__module__.startswith(f"{__package__}.")
+        may_cache = is_ours and not any(np.ndim(option) for option in options)
+        check = _compiled_start if may_cache else _start_and_failure
+        free, has_nan = check(Only((), only.constraint), value)
     if not isinstance(has_nan, jax.core.Tracer) and has_nan:
         refuse_outside(only, buffer, place)
         _refuse_a_lost_start(only, buffer, place)
-    return free  # type: ignore[no-any-return]
+    return free
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _compiled_start(whole: Only, value: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """One program, where each of its many operations would compile by itself for a new shape."""
+def _start_and_failure(whole: Only, value: jax.Array) -> tuple[jax.Array, jax.Array]:
     free = start(whole.constraint, value)
     return free, jnp.isnan(free).any() | ~jnp.all(whole.constraint.contains(value))
+
+
+# One program, where each of its many operations would compile by itself for a new shape.
+_compiled_start = jax.jit(_start_and_failure, static_argnums=0)
 
 
 def _refuse_a_lost_start(only: Only, buffer: Any, place: str) -> None:

@@ -77,7 +77,8 @@ def recast(obj: Any, cls: type, key: Callable[[Any], Any] = lambda key: key) -> 
     elif isinstance(obj, dict):
         builtin: Any = collections.OrderedDict if isinstance(obj, collections.OrderedDict) else dict
         new = builtin.__new__(cls)
-        builtin.update(new, {key(name): value for name, value in obj.items()})
+        for name, value in obj.items():
+            builtin.__setitem__(new, key(name), value)
     elif isinstance(obj, list):
         new = list.__new__(cls)
         list.extend(new, obj)

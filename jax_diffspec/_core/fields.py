@@ -29,15 +29,21 @@ def one_level(node: Any) -> tuple[Names, list[Any], Any]:
     """The names, children and treedef of a node's top level. It never descends further."""
     verdicts = iter([False])  # the node itself is asked about first
     pairs, treedef = jax.tree_util.tree_flatten_with_path(node, lambda _: next(verdicts, True))
-    return tuple([_step(path[0]) for path, _ in pairs]), [child for _, child in pairs], treedef
+    return tuple([str(_bare(path[0])) for path, _ in pairs]), [child for _, child in pairs], treedef
 
 
-def _step(key: Any) -> str:
-    """A key of JAX as one step of a path."""
+def keyed_children(node: Any) -> list[tuple[Any, Any]]:
+    """The children of a node, each with its index, attribute name or dict key."""
+    pairs = jax.tree.leaves_with_path(node, lambda child: child is not node)
+    return [(_bare(path[0]), child) for path, child in pairs]
+
+
+def _bare(key: Any) -> Any:
+    """What a key of JAX holds."""
     for attribute in ("idx", "name", "key"):
         if hasattr(key, attribute):
-            return str(getattr(key, attribute))
-    return str(key)
+            return getattr(key, attribute)
+    return key
 
 
 def own_names(node: Any, roles: FieldRoles, chosen: Names) -> Names:

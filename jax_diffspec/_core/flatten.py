@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from . import errors, marks
+from . import errors, marks, subclasses
 from .attributes import assemble, declared_fields, slot_names, stored
 from .roles import FieldRoles, Role
 
@@ -38,7 +38,7 @@ class Flattener:
         self.slots, self.has_dict = slot_names(cls), bool(cls.__dictoffset__)
         self.declare(roles)
         self.register(cls)
-        marks.flatten_with(cls, self.register)
+        subclasses.flatten_with(cls, self.register)
 
     def register(self, cls: type) -> None:
         unflatten = functools.partial(self.unflatten, cls)
@@ -48,16 +48,18 @@ class Flattener:
 
     def declare(self, roles: FieldRoles) -> None:
         self.roles = roles
-        # The attributes of the latest instance, its layout, and a getter of all its values.
+        # The attributes of the latest instance, its layout, how many children that has, a getter
+        # of all its values, and one of those that may be constant.
         self.latest: Any = None
 
     def flatten(self, obj: Any) -> tuple[Sequence[Any], Aux]:
         try:  # `jit` flattens its arguments on every call, and most are like the one before
-            attributes, layout, count, get_values = self.latest
+            attributes, layout, count, get_values, get_constants = self.latest
             if not self.has_dict or obj.__dict__.keys() == attributes:
                 values = get_values(obj)
                 hash(static := values[count:])  # no array has a hash
-                return values[:count], (layout, static)
+                if get_constants is None or jax.tree_util.all_leaves(get_constants(obj)):
+                    return values[:count], (layout, static)
         except (AttributeError, TypeError):
             pass
         return self._inspect(obj)
@@ -78,18 +80,23 @@ class Flattener:
         for name in static:
             if holds_array(getattr(obj, name)):
                 raise errors.array_in_static(self.cls, f"the static field {name!r}")
-        if self.latest is None:  # `jit` parts an alias before any transform can see it
-            refuse_aliases(obj, {name: getattr(obj, name) for name in children}, self.roles)
+        # `jit` parts an alias before any transform can see it.
+        refuse_aliases(obj, {name: getattr(obj, name) for name in children}, self.roles)
         layout = Layout(children, static)
         if held.keys() >= set(self.slots):
             attributes = frozenset(vars(obj) if self.has_dict else ())
-            self.latest = attributes, layout, len(children), _getter(children + static)
+            reasons = {name: self.roles.of(name, ()) for name in children}
+            constants = tuple(x for x, why in reasons.items() if why and why.role is Role.CONSTANT)
+            get_constants = _getter(constants) if constants else None
+            get_values = _getter(children + static)
+            self.latest = attributes, layout, len(children), get_values, get_constants
         return _getter(children)(obj), (layout, _getter(static)(obj))
 
     def unflatten(self, cls: type, aux: Aux, children: Iterable[Any]) -> Any:
         (names, static_names, frozen), static = aux
         if frozen:
-            cls = marks.marked_type(cls, frozen)
+            cls = marks.class_with_marks(cls, frozen)
+            marks.CLASSES_OF_OLD_TREEDEFS.add(cls)
         names, values = names + static_names, (*children, *static)
         if self.slots:
             return assemble(cls, zip(names, values, strict=True))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 import gc
+import sys
 import types
 from collections.abc import Mapping
 from typing import Any
@@ -13,10 +15,13 @@ import numpy as np
 
 from .._interop import nnx
 from . import errors
-from .declaring import PLANS
+from .attributes import is_namedtuple, stored
+from .declaring import PLANS, declaration_of
 from .fields import OUR_LEAVES, is_leaf, one_level
+from .flatten import refuse_aliases
+from .frozen_keys import was_frozen
 from .kinds import is_array_type
-from .marks import FROZEN_KEYS, original_type
+from .marks import original_type
 from .plans import Plan
 from .refusals import kind_with_refusals
 from .roles import Role
@@ -40,36 +45,75 @@ def flatten(tree: Any, label: str, role: Role, ignore_marks: bool) -> tuple[list
         plan = Plan(tree, role, ignore_marks)
         if len(PLANS) >= _MAX_PLANS:
             PLANS.clear()
-        if not _holds_arrays([branch.treedef.node_data() for branch in plan.branches]):
+        if not _may_hold_arrays([branch.treedef.node_data() for branch in plan.branches]):
             PLANS[key] = plan
+    elif plan.may_hold_aliases:
+        _refuse_aliases(tree, plan)
     return leaves, treedef, plan
 
 
-def _holds_arrays(static: list[Any]) -> bool:
-    """As a closure in a static field may. The cache must not keep those alive."""
-    for _ in range(8):
-        if any(isinstance(x, jax.Array | np.ndarray) for x in static):
+def _may_hold_arrays(static: list[Any]) -> bool:
+    """As a closure in a static field may. The cache must not keep those alive.
+
+    Only the garbage collector can say what any object refers to. If that is too much to search,
+    the tree is planned on each call, which is slower and no less right.
+    """
+    seen: dict[int, Any] = {}
+    limit = 10_000 + 100 * len(static)
+    while static:
+        thing = static.pop()
+        if id(thing) in seen or _lives_on_anyway(thing):
+            continue
+        seen[id(thing)] = thing
+        if isinstance(thing, jax.Array | np.ndarray) or len(seen) > limit:
             return True
-        own = (x for x in static if not isinstance(x, type | types.ModuleType | str))
-        inner = gc.get_referents(*(x for x in own if type(x) is not dict or "__name__" not in x))
-        static = list({id(x): x for x in inner}.values())
+        referents = gc.get_referents(thing)
+        if isinstance(thing, types.FunctionType):
+            referents = [x for x in referents if x is not thing.__globals__]
+        static += referents
     return False
+
+
+def _lives_on_anyway(thing: Any) -> bool:
+    """Whether it is a class, a module, or a function that a module holds by its name."""
+    if isinstance(thing, type | types.ModuleType | str | int | float):
+        return True
+    if thing is vars(builtins):
+        return True
+    if not callable(thing):
+        return False
+    module = sys.modules.get(str(getattr(thing, "__module__", None)))
+    return getattr(module, "__dict__", {}).get(str(getattr(thing, "__name__", None))) is thing
 
 
 def _beyond_the_treedef(tree: Any, classes: set[type]) -> tuple[Any, ...]:
     """Which NNX objects are the same one, and which keys remember that they were frozen."""
     objects, mappings = set(filter(nnx.is_object, classes)), set(filter(_is_plain_mapping, classes))
-    nodes: list[Any] = []
-    if objects or mappings:
-        jax.tree.leaves(tree, is_leaf=nodes.append)  # type: ignore[arg-type]
+    if not objects and not mappings:
+        return ()
     found: list[Any] = []
     firsts: dict[int, int] = {}
-    for number, node in enumerate(nodes):
+    for number, node in enumerate(_nodes(tree)):
         if type(node) in objects:
             found.append(firsts.setdefault(id(node), number))
         elif type(node) in mappings:
-            found += [(number, key) for key in node if type(key) in FROZEN_KEYS]
+            found += [(number, key) for key in node if type(key) is not str and was_frozen(key)]
     return tuple(found)
+
+
+def _nodes(tree: Any) -> list[Any]:
+    nodes: list[Any] = []
+    jax.tree.leaves(tree, is_leaf=nodes.append)  # type: ignore[arg-type]
+    return nodes
+
+
+def _refuse_aliases(tree: Any, plan: Plan) -> None:
+    """A treedef does not show that two fields hold one object, so each tree is checked anew."""
+    for node in _nodes(tree):
+        cls = original_type(type(node))
+        if cls in plan.may_hold_aliases and (declaration := declaration_of(cls)):
+            fields = node._asdict() if is_namedtuple(cls) else stored(node)
+            refuse_aliases(node, fields, declaration.roles)
 
 
 @functools.lru_cache(maxsize=1024)

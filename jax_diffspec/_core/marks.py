@@ -1,159 +1,211 @@
-"""Frozen marks. A node with some frozen children is an instance of a subclass that names them.
+"""Frozen marks. A node with frozen buffers is an instance of a subclass that names their fields.
 
-The subclass flattens as its base does, so key paths and leaf order stay, and only the treedef
-differs. There is one for each base and set of names, made on first use.
+A mark goes on the node that holds the buffer itself, so it goes wherever that node goes, and no
+other node has one. An edit of a marked list or dict keeps each mark with its buffer, or is refused.
 """
 
 from __future__ import annotations
 
-import contextlib
-import copyreg
-import functools
 import inspect
-import threading
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
-import jax
+from .attributes import declared_fields, recast
+from .frozen_keys import frozen_key, plain_key, was_frozen
+from .subclasses import Names, Tagging, is_flattened_by_us
 
-from .._interop import flax_serialization
-from .attributes import is_namedtuple, is_pytree_class, recast
-
-_NAMES = "__jds_frozen__"
-
-_types: dict[tuple[type, tuple[str, ...]], type] = {}
-_registrars: dict[type, Callable[[type], None]] = {}  # for the classes that `register` flattens
-_lock = threading.RLock()
+# It follows the name of a field that is frozen as a whole, since nothing in it can hold a mark.
+WHOLE_FIELD = ".**"
 
 
-class FrozenName(str):
-    """A frozen key of a dict. It shows the loss of the mark when code builds a new dict."""
+class _Marks(Tagging):
+    def convert(self, node: Any, cls: type) -> Any:
+        if not isinstance(node, dict):
+            return recast(node, cls)
+        names = set(fields_named(self.names_of(cls)))
+        return recast(node, cls, lambda x: frozen_key(x) if str(x) in names else plain_key(x))
+
+    def methods(self, base: type) -> dict[str, Any]:
+        if issubclass(base, dict):
+            return dict(_DICT_METHODS)
+        if base is list:
+            return _SEQUENCE_METHODS | _LIST_METHODS
+        if base is tuple:
+            return dict(_SEQUENCE_METHODS)
+        has_fields = is_flattened_by_us(base) or declared_fields(base) is not None
+        if has_fields and inspect.isfunction(base.__eq__):  # a dataclass compares types too
+            return {"__eq__": _equals_when_unmarked, "__hash__": base.__hash__}
+        return {}
 
 
-class FrozenNumber(int):
-    """The same, for an integer key."""
+_MARKS = _Marks("frozen")
+
+frozen_names = _MARKS.names_of
+original_type = _MARKS.base_of
+with_marks = _MARKS.tagged
+unmarked = _MARKS.plain
+class_with_marks = _MARKS.subclass
+
+# Stored treedefs of releases up to 0.4.0 have no `WHOLE_FIELD`, but may mean it. These are the
+# marked classes that such a treedef has brought.
+CLASSES_OF_OLD_TREEDEFS: set[type] = set()
 
 
-FROZEN_KEYS = {FrozenName: str, FrozenNumber: int}
-_AS_FROZEN = {plain: frozen for frozen, plain in FROZEN_KEYS.items()}
-
-
-def frozen_names(cls: type) -> tuple[str, ...]:
-    return vars(cls).get(_NAMES, ())  # type: ignore[no-any-return]
-
-
-def original_type(cls: type) -> type:
-    """The class itself, or the one whose marked subclass it is."""
-    return cls.__mro__[1] if _NAMES in vars(cls) else cls
-
-
-def marked(node: Any, names: tuple[str, ...]) -> Any:
-    """A plain node, with these children frozen. Pickles name this function, and `marked_type`."""
-    return _as_instance_of(marked_type(type(node), names), node) if names else node
-
-
-def _as_instance_of(subclass: type, node: Any) -> Any:
-    names = set(frozen_names(subclass)) if isinstance(node, dict) else set()
-
-    def remembering(key: Any) -> Any:
-        return _AS_FROZEN[type(key)](key) if type(key) in _AS_FROZEN and str(key) in names else key
-
-    return recast(node, subclass, remembering)
-
-
-def unmarked(node: Any) -> Any:
-    return recast(node, original_type(type(node)), _plain) if _NAMES in vars(type(node)) else node
+def fields_named(names: Names) -> list[str]:
+    return [name.removesuffix(WHOLE_FIELD) for name in names]
 
 
 def with_plain_keys(node: Any) -> Any:
     """A mapping that was built from a marked dict, as if it had not been."""
-    if not isinstance(node, Mapping) or FROZEN_KEYS.keys().isdisjoint(map(type, node)):
+    if not isinstance(node, Mapping) or not any(map(was_frozen, node)):
         return node
     if isinstance(node, dict):
-        return recast(node, type(node), _plain)
-    return type(node)({_plain(key): value for key, value in node.items()})  # type: ignore[call-arg]
+        return recast(node, type(node), plain_key)
+    return type(node)({plain_key(key): value for key, value in node.items()})  # type: ignore[call-arg]
 
 
-def _plain(key: Any) -> Any:
-    return FROZEN_KEYS[type(key)](key) if type(key) in FROZEN_KEYS else key
+def _equals_when_unmarked(node: Any, other: Any) -> Any:
+    return unmarked(node) == unmarked(other)
 
 
-def marked_type(base: type, names: tuple[str, ...]) -> type:
-    with _lock:
-        if (base, names) not in _types:
-            _types[base, names] = _make(base, names)
-        flax_serialization.register_like(_types[base, names], base, unmarked, _as_instance_of)
-        return _types[base, names]
+def _refuse_a_move(node: Any, place: Any, value: Any, items: Iterable[tuple[Any, Any]]) -> None:
+    """An array that is assigned is a new value for its place, unless it comes from another."""
+    frozen = fields_named(frozen_names(type(node)))
+    for other, held in items:
+        if held is value and other == place:
+            return
+        is_buffer = hasattr(held, "dtype") or isinstance(held, float | complex)
+        if held is value and is_buffer and (str(other) in frozen) != (str(place) in frozen):
+            raise TypeError(
+                f"the buffer at {other!r} cannot move to {place!r}, since only one of the two is "
+                "frozen. Call jax_diffspec.unfreeze, move it, and freeze again; to give that "
+                "place its value, assign a copy."
+            )
 
 
-def flatten_with(base: type, register: Callable[[type], None]) -> None:
-    """Says how to make a pytree of each marked subclass. A pickle may have brought some already."""
-    with _lock:
-        _registrars[base] = register
-        for (its_base, _), subclass in _types.items():
-            if its_base is base:
-                register(subclass)
+# Lists and tuples
 
 
-def _make(base: type, names: tuple[str, ...]) -> type:
-    namespace: dict[str, Any] = {
-        "__module__": base.__module__,
-        "__doc__": base.__doc__,
-        "__slots__": (),
-        "__reduce_ex__": lambda obj, _: (marked, (unmarked(obj), names)),
-        _NAMES: names,
+def _items_with_marks(sequence: Any) -> list[tuple[Any, str | None]]:
+    """Each item, and what follows the position in its mark: nothing, or `WHOLE_FIELD`."""
+    names = frozen_names(type(sequence))
+    endings = {
+        field: name.removeprefix(field)
+        for field, name in zip(fields_named(names), names, strict=True)
     }
-    if base in (dict, list):  # their own copies are plain, and would lose the mark
-        namespace["copy"] = _keeping_type(base, "copy")
-    if base is dict:
-        namespace["__or__"] = _keeping_type(dict, "__or__")
-    if base in _registrars and inspect.isfunction(base.__eq__):  # a dataclass compares types
-        namespace["__eq__"] = lambda obj, other: unmarked(obj) == unmarked(other)
-        namespace["__hash__"] = base.__hash__
-    name = f"{base.__name__}[frozen {', '.join(names)}]"
-    subclass: type = _metaclass(type(base))(name, (base,), namespace)
-    if base in _registrars:
-        _registrars[base](subclass)
-    elif not is_namedtuple(base) and (
-        issubclass(base, dict | list | tuple) or is_pytree_class(base)
-    ):
-        _register_like_its_base(subclass)
-    return subclass
+    return [(item, endings.get(str(position))) for position, item in enumerate(sequence)]
 
 
-def _keeping_type(base: type, method: str) -> Callable[..., Any]:
-    def keeping(obj: Any, *args: Any) -> Any:
-        result = getattr(base, method)(obj, *args)
-        return result if result is NotImplemented else recast(result, type(obj))
-
-    return keeping
+def _sequence_of(base: type, pairs: list[tuple[Any, str | None]]) -> Any:
+    names = [f"{n}{ending}" for n, (_, ending) in enumerate(pairs) if ending is not None]
+    return with_marks(base(item for item, _ in pairs), tuple(sorted(names)))
 
 
-@functools.cache
-def _metaclass(base: type) -> Any:
-    """A treedef pickles the class itself, and only its metaclass can say how."""
-    metaclass = type("FrozenType", (base,), {})
-    copyreg.pickle(metaclass, _reduce_type)
-    return metaclass
+def _get_item(sequence: Any, index: Any) -> Any:
+    base: Any = original_type(type(sequence))
+    if isinstance(index, slice):
+        return _sequence_of(base, _items_with_marks(sequence)[index])
+    return base.__getitem__(sequence, index)
 
 
-def _reduce_type(cls: Any) -> Any:
-    return marked_type, (original_type(cls), frozen_names(cls))
+def _join(first: Any, second: Any) -> Any:
+    base = list if isinstance(first, list) else tuple
+    if not isinstance(first, base) or not isinstance(second, base):
+        return NotImplemented
+    return _sequence_of(base, _items_with_marks(first) + _items_with_marks(second))
 
 
-def _register_like_its_base(subclass: type) -> None:
-    def flatten(obj: Any) -> tuple[list[Any], Any]:
-        plain = unmarked(obj)
-        return jax.tree.flatten(plain, is_leaf=lambda x: x is not plain)
+def _repeat(sequence: Any, count: int) -> Any:
+    return _sequence_of(original_type(type(sequence)), _items_with_marks(sequence) * count)
 
-    def flatten_with_keys(obj: Any) -> tuple[list[tuple[Any, Any]], Any]:
-        plain = unmarked(obj)
-        pairs, treedef = jax.tree_util.tree_flatten_with_path(plain, lambda x: x is not plain)
-        return [(path[0], child) for path, child in pairs], treedef
 
-    def unflatten(treedef: Any, children: Iterable[Any]) -> Any:
-        return _as_instance_of(subclass, treedef.unflatten(children))
+def _refuse_to_shift(sequence: Any, *args: Any, **kwargs: Any) -> NoReturn:
+    raise TypeError(
+        f"this list has frozen buffers at {fields_named(frozen_names(type(sequence)))}, and an "
+        "edit in place could part them from their marks. Build a new list from slices and +, "
+        "which keep them; or call jax_diffspec.unfreeze, edit it, and freeze again."
+    )
 
-    # Equinox and Flax register each subclass themselves.
-    with contextlib.suppress(ValueError):
-        jax.tree_util.register_pytree_with_keys(subclass, flatten_with_keys, unflatten, flatten)
+
+def _set_item(sequence: Any, index: Any, value: Any) -> None:
+    if isinstance(index, slice):
+        _refuse_to_shift(sequence)
+    place = range(len(sequence))[index]
+    if sequence[place] is not value:
+        _refuse_a_move(sequence, place, value, enumerate(sequence))
+    list.__setitem__(sequence, place, value)
+
+
+def _extend(sequence: Any, items: Any) -> None:
+    joined = _join(sequence, _sequence_of(list, _items_with_marks(items)))
+    list.__setitem__(sequence, slice(None), joined)
+    sequence.__class__ = type(joined)
+
+
+def _in_place(edit: Callable[[Any, Any], None]) -> Callable[[Any, Any], Any]:
+    def operator(node: Any, other: Any) -> Any:
+        edit(node, other)
+        return node
+
+    return operator
+
+
+_SEQUENCE_METHODS: dict[str, Any] = {
+    "__getitem__": _get_item,
+    "__add__": _join,
+    "__radd__": lambda second, first: _join(first, second),
+    "__mul__": _repeat,
+    "__rmul__": _repeat,
+}
+_SHIFTING = ("insert", "pop", "remove", "reverse", "sort", "clear", "__delitem__", "__imul__")
+_LIST_METHODS: dict[str, Any] = dict.fromkeys(_SHIFTING, _refuse_to_shift) | {
+    "__setitem__": _set_item,
+    "extend": _extend,
+    "__iadd__": _in_place(_extend),
+    "copy": lambda sequence: sequence[:],
+}
+
+
+# Dicts
+
+
+def _set_entry(mapping: Any, key: Any, value: Any) -> None:
+    base: Any = original_type(type(mapping))
+    if mapping.get(key) is not value:
+        _refuse_a_move(mapping, key, value, mapping.items())
+    base.__setitem__(mapping, key, value)
+    if was_frozen(key):  # it comes from another marked dict
+        names = frozen_names(type(mapping))
+        if str(key) not in fields_named(names):
+            mapping.__class__ = class_with_marks(base, tuple(sorted({*names, str(key)})))
+
+
+def _update(mapping: Any, other: Any = (), /, **entries: Any) -> None:
+    given = dict(other, **entries)
+    for key, value in given.items():  # so that a refusal changes nothing
+        if mapping.get(key) is not value:
+            _refuse_a_move(mapping, key, value, mapping.items())
+    for key, value in given.items():
+        _set_entry(mapping, key, value)
+
+
+def _union(first: Any, second: Any) -> Any:
+    if not isinstance(first, dict) or not isinstance(second, dict):
+        return NotImplemented
+    names = {*frozen_names(type(first)), *frozen_names(type(second))}
+    names.update(str(key) for key in (*first, *second) if was_frozen(key))
+    joined = unmarked(first) | unmarked(second)
+    for key, value in second.items():
+        if first.get(key) is not value:
+            _refuse_a_move(first, key, value, first.items())
+    return with_marks(joined, tuple(sorted(x for x in names if x + WHOLE_FIELD not in names)))
+
+
+_DICT_METHODS: dict[str, Any] = {
+    "__setitem__": _set_entry,
+    "update": _update,
+    "__ior__": _in_place(_update),
+    "__or__": _union,
+    "__ror__": lambda second, first: _union(first, second),
+    "copy": lambda mapping: _MARKS.convert(mapping, type(mapping)),
+}

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any, Final, NoReturn, Self, TypeVar
+from typing import Final, NoReturn, Self, TypeVar
 
 import jax
 
 T = TypeVar("T")
 
 _NOT_AN_ARRAY = (
-    "NoTangent is not an array: a derivative holds it for an index, a constant or a frozen buffer. "
+    "NoTangent is not an array: a derivative holds it for an index, a constant, a frozen buffer, "
+    "and each place but the first of a shared NNX Variable. "
     "To train, use jax_diffspec.wrap_optimizer and jax_diffspec.apply_updates. To add up "
     "gradients, start from jax_diffspec.zero_tangent(params). To use one as a sparse matrix, or to "
     "return a BCOO from vmap, pass keep_structure=True."
+)
+_MOVES_A_FIXED_BUFFER = (
+    "a number cannot be added to NoTangent, or taken from it: as in g + decay * p, that would move "
+    "an index, a constant or a frozen buffer. Compute with jax_diffspec.tree.map, which skips "
+    "those, or use jax_diffspec.wrap_optimizer. In a plain step, the parameter comes first."
 )
 
 
@@ -23,7 +29,7 @@ class _Explaining(type):
 
 
 class NoTangentType(metaclass=_Explaining):
-    """It swallows scaling and vanishes from sums, so `p - rate * NoTangent` is `p` itself."""
+    """It swallows scaling and vanishes when added, so `p - rate * NoTangent` is `p` itself."""
 
     __slots__ = ()
     __array_ufunc__ = None  # makes NumPy defer to the reflected operators
@@ -46,10 +52,14 @@ class NoTangentType(metaclass=_Explaining):
     def _vanish(self, other: T) -> T:
         return other
 
-    __add__ = __radd__ = __rsub__ = _vanish
+    __radd__ = __rsub__ = _vanish
 
-    def __sub__(self, other: Any) -> Any:
-        return -other
+    def __add__(self, other: object) -> Self:
+        if other is not self:
+            raise TypeError(_MOVES_A_FIXED_BUFFER)
+        return self
+
+    __sub__ = __add__
 
     def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(_NOT_AN_ARRAY)
@@ -63,7 +73,8 @@ class NoTangentType(metaclass=_Explaining):
 NoTangent: Final[NoTangentType] = object.__new__(NoTangentType)
 """What a derivative holds for a buffer that has none: a pytree with no leaves.
 
-It absorbs arithmetic, so a step leaves that buffer as it is.
+It absorbs scaling, and adding it changes nothing, so a step leaves that buffer as it is. To add
+anything else to it is an error.
 
 Examples:
     >>> 2.0 - 0.1 * jds.NoTangent

@@ -8,16 +8,17 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
-from .._interop import equinox, jax_sparse, nnx
+from .._interop import equinox, jax_sparse, linen, nnx
 from .._spaces.space import Chart, Space
 from . import errors
 from .declaring import Declaration, declaration_of, declared_base
 from .fields import Names, changes_values, is_leaf, one_level, own_names
 from .flatten import refuse_aliases
+from .frozen_keys import was_frozen
 from .kinds import Kind
-from .marks import FROZEN_KEYS, frozen_names, unmarked
+from .marks import fields_named, frozen_names, unmarked
 from .refusals import kind_with_refusals, subclass_refusal
 from .roles import Reason, Role
 from .specs import Spec, TangentSpace
@@ -42,13 +43,18 @@ class Branch:
     cls: type  # without its marks, as is the treedef, which has one level
     treedef: Any
     names: Names
-    frozen: Names
+    marks: Names
     declaration: Declaration | None
     children: list[Node] = dataclasses.field(default_factory=list)
     span: range = range(0)
     first: Branch | None = None  # where the same NNX object stood before
     space: Space | None = None
     tangent: Node | None = None  # what a derivative has in the place of a node with a space
+
+    @property
+    def frozen(self) -> list[str]:
+        """The names of its frozen fields."""
+        return fields_named(self.marks)
 
     @property
     def spec(self) -> Spec | None:
@@ -72,9 +78,28 @@ class Branch:
 Node = Leaf | Branch
 
 
+class StrayMark(NamedTuple):
+    """What has happened to a node since it was frozen. For a wrapped buffer, who has the mark."""
+
+    node: Node
+    change: str
+    marked_class: type | None
+
+
 def own_span(node: Node) -> range:
     """The leaves of a node that are in the user's tree. Those of its zero tangent follow."""
     return range(node.span.start, node.tangent.span.start) if node.tangent else node.span
+
+
+def stands_for_a_buffer(node: Node) -> bool:
+    """Whether the node above holds its frozen mark, as for an array.
+
+    Other code knows a `BCOO` or a point by its exact type, and takes an array out of linen's box.
+    """
+    if isinstance(node, Leaf):
+        return True
+    is_point = node.declaration is not None and isinstance(node.declaration.spec, TangentSpace)
+    return is_point or jax_sparse.spec(node.cls) is not None or linen.is_box(node.cls)
 
 
 class Plan:
@@ -87,6 +112,8 @@ class Plan:
         repeats: the later appearances of NNX objects that are shared.
         faults: each node that cannot be differentiated as it stands, with the cause and the cure.
         lost_marks: the children of plain dicts whose keys were frozen.
+        stray_marks: the marks that no longer fit what their nodes hold.
+        may_hold_aliases: the classes with a subtree in a constant field, and their own flatten.
         plain: whether nothing of ours is in the tree, so that it may follow JAX's own rules.
     """
 
@@ -96,6 +123,8 @@ class Plan:
         self.branches: list[Branch] = []
         self.faults: list[tuple[Node, str]] = []
         self.lost_marks: list[Node] = []
+        self.stray_marks: list[StrayMark] = []
+        self.may_hold_aliases: set[type] = set()
         self._objects: dict[int, tuple[Any, Branch]] = {}
         self.root = self._node(tree, "", Reason(role, ""), is_named=False, inside=())
         del self._objects
@@ -108,13 +137,28 @@ class Plan:
         self.padded = [x for x in self.branches if jax_sparse.has_live_padding(x.cls)]
         self.has_nnx = any(nnx.is_object(x.cls) for x in self.branches)
         self.not_floats = [i for i in self.tangent if self.leaves[i].kind is not Kind.FLOAT]
-        declared = any(x.declaration or x.frozen for x in self.branches)
+        declared = any(x.declaration or x.marks for x in self.branches)
         held = any(x.kind is Kind.FLOAT and x.role is not role for x in self.leaves)
         ours = declared or held or self.faults or self.repeats or Kind.NO_TANGENT in self.kinds
         self.plain = not ours
 
     def positions(self, role: Role = Role.TANGENT, under: Node | None = None) -> list[int]:
         return [i for i in (under or self.root).span if self.leaves[i].role is role]
+
+    def holds_floats(self, node: Node) -> bool:
+        return any(self.leaves[i].kind is Kind.FLOAT for i in node.span)
+
+    def first_position(self, position: int) -> int:
+        """Where a leaf first stands, if it is in a shared NNX object; else its own position."""
+        return self._first_positions.get(position, position)
+
+    @functools.cached_property
+    def _first_positions(self) -> dict[int, int]:
+        firsts: dict[int, int] = {}
+        for repeat in self.repeats:
+            for position, earlier in zip(repeat.span, (repeat.first or repeat).span, strict=False):
+                firsts[position] = firsts.get(earlier, earlier)
+        return firsts
 
     @functools.cached_property
     def in_spaces(self) -> set[int]:
@@ -129,9 +173,14 @@ class Plan:
     @functools.cached_property
     def frozen(self) -> set[int]:
         """The leaves under a mark, even if marks are ignored."""
-        marked = [x for x in self.branches if x.frozen]
-        fields = [field for x in marked for name, field in x.fields if name in x.frozen]
-        return {i for node in (*fields, *(x for x in marked if x.tangent)) for i in node.span}
+        positions: set[int] = set()
+        for branch in self.branches:
+            names = set(branch.frozen)
+            if names and branch.tangent:
+                positions.update(branch.span)
+            elif names:
+                positions.update(i for name, x in branch.fields if name in names for i in x.span)
+        return positions
 
     @functools.cached_property
     def fixed_floats(self) -> list[int]:
@@ -161,36 +210,54 @@ class Plan:
             tangent = Reason(Role.TANGENT, f"tangent space of {branch.cls.__name__}")
             branch.tangent = self._node(chart.zero, path, tangent, False, ())
         branch.span = range(start, len(self.leaves))
-        if not branch.frozen:
-            keys = {str(key) for key in _keys(value) if type(key) in FROZEN_KEYS}
+        if not branch.marks:
+            keys = {str(key) for key in _keys(value) if was_frozen(key)}
             self.lost_marks += [field for name, field in branch.fields if name in keys]
+        elif is_tangent:
+            self._note_stray_marks(branch, type(value))
+        if branch.is_declared_by_user and branch.declaration and branch.declaration.flattens_itself:
+            subtrees = [x for x in branch.children if isinstance(x, Branch)]
+            if any(x.role is Role.CONSTANT and self.holds_floats(x) for x in subtrees):
+                self.may_hold_aliases.add(branch.cls)
         return branch
+
+    def _note_stray_marks(self, branch: Branch, marked_class: type) -> None:
+        fields = dict(branch.fields)
+        for mark, name in zip(branch.marks, branch.frozen, strict=True):
+            field = fields.get(name)
+            if field is None:
+                change = f"has lost its frozen buffer {name!r}, which may now train elsewhere"
+                self.stray_marks.append(StrayMark(branch, change, None))
+            elif isinstance(field, Branch) and name == mark and not stands_for_a_buffer(field):
+                change = f"was a frozen buffer, and is now a {field.cls.__name__}"
+                if self.holds_floats(field):
+                    self.stray_marks.append(StrayMark(field, change, marked_class))
 
     def _branch(
         self, value: Any, path: str, role: Role
     ) -> tuple[Branch, list[Any], list[Reason | None]]:
         """A node, its children, and the role that its class or a mark gives each of them."""
-        node, frozen = unmarked(value), frozen_names(type(value))
+        node, marks = unmarked(value), frozen_names(type(value))
         cls, (names, children, treedef) = type(node), one_level(node)
         declaration = declaration_of(cls)
-        branch = Branch(path, role, cls, treedef, names, frozen, declaration)
+        branch = Branch(path, role, cls, treedef, names, marks, declaration)
         self.branches.append(branch)
         if nnx.is_object(cls):
             first = self._objects.setdefault(id(value), (value, branch))[1]
             branch.first = None if first is branch else first
 
         reasons: list[Reason | None] = [None] * len(names)
-        frozen = () if self.ignore_marks else frozen
+        frozen_fields = set() if self.ignore_marks else set(branch.frozen)
         if declaration is None:
             if role is Role.TANGENT and declared_base(cls):
                 self.faults.append((branch, str(subclass_refusal(cls))))
         elif isinstance(declaration.spec, TangentSpace):
-            if role is Role.TANGENT and not frozen:
+            if role is Role.TANGENT and not frozen_fields:
                 branch.role, branch.space = Role.CONSTANT, Space(cls.__name__, declaration.spec)
         else:
             reasons = self._declared(branch, declaration, node, children)
         for n, (name, reason) in enumerate(zip(branch.names, reasons, strict=True)):
-            if name in frozen and (reason is None or reason.role is Role.TANGENT):
+            if name in frozen_fields and (reason is None or reason.role is Role.TANGENT):
                 reasons[n] = FROZEN
         return branch, children, reasons
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._interop import jax_sparse
+from .._interop import jax_sparse, nnx
 from . import errors
 from .fields import is_leaf, one_level
 from .flatten import Layout
@@ -49,6 +50,8 @@ def align(
         node = node.tangent or node
         if value is NoTangent or node.role is Role.CONSTANT:
             continue
+        if isinstance(node, Branch) and node.first:  # it is read where it first stands
+            continue
         strict = node.role is Role.TANGENT
         if value is None and (none_is_zero or not parts.trained(node)):
             continue
@@ -74,12 +77,23 @@ def children_like(node: Branch, other: Any) -> list[Any] | None:
     other = unmarked(other)
     if type(other) is not node.cls:
         return None
+    if nnx.is_module(node.cls):
+        return _attributes_like(node, other)
     if jax_sparse.spec(node.cls):
         return one_level(other)[1] if jax_sparse.has_the_shape(node.treedef, other) else None
     try:
         return node.treedef.flatten_up_to(other)  # type: ignore[no-any-return]
     except ValueError:
         return None
+
+
+def _attributes_like(node: Branch, module: Any) -> list[Any] | None:
+    """By name, since `sow` and `eval` change an NNX module after its gradient has been taken."""
+    names, children, _ = one_level(module)
+    by_name = dict(zip(names, children, strict=True))
+    if any(jax.tree.leaves(by_name[name]) for name in by_name.keys() - set(node.names)):
+        return None
+    return [by_name.get(name, NoTangent) for name in node.names]
 
 
 def read(parts: Parts, given: Any, what: str) -> list[Any]:

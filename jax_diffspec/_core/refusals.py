@@ -15,6 +15,10 @@ from .declaring import declared_base
 from .kinds import ARRAYS, Kind, is_ref, kind_of
 
 _SHARED_BY_ALL = (types.ModuleType, type, enum.Enum)
+_UNTIES = (
+    "A pytree is copied for each place where it stands, which unties shared weights: if one "
+    "instance stands in several places, keep it in one, and pass it to the others."
+)
 
 
 def kind_with_refusals(leaf: Any) -> Kind:
@@ -81,17 +85,23 @@ def refusal(leaf: Any) -> str | None:
             f"holds a {name}, which is not a JAX or NumPy array. Convert it with jnp.asarray, or "
             "keep it in a constant field or an argument that is not differentiated."
         )
+    if type(leaf).__module__.startswith("penzai.") and hasattr(leaf, "freeze"):
+        return (
+            f"holds penzai's mutable {name}, which is no pytree. Do not register it, since that "
+            "would untie shared weights. Take the parameters out with pz.unbind_params(model, "
+            "freeze=True), differentiate those, and call pz.bind_variables inside the function."
+        )
     has_fields = dataclasses.is_dataclass(leaf) or hasattr(leaf, "__attrs_attrs__")
     if has_fields or (not callable(leaf) and holds_floats(leaf)):
         what = "dataclass" if dataclasses.is_dataclass(leaf) else "class"
         return (
             f"holds an instance of the {what} {name}, which is not a pytree, so its fields would "
-            f"get no derivative. Declare it with jax_diffspec.register({name})."
+            f"get no derivative. Declare it with jax_diffspec.register({name}). {_UNTIES}"
         )
     if callable(leaf) and holds_floats(leaf):
         return (
             f"is a {name}, a callable that is no pytree, so the floats in it would get no "
             f"derivative. Declare it with jax_diffspec.register({name}); or, if they are fixed, "
-            "keep it in a constant field or wrap it in a lambda."
+            f"keep it in a constant field or wrap it in a lambda. {_UNTIES}"
         )
     return None

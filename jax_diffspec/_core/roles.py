@@ -99,9 +99,9 @@ def hidden_by_closing(cls: type, specs: Mapping[type, Spec]) -> dict[str, Reason
 
 
 def has_markers(cls: type) -> bool:
-    return dataclasses.is_dataclass(cls) and any(
-        MARKER in field.metadata for field in dataclasses.fields(cls)
-    )
+    """A base counts too: a subclass that gives a field a new default makes a new, bare field."""
+    owners = filter(dataclasses.is_dataclass, cls.__mro__)
+    return any(MARKER in field.metadata for owner in owners for field in dataclasses.fields(owner))
 
 
 def _keywords(owner: type, spec: Spec) -> dict[str, Reason]:

@@ -9,9 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._interop import nnx
 from . import errors
-from .fields import is_leaf, one_level
-from .marks import original_type
+from .fields import is_leaf, keyed_children, one_level
+from .marks import CLASSES_OF_OLD_TREEDEFS, original_type
+from .no_tangent import NoTangent
 from .patterns import PathIndex
 from .plans import Branch, Leaf, Node, own_span
 from .reading import children_like, describe
@@ -34,6 +36,12 @@ def parameters(tree: Any, label: str, wrt: Any = None) -> Parts:
 
 
 def refuse_lost_marks(parts: Parts) -> None:
+    for node, change, marked_class in parts.plan.stray_marks:
+        if marked_class not in CLASSES_OF_OLD_TREEDEFS:
+            raise ValueError(
+                f"{parts.place(node)} {change}, so it is unclear what should train. Call "
+                "jax_diffspec.unfreeze on the tree, and freeze what you mean."
+            )
     for node in parts.plan.lost_marks:
         if parts.plan.positions(under=node):
             raise ValueError(
@@ -56,26 +64,44 @@ def select(
     trees: list[Parts], selectors: Sequence[Any], what: str, one_mask_each: bool = False
 ) -> list[set[Leaf]]:
     """For each tree, the leaves that the selectors choose, taken in order."""
-    leaves = [(n, leaf) for n, parts in enumerate(trees) for leaf in parts.plan.leaves]
-    nodes = [leaf for _, leaf in leaves]
-    paths = functools.cache(lambda: PathIndex(leaf.path for leaf in nodes))
-    chosen: set[int] = set()
+    leaves = [leaf for parts in trees for leaf in parts.plan.leaves]
+    # Any path of a shared NNX Variable stands for its first, where it trains.
+    firsts = [
+        parts.plan.leaves[parts.plan.first_position(position)]
+        for parts in trees
+        for position in range(len(parts.leaves))
+    ]
+    paths = functools.cache(lambda: PathIndex(leaf.path for leaf in leaves))
+    chosen: set[Leaf] = set()
     for order, selector in enumerate(x for given in selectors for x in _listed(given)):
         if isinstance(selector, str) and selector.startswith("!") and not paths().match(selector):
-            chosen = set(range(len(nodes))) if order == 0 else chosen
-            chosen -= by_path(paths(), nodes, selector[1:], what)
+            chosen = set(leaves) if order == 0 else chosen
+            chosen -= {firsts[i] for i in by_path(paths(), leaves, selector[1:], what)}
         elif isinstance(selector, str):
-            matches = by_path(paths(), nodes, selector, what)
-            _require_a_tangent([nodes[i] for i in sorted(matches)], selector, what)
-            chosen |= matches
+            matches = [firsts[i] for i in sorted(by_path(paths(), leaves, selector, what))]
+            _require_a_tangent(matches, selector, what)
+            chosen.update(matches)
         else:
-            masks = _one_each(selector, len(trees), one_mask_each)
-            found = [_choose(parts, mask, what) for parts, mask in zip(trees, masks, strict=True)]
-            chosen |= {i for i, (n, leaf) in enumerate(leaves) if leaf.span.start in found[n]}
-    by_tree: list[set[Leaf]] = [set() for _ in trees]
-    for n, leaf in (leaves[i] for i in chosen):
-        by_tree[n].add(leaf)
-    return by_tree
+            matches = []
+            for parts, mask in zip(
+                trees, _one_each(selector, len(trees), one_mask_each), strict=True
+            ):
+                positions = map(parts.plan.first_position, _choose(parts, mask, what))
+                matches += [parts.plan.leaves[position] for position in positions]
+            if _is_function(selector) and not any(leaf.role is Role.TANGENT for leaf in matches):
+                raise _chooses_nothing(selector, what, leaves)
+            chosen.update(matches)
+    return [chosen.intersection(parts.plan.leaves) for parts in trees]
+
+
+def _chooses_nothing(selector: Any, what: str, leaves: list[Leaf]) -> ValueError:
+    known = [leaf.path for leaf in leaves if leaf.role is Role.TANGENT]
+    example = f" such as {known[0]!r}," if known else ""
+    return ValueError(
+        f"the {what} selector {getattr(selector, '__name__', selector)} chooses no tangent buffer. "
+        f"A function is given a path,{example} and the buffer; jax_diffspec.explain lists them, "
+        "and shows what is frozen. Correct the selector, or drop it."
+    )
 
 
 def _listed(selector: Any) -> Sequence[Any]:
@@ -126,6 +152,9 @@ def _one_each(selector: Any, count: int, one_mask_each: bool) -> Sequence[Any]:
 
 
 def _choose(parts: Parts, selector: Any, what: str) -> set[int]:
+    if nnx.is_filter(selector):
+        accepts = nnx.as_predicate(selector)
+        return set(_by_nnx_filter(parts.plan.root, parts.whole(), (), accepts))
     if _is_function(selector):
         return set(_by_function(parts, selector))
     root = parts.plan.root
@@ -133,7 +162,12 @@ def _choose(parts: Parts, selector: Any, what: str) -> set[int]:
 
 
 def _by_function(parts: Parts, accepts: Callable[[str, Any], Any]) -> Iterator[int]:
-    for node in parts.plan.movers:
+    plan = parts.plan
+    repeated = [plan.leaves[i] for node in plan.repeats for i in node.span]
+    repeated = [
+        x for x in repeated if plan.leaves[plan.first_position(x.span.start)].role is Role.TANGENT
+    ]
+    for node in (*plan.movers, *repeated):
         answer = accepts(node.path, parts.whole(node))
         if isinstance(answer, jax.Array | np.ndarray) and answer.size > 1:
             raise ValueError(f"a selector gave an array for {node.path!r}, not a bool.{_ONLY}")
@@ -141,11 +175,27 @@ def _by_function(parts: Parts, accepts: Callable[[str, Any], Any]) -> Iterator[i
             yield from node.span
 
 
+def _by_nnx_filter(
+    node: Node, value: Any, keys: tuple[Any, ...], accepts: Callable[[Any, Any], Any]
+) -> Iterator[int]:
+    """As in `nnx.grad`, it is given a tuple of keys and a Variable, and a shared one only once."""
+    if isinstance(node, Branch) and node.first:
+        return
+    if not isinstance(node, Branch) or node.tangent or nnx.is_variable(value):
+        if accepts(keys, value):
+            yield from node.span
+        return
+    for child, (key, its_value) in zip(node.children, keyed_children(value), strict=True):
+        yield from _by_nnx_filter(child, its_value, (*keys, key), accepts)
+
+
 def _is_bool(mask: Any) -> bool:
     return isinstance(mask, bool | np.bool_)
 
 
 def _left_out_by_mask(parts: Parts, node: Node, mask: Any, what: str) -> list[int]:
+    if mask is NoTangent and isinstance(node, Branch) and node.first:  # made from a gradient
+        return list(node.span)
     if _is_bool(mask) or not node.span:
         return [] if mask else list(node.span)
     if isinstance(node, Leaf):

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -17,7 +17,7 @@ from .._interop import jax_sparse
 from . import errors
 from .flattening import flatten
 from .kinds import Kind, is_array, is_tracer, shape_and_dtype, shape_of
-from .marks import marked
+from .marks import with_marks
 from .no_tangent import NoTangent
 from .plans import Branch, Node, Plan, own_span
 from .refusals import refusal
@@ -174,21 +174,25 @@ class Parts:
                 leaves[position] = jnp.broadcast_to(leaf, lead + shape_of(leaf))
         parts = self.with_leaves(leaves)
         built = {point: parts.whole(point.tangent) for point in self.plan.points}
+        # The leaves of a derivative hold a shared NNX Variable once, so that a norm counts it once.
+        omitted = {x for x in self.plan.repeats if self.plan.holds_floats(x)}
         for node in self.plan.branches if lead is not None else ():
             if jax_sparse.spec(node.cls):
                 built[node] = jax_sparse.as_block(parts.whole(node), self.whole(node), lead or ())
-        return parts._build(self.plan.root, built) if built else parts.whole()
+        return parts._build(self.plan.root, built, omitted) if built or omitted else parts.whole()
 
-    def _build(self, node: Node, built: dict[Branch, Any]) -> Any:
+    def _build(self, node: Node, built: dict[Branch, Any], omitted: Container[Node] = ()) -> Any:
         """Node by node, where some in `built` stand in for the leaves under them, or are shared."""
+        if node in omitted:
+            return NoTangent
         if not isinstance(node, Branch):
             return self.leaves[node.span.start]
         first = node.first or node
         if first not in built:
             children = []
             for child in node.children:  # a comprehension would cost a second frame a level
-                children.append(self._build(child, built))
-            built[first] = marked(node.treedef.unflatten(children), node.frozen)
+                children.append(self._build(child, built, omitted))
+            built[first] = with_marks(node.treedef.unflatten(children), node.marks)
         return built[first]
 
     def __reduce__(self) -> tuple[Any, ...]:

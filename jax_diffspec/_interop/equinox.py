@@ -41,6 +41,16 @@ def spec(cls: type) -> Spec | None:
     return Spec(None, constant=constants) if constants else None
 
 
+def is_state(cls: type) -> bool:
+    return _name(cls) == ("equinox", "State")
+
+
+def is_layer_with_settings(cls: type) -> bool:
+    """Whether it is a stock layer whose floats, such as a dropout rate, are set by the user."""
+    layers = {("equinox", "Dropout"), ("equinox", "Pool"), ("equinox", "StateIndex")}
+    return not layers.isdisjoint(map(_name, cls.__mro__))
+
+
 def why_fixed(leaf: Any, inside: Iterable[type]) -> str | None:
     """For a float with no declared role, in nodes of these classes."""
     if type(leaf) in (float, complex):

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def register_like(
-    subclass: type, base: type, unmarked: Callable[[Any], Any], convert: Callable[[type, Any], Any]
+    subclass: type, base: type, unmarked: Callable[[Any], Any], convert: Callable[[Any, type], Any]
 ) -> None:
     serialization: Any = sys.modules.get("flax.serialization")
     if serialization is None:
@@ -17,6 +17,6 @@ def register_like(
 
     def restore(obj: Any, state: Any) -> Any:
         restored = serialization.from_state_dict(unmarked(obj), state)
-        return convert(subclass, restored) if type(restored) is base else restored
+        return convert(restored, subclass) if type(restored) is base else restored
 
     serialization.register_serialization_state(subclass, save, restore, override=True)

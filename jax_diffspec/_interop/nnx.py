@@ -6,7 +6,7 @@ import contextlib
 import functools
 import operator
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -44,6 +44,38 @@ def why_fixed(inside: Sequence[type]) -> str | None:
     """For a float with no declared role, in nodes of these classes. `nnx.grad` leaves it too."""
     holder = next(filter(is_object, reversed(inside)), None)
     return "in no NNX Variable" if holder and not _derives_from(holder, "Variable") else None
+
+
+def is_module(cls: type) -> bool:
+    return _derives_from(cls, "Pytree")
+
+
+def is_list(cls: type) -> bool:
+    return _derives_from(cls, "List")
+
+
+def is_statistic(cls: type) -> bool:
+    return _derives_from(cls, "BatchStat")
+
+
+def is_filter(selector: Any) -> bool:
+    """Whether it is a class of Variables, or one of Flax's filter objects."""
+    if isinstance(selector, type):
+        return _derives_from(selector, "Variable")
+    return type(selector).__module__ == "flax.nnx.filterlib"
+
+
+def as_predicate(selector: Any) -> Callable[[tuple[Any, ...], Any], Any]:
+    return sys.modules["flax.nnx"].filterlib.to_predicate(selector)  # type: ignore[no-any-return]
+
+
+def refuse_diff_state(argnums: Any) -> None:
+    for number in argnums if isinstance(argnums, list | tuple) else [argnums]:
+        if _derives_from(number.__class__, "DiffState"):
+            raise TypeError(
+                "argnums takes no nnx.DiffState. Give its two parts apart: "
+                f"argnums={number.argnum}, wrt={getattr(number.filter, '__name__', number.filter)}."
+            )
 
 
 def is_state(tree: Any) -> bool:
@@ -90,6 +122,35 @@ def variables_in(tree: Any) -> dict[int, Any]:
     return {id(node): node for _, node in nodes if is_variable(node)}
 
 
+def with_read_only_state(tree: Any) -> Any:
+    """Inside a transform, makes it an error to change a Variable that holds state.
+
+    The tree has just been built from a `rest`, to which no change can get back.
+    """
+    if "flax.nnx" not in sys.modules or not _objects(tree):
+        return tree
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree)):
+        for variable in variables_in(tree).values():
+            if not _derives_from(variable.__class__, "Param"):
+                # Each change asks this object whether it may happen. Flax has no public hook for
+                # that which stays out of the treedef.
+                object.__setattr__(variable, "_trace_state", _ReadOnly(type(variable).__name__))
+    return tree
+
+
+class _ReadOnly:
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
+
+    def is_valid(self) -> bool:
+        raise ValueError(
+            f"the function changes a {self._kind} of an NNX model that was rebuilt from its free "
+            "buffers, where the change would be lost: dropout would draw one mask for ever. Pass "
+            "the whole model to jax_diffspec.grad under nnx.jit; or call model.eval() before it is "
+            "taken apart; or change an nnx.clone of it, and return that."
+        )
+
+
 def _split(objects: list[Any], tag: Any = None) -> tuple[Any, Any]:
     with sys.modules["flax.nnx"].split_context(tag) as context:
         return context.split(objects)  # type: ignore[no-any-return]
@@ -115,7 +176,10 @@ class Snapshot:
         if self.before is None:
             return False
         graph, arrays = self._content()
-        return bool(graph != self.before[0]) or any(map(operator.is_not, arrays, self.before[1]))
+        old_graph, old_arrays = self.before
+        if graph != old_graph or len(arrays) != len(old_arrays):  # `sow` adds to a tuple
+            return True
+        return any(map(operator.is_not, arrays, old_arrays))
 
 
 class Changes:

@@ -13,6 +13,7 @@ from .._core.kinds import shape_and_dtype, shape_of
 from .._core.program import Program
 from .._core.selectors import select
 from .._core.trees import Parts
+from .._interop import nnx
 from .._transforms.call import Call, Mode, is_several, take_arguments_apart
 from .lookups import as_rows, find_lookups
 
@@ -31,6 +32,7 @@ def transform_by_rows(
     options: dict[str, Any],
 ) -> Callable[..., Any]:
     """As `transform_of`, with a `Rows` for each buffer that `rows` chooses."""
+    nnx.refuse_diff_state(argnums)
 
     @functools.wraps(jax_transform(fun, argnums, has_aux=has_aux, **options), updated=())
     def transformed(*args: Any, **kwargs: Any) -> Any:

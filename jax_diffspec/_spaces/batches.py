@@ -14,10 +14,12 @@ from .._core.specs import TangentSpace
 
 
 class Batches:
-    """Caches key on it by identity, since the declared functions need not be hashable."""
+    """The functions of one space, for a point that may be a batch."""
 
     def __init__(self, space: TangentSpace) -> None:
         self.space = space
+        # A cache of its own goes when the plan does, and so keeps no static data alive.
+        self.is_element = functools.lru_cache(maxsize=16)(functools.partial(_is_element, space))
 
     def map(self, function: Callable[..., Any], point: Any, *others: Any) -> Any:
         """One of the space's functions, mapped over the batch axes of the point."""
@@ -68,16 +70,15 @@ def _overlooked_axis(batches: Batches, point: Any, zero: Any) -> int | None:
     if (size, size) in shapes or _numbers(leaves) < size * _numbers(tangents):
         return None
     slices = tuple(jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in map(shape_and_dtype, leaves))
-    is_element = _is_element(batches, treedef, slices, tuple(map(shape_of, tangents)))
+    is_element = batches.is_element(treedef, slices, tuple(map(shape_of, tangents)))
     return size if is_element else None
 
 
-@functools.lru_cache(maxsize=256)
-def _is_element(batches: Batches, treedef: Any, slices: Any, tangent_shapes: Any) -> bool:
+def _is_element(space: TangentSpace, treedef: Any, slices: Any, tangent_shapes: Any) -> bool:
     def move(leaves: Any) -> tuple[list[Any], list[Any]]:
         point = jax.tree.unflatten(treedef, leaves)
-        zero = batches.space.zero(point)
-        return jax.tree.leaves(zero), jax.tree.leaves(batches.space.retract(point, zero))
+        zero = space.zero(point)
+        return jax.tree.leaves(zero), jax.tree.leaves(space.retract(point, zero))
 
     try:
         zero, moved = jax.eval_shape(move, slices)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import functools
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -21,6 +21,9 @@ from .._core.trees import Parts
 from .._interop import numpyro
 from .._interop.equinox import hides_its_value
 from .ties import NO_TIES, Derived, Shared, Ties, find_ties
+
+# Weak, since a plan that is not cached may hold the user's arrays in its static data.
+_declared_by_plan: weakref.WeakKeyDictionary[Plan, Mapping[int, Any]] = weakref.WeakKeyDictionary()
 
 
 def assign(parts: Parts, constraints: Any) -> tuple[dict[int, Only], Ties]:
@@ -124,15 +127,17 @@ def refuse_floats_typed_as_ints(parts: Parts) -> None:
                     )
 
 
-@functools.lru_cache(maxsize=64)
 def _declared(plan: Plan) -> Mapping[int, Any]:
     """What fields declare for the leaves under them. An inner field wins over an outer one."""
+    if plan in _declared_by_plan:
+        return _declared_by_plan[plan]
     found: dict[int, Any] = {}
     for branch in plan.branches:
         if branch.declaration and (of_field := _field_constraints(branch.cls)):
             for name, field in branch.fields:
                 if name in of_field:
                     found |= dict.fromkeys(field.span, of_field[name])
+    _declared_by_plan[plan] = found
     return found
 
 
@@ -153,7 +158,7 @@ def _by_patterns(parts: Parts, constraints: Any) -> Iterator[tuple[int, Any]]:
             'as {"layers.*.scale": positive}, or {"**": positive} for every buffer.'
         )
     leaves = parts.plan.leaves
-    paths, firsts = PathIndex(leaf.path for leaf in leaves), _first_appearances(parts.plan)
+    paths = PathIndex(leaf.path for leaf in leaves)
     for pattern, constraint in constraints.items():
         matches = sorted(by_path(paths, leaves, pattern, "constraints"))
         if constraint is not None:
@@ -168,18 +173,7 @@ def _by_patterns(parts: Parts, constraints: Any) -> Iterator[tuple[int, Any]]:
                     f"{leaves[matches[0]].kind}. Only real floats move: convert it (3.0, not 3), "
                     f"or drop the pattern {pattern!r}."
                 )
-        yield from ((firsts.get(i, i), constraint) for i in matches)
-
-
-def _first_appearances(plan: Plan) -> dict[int, int]:
-    """A shared buffer moves where it first appears, whichever of its paths a pattern names."""
-    position = {leaf.path: i for i, leaf in enumerate(plan.leaves)} if plan.repeats else {}
-    firsts = {}
-    for repeat in plan.repeats:
-        for i in repeat.span:
-            inside = plan.leaves[i].path.removeprefix(repeat.path)
-            firsts[i] = position[(repeat.first or repeat).path + inside]
-    return firsts
+        yield from ((parts.plan.first_position(i), constraint) for i in matches)
 
 
 def _normalised(given: Any, place: str) -> Only:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from .._core.kinds import is_stand_in
 from .._core.plans import Branch, Node
 from .._core.trees import Parts
+from .._interop import nnx
 
 
 class Fields(dict[str, Any]):
@@ -56,6 +57,10 @@ class FreeTree:
         for position, child in enumerate(node.children):
             if keeps_class or any(i in self._numbers for i in child.span):
                 fields[position] = self._numbered(child)
+        if nnx.is_list(node.cls):
+            # It has a named child beside its numbered ones, and Orbax cannot sort such keys.
+            numbered = {int(node.names[i]): x for i, x in fields.items() if node.names[i].isdigit()}
+            return [numbered.get(n) for n in range(max(numbered, default=-1) + 1)]
         if keeps_class:
             return node.treedef.unflatten(fields.values())
         self.has_fields |= bool(fields)

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
 
-from .._core.attributes import is_namedtuple
 from .._core.fields import one_level
 from .._core.kinds import Kind, is_tracer, shape_of
-from .._core.marks import marked, unmarked, with_plain_keys
-from .._core.plans import Branch, Node, own_span
+from .._core.marks import WHOLE_FIELD, unmarked, with_marks, with_plain_keys
+from .._core.plans import Branch, Node, own_span, stands_for_a_buffer
 from .._core.selectors import select
 from .._core.trees import Parts, take_apart
 
@@ -37,7 +34,8 @@ def freeze(obj: T, *names: Any) -> T:
         {'w': NoTangent}
     """
     parts, frozen = _with_frozen_buffers(obj)
-    return _marked_anew(obj, parts, frozen | _selected(parts, names, "freeze"))
+    added = _selected(parts, names, "freeze") if names else set(parts.chosen)
+    return _marked_anew(obj, parts, frozen | added)
 
 
 def unfreeze(obj: T, *names: Any) -> T:
@@ -56,7 +54,8 @@ def unfreeze(obj: T, *names: Any) -> T:
         ['lora_a']
     """
     parts, frozen = _with_frozen_buffers(obj)
-    return _marked_anew(obj, parts, frozen - _selected(parts, names, "unfreeze"))
+    removed = _selected(parts, names, "unfreeze") if names else frozen
+    return _marked_anew(obj, parts, frozen - removed)
 
 
 def freeze_numpy(tree: T) -> T:
@@ -91,93 +90,110 @@ def freeze_numpy(tree: T) -> T:
 def _with_frozen_buffers(tree: Any) -> tuple[Parts, set[int]]:
     """The tree with its marks ignored, and the buffers that they freeze, or froze before."""
     parts = take_apart(tree, "the tree", ignore_marks=True)
-    lost = {i for node in parts.plan.lost_marks for i in node.span}
-    frozen = (parts.plan.frozen | lost).intersection(parts.chosen)
-    for branch in parts.plan.branches:
-        for name, field in branch.fields:
-            if name in branch.frozen and not parts.trained(field):  # integers, frozen by name
-                frozen.update(field.span)
-    return parts, frozen
+    plan = parts.plan
+    lost = {position for node in plan.lost_marks for position in node.span}
+    frozen = {plan.first_position(position) for position in plan.frozen | lost}
+    integers = {position for position in frozen if _is_integer_scalar(parts, position)}
+    return parts, frozen.intersection(parts.chosen) | integers
+
+
+def _is_integer_scalar(parts: Parts, position: int) -> bool:
+    """It never trains, but freezing it by its path tells a fit that it is no start."""
+    is_undeclared = parts.plan.leaves[position].why == Kind.INTEGER
+    return is_undeclared and not shape_of(parts.leaves[position])
 
 
 def _selected(parts: Parts, selectors: tuple[Any, ...], what: str) -> set[int]:
-    if not selectors:
-        return set(parts.chosen if what == "freeze" else range(len(parts.leaves)))
-    integers = [_integers_named(parts, selector) for selector in selectors]
-    others = [selector for selector, found in zip(selectors, integers, strict=True) if not found]
+    paths = {selector for selector in selectors if isinstance(selector, str)}
+    integers = {
+        leaf.path: position
+        for position, leaf in enumerate(parts.plan.leaves)
+        if leaf.path in paths and _is_integer_scalar(parts, position)
+    }
+    others = [x for x in selectors if not (isinstance(x, str) and x in integers)]
     (chosen,) = select([parts], others, what)
-    return {i for i in parts.chosen if parts.plan.leaves[i] in chosen}.union(*integers)
-
-
-def _integers_named(parts: Parts, selector: Any) -> set[int]:
-    """An integer never trains, but freezing it by its path tells a fit that it is no start."""
-    for position, leaf in enumerate(parts.plan.leaves if isinstance(selector, str) else ()):
-        if (
-            leaf.path == selector
-            and leaf.why == Kind.INTEGER
-            and not shape_of(parts.leaves[position])
-        ):
-            return {position}
-    return set()
+    return {i for i in parts.chosen if parts.plan.leaves[i] in chosen}.union(integers.values())
 
 
 def _marked_anew(tree: T, parts: Parts, frozen: set[int]) -> T:
-    result: T = _build(parts, parts.plan.root, tree, _place_marks(parts, frozen), {})
-    # A class's unflatten may copy a marked child into a plain container.
-    if frozen and (lost := frozen - take_apart(result, "", ignore_marks=True).plan.frozen):
-        raise _cannot_hold(parts, min(lost), "the class around it drops the mark")
-    return result
+    """A copy with marks for these buffers, and no others."""
+    refusals: dict[Branch, str] = {}
+    while True:
+        marks = _place_marks(parts, frozen, refusals)
+        count = len(refusals)
+        result: T = _build(parts.plan.root, tree, marks, {}, refusals)
+        if len(refusals) == count:
+            return result
 
 
-def _place_marks(parts: Parts, frozen: set[int]) -> dict[Branch, set[str]]:
-    """For each node that gets a mark, the names of its fields with frozen buffers only."""
-    plan, pending = parts.plan, set(frozen)
-    shared = {repeat.first for repeat in plan.repeats}
-    # A mark goes to the first of these that can take it. The last is for lists, and for classes
-    # such as `BCOO`, which other code may know by their exact type.
-    holders: list[Callable[[Branch], bool]] = [
-        lambda x: x in shared or bool(x.declaration and not x.declaration.flattens_itself),
-        lambda x: x.cls is dict or dataclasses.is_dataclass(x.cls) or is_namedtuple(x.cls),
-        lambda x: True,
-    ]
-    placed: dict[Branch, set[str]] = {}
-    for can_hold in holders:
-        for branch in reversed(plan.branches):  # the innermost first
-            if not pending or not can_hold(branch) or branch.span.start in plan.in_spaces:
-                continue
-            for name, field in branch.fields:
-                if not pending.isdisjoint(field.span) and frozen.issuperset(parts.trained(field)):
-                    placed.setdefault(branch, set()).add(name)
-                    pending.difference_update(field.span)
-    if pending and plan.root in plan.points and frozen.issuperset(plan.tangent):
+def _place_marks(
+    parts: Parts, frozen: set[int], refusals: dict[Branch, str]
+) -> dict[Branch, set[str]]:
+    """For each node that gets a mark, the names in it. `refusals` says why some can hold none."""
+    plan = parts.plan
+    marks: dict[Branch, set[str]] = {}
+
+    def visit(node: Node) -> set[int]:
+        """Marks what it can, and gives the frozen buffers that are left for the node above."""
+        if not isinstance(node, Branch):
+            return frozen.intersection(node.span)
+        if node.first:
+            return set()
+        if node.tangent:  # a point has no buffers of its own, and is frozen as a whole
+            return frozen.intersection(node.span)
+        is_one_buffer = node is not plan.root and stands_for_a_buffer(node)
+        if is_one_buffer and frozen.issuperset(parts.trained(node)):
+            return frozen.intersection(node.span)
+
+        left: set[int] = set()
+        for name, field in node.fields:
+            unmarked_inside = visit(field)
+            if unmarked_inside and node not in refusals and frozen.issuperset(parts.trained(field)):
+                ending = "" if stands_for_a_buffer(field) else WHOLE_FIELD
+                marks.setdefault(node, set()).add(name + ending)
+            else:
+                left |= unmarked_inside
+        return left
+
+    left = visit(plan.root)
+    if left and plan.root in plan.points and frozen.issuperset(plan.tangent):
         return {root: set(root.names) for root in plan.points}  # it has no node above it
-    if pending:
-        raise _cannot_hold(parts, min(pending), "no node there can hold a mark for it alone")
-    return placed
+    if left:
+        causes = [cause for node, cause in refusals.items() if min(left) in node.span]
+        cause = causes[0] if causes else "no node there can hold a mark for it alone"
+        raise TypeError(
+            f"{parts.place(min(left))} cannot be frozen: {cause}. Leave it out with wrt=, or "
+            "freeze all of a dict or a module that holds it."
+        )
+    return marks
 
 
 def _build(
-    parts: Parts, node: Node, value: Any, marks: dict[Branch, set[str]], built: dict[Branch, Any]
+    node: Node,
+    value: Any,
+    marks: dict[Branch, set[str]],
+    built: dict[Branch, Any],
+    refusals: dict[Branch, str],
 ) -> Any:
-    """A copy of `value` with these marks, and no others."""
+    """A copy of `value` with these marks. Adds the nodes that cannot keep theirs to `refusals`."""
     if not isinstance(node, Branch):
         return value
     first = node.first or node
-    if first not in built:
-        _, children, treedef = one_level(with_plain_keys(unmarked(value)))
-        for n, child in enumerate(node.children):
-            children[n] = _build(parts, child, children[n], marks, built)
-        plain = treedef.unflatten(children)
-        try:
-            built[first] = marked(plain, tuple(sorted(marks.get(node, ()))))
-        except TypeError as error:
-            cause = f"a {node.cls.__name__} takes no subclass to hold the mark"
-            raise _cannot_hold(parts, node, cause) from error
+    if first in built:
+        return built[first]
+
+    _, children, treedef = one_level(with_plain_keys(unmarked(value)))
+    for n, child in enumerate(node.children):
+        children[n] = _build(child, children[n], marks, built, refusals)
+    built[first] = treedef.unflatten(children)
+
+    # A class's unflatten may copy a marked child into a plain container.
+    kept = one_level(built[first])[1] if any(x in marks for x in node.children) else ()
+    for child, given, held in zip(node.children, children, kept, strict=False):
+        if isinstance(child, Branch) and child in marks and type(held) is not type(given):
+            refusals[child] = "the class around it drops the mark"
+    try:
+        built[first] = with_marks(built[first], tuple(sorted(marks.get(node, ()))))
+    except TypeError:
+        refusals[node] = f"a {node.cls.__name__} takes no subclass to hold the mark"
     return built[first]
-
-
-def _cannot_hold(parts: Parts, where: int | Node, cause: str) -> TypeError:
-    return TypeError(
-        f"{parts.place(where)} cannot be frozen: {cause}. Leave it out with wrt=, or freeze a "
-        "dict or a module that holds it."
-    )

@@ -9,10 +9,11 @@ from typing import Any
 
 import jax
 
-from .._core.kinds import is_stand_in, shape_of
+from .._core.kinds import is_placeholder, is_stand_in, shape_of
 from .._core.no_tangent import NoTangent
 from .._core.reading import align, check_shapes, refuse_other_patterns
-from .._core.trees import Parts
+from .._core.roles import Role
+from .._core.trees import Parts, take_apart
 
 
 def read_gradient(parts: Parts, gradient: Any, what: str) -> list[Any]:
@@ -23,12 +24,32 @@ def read_gradient(parts: Parts, gradient: Any, what: str) -> list[Any]:
             raise ValueError(
                 f"{what} has NoTangent at {path!r}, which the optimizer trains, so weight decay or "
                 "momentum would move it. Give wrap_optimizer the same wrt= as the gradient, or "
-                "freeze the field."
+                "one that leaves this buffer out. An nnx.Optimizer sees only the marks that the "
+                "model had when it was made."
             )
+    _refuse_split_gradients(parts, gradient, what)
     if _one_example(buffers) != shapes(parts.buffers):
         check_shapes(parts, found, what)
     refuse_other_patterns(parts, found, what)
     return buffers
+
+
+def _refuse_split_gradients(parts: Parts, gradient: Any, what: str) -> None:
+    """`jax.grad` gives each place of a shared NNX Variable only its own part of the gradient."""
+    if not parts.plan.repeats:
+        return
+    given = take_apart(gradient, what, Role.CONSTANT)
+    by_path = {leaf.path: x for leaf, x in zip(given.plan.leaves, given.leaves, strict=True)}
+    trained = set(parts.chosen)
+    for position, leaf in enumerate(parts.plan.leaves):
+        first = parts.plan.first_position(position)
+        here, there = by_path.get(leaf.path), by_path.get(parts.plan.leaves[first].path)
+        if first in trained and here is not there and not is_placeholder(here):
+            raise ValueError(
+                f"{what} has arrays of their own at {parts.plan.leaves[first].path!r} and at "
+                f"{leaf.path!r}, which are one shared Variable. Take it with jax_diffspec.grad, "
+                "which sums them."
+            )
 
 
 def shapes(tree: Any) -> list[tuple[int, ...]]:

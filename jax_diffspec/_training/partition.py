@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from .._core.selectors import parameters, select
+from .._interop import nnx
 from .coordinates import Coordinates
 from .free_tree import FreeTree
 from .rest import Rest
@@ -46,7 +47,8 @@ def combine(free: Any, rest: Any) -> Any:
         rest: the other result of `partition`.
 
     Returns:
-        The parameters, as a differentiable function of `free`.
+        The parameters, as a differentiable function of `free`. Inside a transform, a change to the
+        state of an NNX model in them is an error, since it could not get back to `rest`.
 
     Examples:
         >>> free, rest = jds.partition(jds.freeze({"a": 2.0, "b": 3.0}, "b"))
@@ -56,7 +58,7 @@ def combine(free: Any, rest: Any) -> Any:
         True
     """
     coordinates, arrays = _read(free, rest)
-    return coordinates.params(arrays)
+    return nnx.with_read_only_state(coordinates.params(arrays))
 
 
 def log_jacobian(free: Any, rest: Any) -> jax.Array:

@@ -16,6 +16,7 @@ from .._constraints.closed import CLOSED_FORMS, Closed
 from .._core.kinds import common_dtype, dtype_of, shape_of
 from .._core.selectors import parameters
 from .._core.trees import Parts
+from .._interop import nnx
 from .coordinates import Coordinates
 from .unravel import Unravel, as_reals
 
@@ -147,4 +148,4 @@ class Rebuild:
                     f"the buffer at {path!r} has shape {shape_of(buffers[path])}, but the "
                     f"parameter has {shape_of(buffer)}. Give it that shape, or use jax.vmap."
                 )
-        return parts.perturbed([buffers[path] for path in paths])
+        return nnx.with_read_only_state(parts.perturbed([buffers[path] for path in paths]))

@@ -109,9 +109,9 @@ def _same_coordinates(
 ) -> list[Any]:
     """For each buffer, whether the state measured it as it is measured now; traced if need be."""
     held, paths = by_name(state), coordinates.parts.paths
-    stamp = set(unstamped(state)[1])
+    stamp = set(unstamped(state)[1].entries)
     other_entries = stamp.symmetric_difference(entries_of(coordinates)) if stamp else set()
-    other_paths = {entry.rpartition("@")[0] for entry in other_entries}
+    other_paths = {path for path, _ in other_entries}
     alike: list[Any] = [True] * len(paths)
     for key_path, n in tree.key_paths().items():
         prefixes = ("free_coordinates",), ("free_coordinates", "fast")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 from .._core.kinds import shape_of
-from .._core.marks import frozen_names, marked, unmarked
+from .._core.subclasses import Tagging
 from .._interop import nnx
 from .._interop.optax import by_name
 from .coordinates import Coordinates
@@ -29,21 +29,49 @@ def kept(coordinates: Coordinates, free: Sequence[Any]) -> Any:
     return nnx.without_empty_variables(FreeTree(coordinates.parts).holding(values))
 
 
-def entries_of(coordinates: Coordinates) -> tuple[str, ...]:
-    """For each `only`, the buffer's path and a checksum of the entries."""
-    paths, some = coordinates.parts.paths, coordinates.constrained.items()
-    shapes = {n: shape_of(coordinates.buffer(n)) for n, only in some if only.index}
-    return tuple(f"{paths[n]}@{coordinates.constrained[n].checksum(x)}" for n, x in shapes.items())
+class Stamp(NamedTuple):
+    """What a state was made for, beyond what its arrays show. It is kept in the state's type.
+
+    Attributes:
+        entries: for each `only`, the buffer's path and a checksum of the entries.
+        held: for the `State` of an `nnx.Optimizer`, the paths of the floats that do not train. Its
+            `update` strips the Variables, whose classes and marks told `init` of those.
+    """
+
+    entries: tuple[tuple[str, str], ...] = ()
+    held: tuple[str, ...] = ()
 
 
-def stamped(state: Any, entries: tuple[str, ...]) -> Any:
-    """The state, with the entries that it is for in its type. Key paths and leaves stay."""
-    can_hold = entries and isinstance(state, tuple | dict)
-    return marked(state, entries) if can_hold else state
+STAMPS = Tagging("for")
+_HELD = "held"  # in the place of a checksum
 
 
-def unstamped(state: Any) -> tuple[Any, tuple[str, ...]]:
-    return unmarked(state), frozen_names(type(state))
+def entries_of(coordinates: Coordinates) -> tuple[tuple[str, str], ...]:
+    paths = coordinates.parts.paths
+    return tuple(
+        (paths[n], only.checksum(shape_of(coordinates.buffer(n))))
+        for n, only in coordinates.constrained.items()
+        if only.index
+    )
+
+
+def stamped(state: Any, stamp: Stamp) -> Any:
+    """The state, with the stamp in its type. Key paths and leaves stay."""
+    if not isinstance(state, tuple | dict):
+        return state
+    pairs = (*stamp.entries, *((path, _HELD) for path in stamp.held))
+    return STAMPS.tagged(state, tuple(f"{path}@{checksum}" for path, checksum in pairs))
+
+
+def unstamped(state: Any) -> tuple[Any, Stamp]:
+    entries, held = [], []
+    for name in STAMPS.names_of(type(state)):
+        path, _, checksum = name.rpartition("@")
+        if checksum == _HELD:
+            held.append(path)
+        else:
+            entries.append((path, checksum))
+    return STAMPS.plain(state), Stamp(tuple(entries), tuple(held))
 
 
 def in_the_form_of(form: Any, state: Any) -> Any:

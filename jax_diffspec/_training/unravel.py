@@ -18,6 +18,7 @@ from .._constraints.entries import Only
 from .._constraints.numerics import working_dtype
 from .._core.kinds import dtype_of, is_complex, is_tracer, shape_of
 from .._core.trees import Parts
+from .._interop import nnx
 from .coordinates import Coordinates
 from .ties import NO_TIES, Ties
 
@@ -57,7 +58,8 @@ class Unravel(Generic[T]):
         return type(self), (its.parts, its.constrained, its.ties, self.__bounds__)
 
     def __call__(self, vector: ArrayLike) -> T:
-        params: T = self.__coordinates__.params(list(map(jnp.asarray, self._pieces(vector))))
+        pieces = [jnp.asarray(piece) for piece in self._pieces(vector)]
+        params: T = nnx.with_read_only_state(self.__coordinates__.params(pieces))
         return params
 
     @property

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 
-from .._core.kinds import is_array, is_stand_in, shape_and_dtype
+from .._core.kinds import Kind, is_array, is_stand_in, shape_and_dtype
 from .._core.reading import check_shapes
 from .._core.selectors import parameters
 from .._core.trees import take_apart
@@ -29,6 +29,7 @@ from .gradient_shapes import (
 from .position import Position
 from .state import (
     ConstrainedState,
+    Stamp,
     entries_of,
     in_the_form_of,
     kept,
@@ -85,15 +86,23 @@ class Wrapper:
     constraints: Any = None
     # Whether the latest state kept coordinates, and its stamp. `optax.tree_map_params` asks for the
     # form of a state, and gives no parameters.
-    latest: tuple[bool, tuple[str, ...]] = (False, ())
+    latest: tuple[bool, Stamp] = (False, Stamp())
 
-    def coordinates(self, params: Any, label: str = "params") -> list[Coordinates]:
+    def coordinates(
+        self, params: Any, label: str = "params", held: tuple[str, ...] = ()
+    ) -> list[Coordinates]:
         """Those of the parameters; for `lookahead`, of the fast ones and of the slow."""
-        return [self._coordinates(tree, label) for tree in optax_support.halves(params)]
+        return [self._coordinates(tree, label, held) for tree in optax_support.halves(params)]
 
-    def _coordinates(self, tree: Any, label: str) -> Coordinates:
+    def _coordinates(self, tree: Any, label: str, held: tuple[str, ...]) -> Coordinates:
         named = nnx.with_variables(tree)
-        found = Coordinates.at(parameters(named, label, self.wrt), self.constraints)
+        if named is not tree and held and not nnx.variables_in(tree):
+            parts = parameters(named, label)
+            paths = set(held)
+            parts = parts.narrowed(i for i in parts.chosen if parts.plan.leaves[i].path in paths)
+        else:
+            parts = parameters(named, label, self.wrt)
+        found = Coordinates.at(parts, self.constraints)
         if named is tree:
             return found
         parts = take_apart(tree, label)
@@ -102,8 +111,8 @@ class Wrapper:
 
     def init(self, params: Any) -> Any:
         if optax_support.is_placeholder(params):
-            state, (keeps_coordinates, entries) = self.inner.init(params), self.latest
-            return stamped(ConstrainedState(state, params) if keeps_coordinates else state, entries)
+            state, (keeps_coordinates, stamp) = self.inner.init(params), self.latest
+            return stamped(ConstrainedState(state, params) if keeps_coordinates else state, stamp)
         optax_support.refuse_shared_halves(params)
         starts = [(x, x.start()) for x in self.coordinates(params)]
         trees = [FreeTree(x.parts, attributes=True).of_arrays(start) for x, start in starts]
@@ -117,14 +126,16 @@ class Wrapper:
             free = optax_support.joined([kept(x, start) for x, start in starts])
             # A copy, since the optimizer may keep these arrays too, and none can be donated twice.
             state = ConstrainedState(state, jax.tree.map(jnp.copy, free))
-        self.latest = bool(coordinates.sets), entries_of(coordinates)
-        return stamped(state, entries_of(coordinates))
+        held = _held_paths(params, self.wrt) if nnx.is_state(params) else ()
+        stamp = Stamp(entries_of(coordinates), held)
+        self.latest = bool(coordinates.sets), stamp
+        return stamped(state, stamp)
 
     def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         if optax_support.is_an_average(state):
             _refuse_to_drop_buffers(updates, self.wrt)
-        state, entries = unstamped(state)
-        positions, inner_state = self._resume(updates, state, entries, params)
+        state, stamp = unstamped(state)
+        positions, inner_state = self._resume(updates, state, stamp, params)
         here = positions[0]
         gradient = here.free_gradient(updates, "the gradient")
         steps = None
@@ -140,15 +151,17 @@ class Wrapper:
             inner_state = optax_support.without_stored_value(inner_state)
         if here.coordinates.sets:
             inner_state = ConstrainedState(inner_state, optax_support.joined(coordinates))
-        self.latest = bool(here.coordinates.sets), entries
-        return optax_support.joined(moves), stamped(inner_state, entries)
+        self.latest = bool(here.coordinates.sets), stamp
+        if here.parts.plan.has_nnx:  # `sow` and `eval` change the treedef of a model
+            inner_state = in_the_form_of(state, inner_state)
+        return optax_support.joined(moves), stamped(inner_state, stamp)
 
     def _resume(
-        self, updates: Any, state: Any, entries: tuple[str, ...], params: Any
+        self, updates: Any, state: Any, stamp: Stamp, params: Any
     ) -> tuple[list[Position], Any]:
         """The position of each half of the parameters, and the state of the inner optimizer."""
         if params is not None:
-            halves = self.coordinates(params)
+            halves = self.coordinates(params, held=stamp.held)
         else:
             halves = self.coordinates(updates, "the gradient")
             parts, followers = halves[0].parts, halves[0].ties.followers
@@ -157,7 +170,7 @@ class Wrapper:
                     f"{parts.place(min(bound))} has a constraint, so update "
                     "needs the parameters. Call update(gradient, state, params)."
                 )
-        if entries and (changed := _changed_entries(entries, entries_of(halves[0]))):
+        if stamp.entries and (changed := _changed_entries(stamp, halves[0])):
             raise ValueError(
                 f"the state was made for other entries of {changed!r} than only now chooses. Call "
                 "init again, or refit it with jax_diffspec.transfer_state."
@@ -181,7 +194,7 @@ class Wrapper:
             return jax.eval_shape(self.inner.init, like)
 
         # The state stores fields as plain dicts, and `nnx.Optimizer` makes a `State` of each dict.
-        if tree.has_fields or nnx.is_state(gradient):
+        if tree.has_fields or parts.plan.has_nnx or nnx.is_state(gradient):
             state = in_the_form_of(form(), state)
         if free is None:
             by_example = fits_only_by_example(self.inner, state, like)
@@ -211,12 +224,24 @@ class Wrapper:
         return steps, with_plain_dicts(new_state) if tree.has_fields else new_state
 
 
-def _changed_entries(stored: tuple[str, ...], present: tuple[str, ...]) -> str | None:
-    """The paths are not compared: `nnx.Optimizer` gives other ones to `init` than to `update`."""
-    for old, new in itertools.zip_longest(stored, present, fillvalue=""):
-        if old[-8:] != new[-8:]:
-            return (new or old)[:-9] or "the buffer"
+def _changed_entries(stamp: Stamp, coordinates: Coordinates) -> str | None:
+    """The path of a buffer whose `only` is not the one that the state was made for."""
+    pairs = itertools.zip_longest(stamp.entries, entries_of(coordinates), fillvalue=("", ""))
+    for (old_path, old_checksum), (path, checksum) in pairs:
+        # The paths may differ: `nnx.Optimizer` gives other ones to `init` than to `update`.
+        if checksum != old_checksum:
+            return path or old_path or "the buffer"
     return None
+
+
+def _held_paths(params: Any, wrt: Any) -> tuple[str, ...]:
+    """For the `State` of an NNX model, the paths of its floats that do not train."""
+    parts = parameters(nnx.with_variables(params), "params", wrt)
+    fixed = set(range(len(parts.leaves))).difference(parts.chosen)
+    leaves = [parts.plan.leaves[position] for position in sorted(fixed)]
+    paths = tuple(leaf.path for leaf in leaves if leaf.kind is Kind.FLOAT)
+    # The root's path holds no buffer. It tells `update` not to try `wrt` on bare arrays.
+    return paths or (() if wrt is None else ("",))
 
 
 def _refuse_to_drop_buffers(tree: Any, wrt: Any) -> None:

@@ -62,6 +62,7 @@ def transform_of(
     options: dict[str, Any],
 ) -> Callable[..., Any]:
     """`jax_transform(fun)`, such as `jax.grad(fun)`, on the tangent buffers alone."""
+    nnx.refuse_diff_state(argnums)
 
     # JAX checks the options now, and lends its name and docstring.
     @functools.wraps(jax_transform(fun, argnums, has_aux=has_aux, **options), updated=())

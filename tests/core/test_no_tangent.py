@@ -1,4 +1,5 @@
 import copy
+import operator
 import pickle
 
 import jax
@@ -24,11 +25,13 @@ class NoTangentTest(parameterized.TestCase):
         for p in (1, 2.0, True, "text", np.ones(2), np.float32(1), jnp.ones(2), jax.random.key(0)):
             self.assertIs(p + NoTangent, p)
             self.assertIs(p - NoTangent, p)
-            self.assertIs(NoTangent + p, p)
+            for combine in (operator.add, operator.sub):
+                with self.assertRaisesRegex(TypeError, "decay.*frozen.*tree.map"):
+                    combine(NoTangent, p)
         for tau in (2, 0.5, np.float32(2), np.ones(2), jnp.ones(())):
             self.assertIs(tau * NoTangent, NoTangent)
             self.assertIs(-NoTangent / tau, NoTangent)
-        self.assertEqual(NoTangent - 2, -2)
+        self.assertIs(NoTangent + NoTangent - NoTangent, NoTangent)
 
     def test_is_a_singleton_with_no_leaves(self):
         for clone in (copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))):

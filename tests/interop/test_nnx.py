@@ -119,7 +119,7 @@ class NNXTest(parameterized.TestCase):
 
         ours, theirs = Model(), Model()
         ours.count = theirs.count = 0
-        close(jds.grad(changes)(ours).head.bias[...], nnx.grad(changes)(theirs).again.bias[...])
+        close(jds.grad(changes)(ours).again.bias[...], nnx.grad(changes)(theirs).again.bias[...])
         self.assertEqual((ours.count, ours.dropout.deterministic), (1, True))
         trees_close(numbers(ours), numbers(theirs))
         self.assertIs(ours.head.kernel, ours.embed.embedding)

@@ -245,7 +245,7 @@ class AnyTreeTest(parameterized.TestCase):
         tree = {"l": [1.0, 2.0], "A": BCOO.fromdense(jnp.eye(2)), "p": Pair([1.0, 2.0], 3.0)}
         stepwise = functools.reduce(jds.freeze, ["l.1", "p.a.0", "A", "l.0", "p.a.1"], tree)
         identical(stepwise, jds.freeze(tree, "!p.b"))
-        self.assertEqual([type(stepwise[name]) for name in "lA"], [list, BCOO])
+        self.assertIs(type(stepwise["A"]), BCOO)
         self.assertEqual(trainable(tree), ["A.data", "l.0", "l.1", "p.a.0", "p.a.1", "p.b"])
 
     def test_a_rule_gets_zeros_and_a_plain_gradient_fits(self):

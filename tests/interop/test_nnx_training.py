@@ -1,0 +1,234 @@
+"""Fine-tuning with Flax NNX, against the same job in plain Flax."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from support import close, lenient, neighbour, orbax, trees_close
+
+import jax_diffspec as jds
+
+nnx = neighbour("flax.nnx")
+if not hasattr(nnx, "List"):
+    pytest.skip("nnx.List came with Flax 0.12", allow_module_level=True)
+
+TOKENS = np.array([0, 2, 1, 2, 0, 1])
+
+
+@pytest.fixture(autouse=True)
+def _lenient():
+    with lenient():
+        yield
+
+
+class Model(nnx.Module):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.embed = nnx.Embed(3, 3, rngs=rngs)
+        self.layers = nnx.List(
+            [
+                nnx.Linear(3, 3, rngs=rngs),
+                jnp.tanh,
+                nnx.BatchNorm(3, use_bias=False, rngs=rngs),
+                nnx.Dropout(0.3, rngs=rngs),
+            ]
+        )
+        self.head = nnx.Linear(3, 3, rngs=rngs)
+        self.head.kernel = self.embed.embedding
+
+    def __call__(self):
+        x = self.embed(TOKENS)
+        for layer in self.layers:
+            x = layer(x)
+        return self.head(x)
+
+
+def with_adapter(model):
+    model.layers[0] = nnx.LoRA(3, 2, 3, base_module=model.layers[0], rngs=nnx.Rngs(1))
+    return model
+
+
+def loss(model):
+    return jnp.mean(jnp.sin(model()))
+
+
+def numbers(model):
+    return jax.tree.leaves(nnx.state(model, nnx.Not(nnx.RngKey)))
+
+
+def adamw():
+    return optax.adamw(0.1, eps=1e-3, weight_decay=0.5)
+
+
+def clipped(gradient):
+    return jax.tree.map(lambda g: g / optax.tree.norm(gradient) / 10, gradient)
+
+
+def by_flax(model, wrt):
+    @nnx.jit
+    def step(model, optimizer):
+        optimizer.update(model, clipped(nnx.grad(loss, argnums=nnx.DiffState(0, wrt))(model)))
+
+    optimizer = nnx.Optimizer(model, adamw(), wrt=wrt)
+    for _ in range(3):
+        step(model, optimizer)
+    return model
+
+
+def by_our_loop(model, wrt):
+    optimizer = jds.wrap_optimizer(adamw(), wrt)
+
+    @nnx.jit
+    def step(model, state):
+        updates, state = optimizer.update(clipped(jds.grad(loss, wrt=wrt)(model)), state, model)
+        return jds.apply_updates(model, updates), state
+
+    state = optimizer.init(model)
+    for _ in range(3):
+        model, state = step(model, state)
+    return model
+
+
+def by_nnxs_optimizer(model, wrt):
+    @nnx.jit
+    def step(model, optimizer):
+        optimizer.update(model, clipped(jds.grad(loss, wrt=wrt)(model)))
+
+    optimizer = nnx.Optimizer(model, jds.wrap_optimizer(adamw(), wrt), wrt=nnx.Param)
+    for _ in range(3):
+        step(model, optimizer)
+    return model
+
+
+@pytest.mark.parametrize("train", [by_our_loop, by_nnxs_optimizer])
+@pytest.mark.parametrize("job", ["all", "frozen base", "filter"])
+def test_the_numbers_are_those_of_plain_flax(train, job):
+    base = jds.freeze(Model()) if job == "frozen base" else Model()
+    ours = train(with_adapter(base), nnx.LoRAParam if job == "filter" else None)
+    theirs = by_flax(with_adapter(Model()), nnx.Param if job == "all" else nnx.LoRAParam)
+    trees_close(numbers(ours), numbers(theirs), 1e-4)
+    assert ours.head.kernel is ours.embed.embedding
+
+
+@pytest.mark.parametrize(
+    "selector",
+    [
+        nnx.LoRAParam,
+        nnx.OfType(nnx.LoRAParam),
+        nnx.Not(nnx.LoRAParam),
+        nnx.All(nnx.Param, nnx.PathContains(0)),
+        nnx.Any(nnx.PathContains("head"), nnx.PathContains("scale")),
+        nnx.Not(nnx.PathContains("embed")),
+        (nnx.WithTag("slow"), nnx.LoRAParam),
+    ],
+)
+def test_a_filter_chooses_what_it_does_in_flax(selector):
+    model = with_adapter(Model())
+    model.head.bias = nnx.Param(jnp.zeros(3), tag="slow")
+    state = nnx.to_flat_state(nnx.state(model, nnx.All(nnx.Param, selector)))
+    expected = {".".join(map(str, (*path, "value"))) for path, _ in state}
+
+    assert set(jds.split(model, wrt=selector)[0]) == expected
+    assert set(jds.split(jds.unfreeze(jds.freeze(model), selector))[0]) == expected
+    assert set(jds.split(model)[0]) - set(jds.split(jds.freeze(model, selector))[0]) == expected
+    assert sum(jax.tree.leaves(jds.mask(model, selector))) == len(expected)
+
+
+def test_a_filter_chooses_tables():
+    model = nnx.Embed(5, 2, rngs=nnx.Rngs(0))
+    gradient = jds.grad(lambda m: m(jnp.array([3])).sum(), rows=nnx.Param)(model)
+    assert gradient.embedding.get_value().indices.tolist() == [3]
+
+
+def test_a_diff_state_is_told_of_wrt():
+    with pytest.raises(TypeError, match="argnums=0, wrt=LoRAParam"):
+        jds.grad(loss, argnums=nnx.DiffState(0, nnx.LoRAParam))
+
+
+@pytest.mark.parametrize("selector", ["head.kernel", lambda path, _: path.startswith("head.k")])
+def test_any_path_names_a_shared_variable(selector):
+    assert list(jds.split(Model(), wrt=selector)[0]) == ["embed.embedding.value"]
+    assert "embed.embedding.value" not in jds.split(jds.freeze(Model(), selector))[0]
+    assert "embed.embedding.value" not in jds.split(Model(), wrt="!head")[0]
+
+
+def test_a_gradient_holds_a_shared_variable_once():
+    model = Model()
+    gradient = jds.grad(loss)(model)
+    close(optax.tree.norm(gradient), optax.tree.norm(nnx.grad(loss)(Model())))
+    with pytest.raises(ValueError, match="shared NNX Variable"):
+        jax.tree.map(lambda p, g: p - g, model, gradient)
+
+    optimizer = jds.wrap_optimizer(optax.sgd(0.1))
+    by_place = jax.tree.map(lambda x: x.copy(), model)
+    with pytest.raises(ValueError, match=r"one shared Variable.*jax_diffspec\.grad"):
+        optimizer.update(by_place, optimizer.init(model), model)
+
+
+@pytest.mark.filterwarnings("ignore:Using .Module.sow:DeprecationWarning")
+def test_a_model_that_sows_steps():
+    class Sowing(nnx.Linear):
+        def __call__(self):
+            self.sow(nnx.Intermediate, "seen", self.bias[...] + 1)
+            return self.bias[...]
+
+    model, optimizer = Sowing(1, 1, rngs=nnx.Rngs(0)), jds.wrap_optimizer(optax.sgd(0.1, 0.5))
+    first = state = optimizer.init(model)
+    for _ in range(2):
+        updates, state = optimizer.update(jds.grad(lambda m: m().sum())(model), state, model)
+        model = jds.apply_updates(model, updates)
+    close(model.bias[...], [-0.25])
+    close(np.ravel(model.seen.get_value()), [1, 0.9])
+    assert jax.tree.structure(state) == jax.tree.structure(first)
+
+
+@pytest.mark.parametrize("frozen", [[], ["layers.0"]])
+def test_the_state_for_a_list_of_layers_restores_from_orbax(frozen, tmp_path):
+    model, optimizer = jds.freeze(Model(), frozen), jds.wrap_optimizer(optax.adam(0.1))
+    _, state = optimizer.update(jds.grad(loss)(model), optimizer.init(model), model)
+    with orbax() as checkpointer:
+        checkpointer.save(tmp_path / "state", state)
+        checkpointer.wait_until_finished()
+        trees_close(checkpointer.restore(tmp_path / "state", optimizer.init(model)), state)
+
+
+def test_nnxs_optimizer_leaves_a_frozen_layer_alone_under_nnxs_grad():
+    model = jds.freeze(Model(), "layers.0")
+    optimizer = nnx.Optimizer(model, jds.wrap_optimizer(optax.sgd(1.0)), wrt=nnx.Param)
+    optimizer.update(model, nnx.grad(loss)(model))
+    trees_close(numbers(model.layers[0]), numbers(Model().layers[0]), 0)
+    assert model.head.bias[...].any()
+
+
+def test_marks_that_nnxs_optimizer_has_not_seen():
+    optimizer = nnx.Optimizer(Model(), jds.wrap_optimizer(adamw()), wrt=nnx.Param)
+    model = jds.freeze(Model(), "layers.0")
+    with pytest.raises(ValueError, match="wrt=") as caught:
+        optimizer.update(model, jds.grad(loss)(model))
+    assert "freeze" not in str(caught.value)
+
+
+@pytest.mark.parametrize("layer", [2, 3], ids=["BatchNorm", "Dropout"])
+def test_a_change_that_combine_would_lose_is_refused(layer):
+    def gradient(model, prepare=lambda model: model):
+        free, rest = jds.partition(model)
+        run = jax.grad(lambda free: prepare(jds.combine(free, rest))(jnp.ones((2, 3))).sum())
+        return jax.jit(run)(free)
+
+    model = nnx.Sequential(nnx.Linear(3, 3, rngs=nnx.Rngs(0)), Model().layers[layer])
+    with pytest.raises(ValueError, match=r"would be lost.*nnx\.jit.*eval.*nnx\.clone"):
+        gradient(model)
+    assert jax.tree.leaves(gradient(model, nnx.clone))
+    jax.jit(jds.combine)(*jds.partition(model))(jnp.ones((2, 3)))  # outside, it may change again
+    model.eval()
+    close(gradient(model).layers[0].bias[...], [2, 2, 2], 1e-3)
+
+
+def test_an_average_follows_running_statistics():
+    model = nnx.BatchNorm(1, momentum=0.0, rngs=nnx.Rngs(0))
+    average = nnx.clone(model)
+    model(jnp.full((2, 1), 4.0))
+    with pytest.raises(ValueError, match=r"'mean.value' is a running statistic.*frozen=True"):
+        jds.tree.map(jnp.add, average, model)
+    close(jds.tree.map(lambda a, b: (a + b) / 2, average, model, frozen=True).mean[...], [2])
