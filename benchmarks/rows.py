@@ -12,7 +12,7 @@ from timing import compare, print_machine
 
 import jax_diffspec as jds
 
-WIDTH, IDS, RATE = 32, 1024, 1e-2
+WIDTH, IDS, RATE, MICROBATCHES = 32, 1024, 1e-2, 4
 ADAM = jds.wrap_optimizer(optax.adam(RATE))
 
 
@@ -27,6 +27,13 @@ def with_optax(rows: Any) -> Callable[..., Any]:
         return jds.apply_updates(table, updates), state
 
     return step
+
+
+def in_microbatches(table: jax.Array, state: Any, ids: jax.Array) -> Any:
+    gradient = jds.grad(lambda table, ids: of_rows(table[ids]), rows=True)
+    stacked = jax.lax.map(lambda ids: gradient(table, ids), ids.reshape(MICROBATCHES, -1))
+    updates, state = ADAM.update(jds.tree.map(lambda g: g.mean(0), stacked), state, table)
+    return jds.apply_updates(table, updates), state
 
 
 def by_hand(table: jax.Array, state: Any, ids: jax.Array) -> Any:
@@ -62,10 +69,14 @@ if __name__ == "__main__":
     print_machine()
     ours, hand = Run(with_optax(True), size), Run(by_hand, size)
     np.testing.assert_allclose(ours()[0], hand()[0], atol=1e-6)
+    micro = Run(in_microbatches, size)
+    np.testing.assert_allclose(micro()[0], ours.state[0], atol=1e-6)
     compare("over lazy Adam by hand", ours, hand, rounds=21)
+    compare("four microbatches over one batch", micro, ours, rounds=21)
     dense = Run(with_optax(None), size)
     compare("over the dense step", ours, dense, rounds=5)
-    for name, run in {"by rows": ours, "by hand": hand, "dense": dense}.items():
+    runs = {"by rows": ours, "in microbatches": micro, "by hand": hand, "dense": dense}
+    for name, run in runs.items():
         print(f"scratch, {name}: {run.step.memory_analysis().temp_size_in_bytes / 1e6:.1f} MB")
-    del hand, dense, run
+    del hand, micro, dense, run, runs
     compare("over a tenth of the rows", Run(with_optax(True), 10 * size), ours, rounds=21)

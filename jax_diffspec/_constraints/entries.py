@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import importlib
 import zlib
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._core.devices import partitioned, replicated, spec_of
 from .base import brief, same_options
 
 
@@ -35,16 +34,38 @@ class Only:
     def of(self, buffer: jax.Array) -> jax.Array:
         if not self.index:
             return buffer
-        return _indexing(lambda x: x[self.index], buffer, spec=jax.sharding.PartitionSpec())
+        if not _is_on_several_devices(buffer):
+            return buffer[self.index]
+        index = self._index_without_slices(buffer.shape)
+        entries: jax.Array = partitioned(lambda x: replicated(x[index]), buffer)
+        return entries
 
     def put(self, entries: jax.Array, buffer: jax.Array) -> jax.Array:
         if not self.index:
             return entries
+        if not _is_on_several_devices(buffer):
+            return buffer.at[self.index].set(entries, unique_indices=True)
+        index = self._index_without_slices(buffer.shape)
 
         def scatter(buffer: jax.Array, entries: jax.Array) -> jax.Array:
-            return buffer.at[self.index].set(entries, unique_indices=True)
+            return buffer.at[index].set(replicated(entries), unique_indices=True)
 
-        return _indexing(scatter, buffer, entries, spec=jax.typeof(buffer).sharding.spec)
+        result: jax.Array = partitioned(scatter, buffer, entries, spec=spec_of(buffer))
+        return result
+
+    def _index_without_slices(self, shape: tuple[int, ...]) -> tuple[Any, ...]:
+        """The same entries, with their rows listed.
+
+        For a slice of a table that is sharded by rows, the compiler moves whole shards between
+        devices. For a list of rows it moves only those.
+        """
+        first, *others = self.index
+        if isinstance(first, int | np.ndarray) or first is ... or first == slice(None):
+            return self.index
+        if first is None or any(isinstance(step, np.ndarray | bool) for step in others):
+            # NumPy would pair a list of rows with the other arrays.
+            return tuple(self.positions(shape))
+        return (np.arange(*first.indices(shape[0])), *others)
 
     def spread(self, entries: jax.Array, like: jax.Array, fill: float) -> jax.Array:
         """An array in the buffer's shape, with `fill` at every other entry."""
@@ -117,16 +138,8 @@ class Only:
         return f"only([{', '.join(map(_text, self.index))}]{within})"
 
 
-def _indexing(function: Callable[..., jax.Array], *arrays: jax.Array, spec: Any) -> jax.Array:
-    """`function(*arrays)`. Where sharding is explicit, JAX cannot infer that of the result."""
-    sharding = jax.typeof(arrays[0]).sharding
-    if not any(sharding.spec):
-        return function(*arrays)
-    home = "jax.sharding" if hasattr(jax.sharding, "auto_axes") else "jax.experimental.shard"
-    result = jax.NamedSharding(sharding.mesh, spec)
-    options = {"axes": sharding.mesh.explicit_axes, "out_sharding": result}
-    partitioned: jax.Array = importlib.import_module(home).auto_axes(function, **options)(*arrays)
-    return partitioned
+def _is_on_several_devices(buffer: jax.Array) -> bool:
+    return bool(jax.typeof(buffer).sharding.mesh.size > 1)
 
 
 def _is_traced(tree: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Sequence
@@ -20,6 +21,7 @@ class Value:
     """An array in a program. One with no `source` is an input, or has a `constant`."""
 
     shape: tuple[int, ...]
+    dtype: Any
     source: Step | None = None
     constant: Any = None
     is_literal: bool = False
@@ -39,6 +41,10 @@ class Step:
         line = source_info_util.summarize(self.equation.source_info)
         return f"{self.name!r} at {line}" if line else repr(self.name)
 
+    def run_on_other_shapes(self, arrays: Sequence[Any]) -> Any:
+        """For an entrywise step. `run` is held to the traced shapes under `jax.enable_checks`."""
+        return self.equation.primitive.bind(*arrays, **self.equation.params)
+
 
 class Program:
     """Each inner `jit` or `checkpoint` is opened; with `shapes`, only if it takes or gives one."""
@@ -52,9 +58,21 @@ class Program:
         traced, result = jax.make_jaxpr(function, return_shape=True)(*args)
         self.treedef: Any = jax.tree.structure(result)
         self._shapes = shapes
+        self._read(traced)
+
+    def _read(self, traced: Any) -> None:
         self.steps: list[Step] = []
-        self.inputs = [Value(_shape(variable)) for variable in traced.jaxpr.invars]
+        self.inputs = [_value(variable) for variable in traced.jaxpr.invars]
         self.outputs = self._open(traced, self.inputs)
+
+    def branches(self, cond: Step) -> list[Program]:
+        """Those of a `cond`. Each takes the step's inputs, but for the first, which chooses."""
+        programs = []
+        for traced in cond.equation.params["branches"]:
+            branch = copy.copy(self)
+            branch._read(traced)
+            programs.append(branch)
+        return programs
 
     def evaluate(self, wanted: Sequence[Value]) -> dict[Value, Any]:
         """Of a program with no inputs, runs the steps that these need, and those with effects."""
@@ -75,11 +93,11 @@ class Program:
         jaxpr, constants = getattr(called, "jaxpr", called), getattr(called, "consts", ())
         values = dict(zip(jaxpr.invars, inputs, strict=True))
         for variable, constant in zip(jaxpr.constvars, constants, strict=True):
-            values[variable] = Value(_shape(variable), constant=constant)
+            values[variable] = _value(variable, constant=constant)
 
         def value_of(variable: Any) -> Value:
             if isinstance(variable, Literal):
-                return Value(_shape(variable), constant=variable.val, is_literal=True)
+                return _value(variable, constant=variable.val, is_literal=True)
             return values[variable]
 
         for equation in jaxpr.eqns:
@@ -92,19 +110,28 @@ class Program:
         has_a_shape = any(x in self._shapes for x in (*shapes, *(x.shape for x in inputs)))
         if name not in _CALLS or (self._shapes and not has_a_shape):
             run = functools.partial(_run, jaxpr, equation)
-            return self._append(Step(name, run, inputs, equation), shapes)
+            return self._append(
+                Step(name, run, inputs, equation), [_value(x) for x in equation.outvars]
+            )
         if name in _CHECKPOINTS and equation.params["prevent_cse"]:
             # Without it the compiler would keep the forward pass's arrays after all.
             held = [x for x in inputs if not x.is_literal and x.shape not in self._shapes]
             barrier = Step("barrier", jax.lax.optimization_barrier, held, equation)
-            behind = dict(zip(held, self._append(barrier, [x.shape for x in held]), strict=True))
+            copies = self._append(barrier, [Value(x.shape, x.dtype) for x in held])
+            behind = dict(zip(held, copies, strict=True))
             inputs = [behind.get(value, value) for value in inputs]
         return self._open(equation.params.get("jaxpr") or equation.params["call_jaxpr"], inputs)
 
-    def _append(self, step: Step, shapes: list[tuple[int, ...]]) -> list[Value]:
-        step.outputs = [Value(shape, step) for shape in shapes]
+    def _append(self, step: Step, outputs: list[Value]) -> list[Value]:
+        for value in outputs:
+            value.source = step
+        step.outputs = outputs
         self.steps.append(step)
-        return step.outputs
+        return outputs
+
+
+def _value(variable: Any, **fields: Any) -> Value:
+    return Value(_shape(variable), getattr(variable.aval, "dtype", None), **fields)
 
 
 def _shape(variable: Any) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._core.kinds import shape_and_dtype, shape_of
+from .._core.kinds import shape_of
 from .._core.program import Program
 from .._core.selectors import select
 from .._core.trees import Parts
@@ -73,17 +73,21 @@ def _check_as_jax_does(args: list[Any], argnums: Any, options: dict[str, Any], v
 def _places_of_tables(inputs: Iterable[Parts], rows: Any, several: bool) -> dict[int, str]:
     """How errors name each chosen buffer, by its number among the buffers of all the inputs."""
     trees = list(inputs)
-    chosen = {leaf for leaves in select(trees, [rows], "rows", several) for leaf in leaves}
-    buffers = [(parts, position) for parts in trees for position in parts.chosen]
+    # Two arguments of one form share a plan, so each is asked about its own choice.
+    buffers = []
+    for parts, chosen in zip(trees, select(trees, [rows], "rows", several), strict=True):
+        buffers += [(parts, i, parts.plan.leaves[i] in chosen) for i in parts.chosen]
     places = {}
-    for number, (parts, position) in enumerate(buffers):
-        if parts.plan.leaves[position] in chosen:
-            places[number], shape = parts.place(position), shape_of(parts.leaves[position])
-            if not shape or shape[0] > _MAX_ROWS:
-                raise ValueError(
-                    f"{places[number]} is chosen by rows=, but has shape {shape}. A table has a "
-                    f"first axis, of at most {_MAX_ROWS:,} rows. Leave it out of rows=."
-                )
+    for number, (parts, position, is_table) in enumerate(buffers):
+        if not is_table:
+            continue
+        places[number] = parts.place(position)
+        shape = shape_of(parts.leaves[position])
+        if not shape or shape[0] > _MAX_ROWS:
+            raise ValueError(
+                f"{places[number]} is chosen by rows=, but has shape {shape}. A table has a "
+                f"first axis, of at most {_MAX_ROWS:,} rows. Leave it out of rows=."
+            )
     if not places:
         raise ValueError(
             f"rows={rows!r} chooses no buffer that is differentiated. Unfreeze the table, include "
@@ -93,7 +97,7 @@ def _places_of_tables(inputs: Iterable[Parts], rows: Any, several: bool) -> dict
 
 
 def _pull_back(pullback: Any, one: jax.Array, buffers: Any, places: dict[int, str]) -> Any:
-    tables = {n: shape_and_dtype(x) for n, x in enumerate(jax.tree.leaves(buffers)) if n in places}
+    tables = {n: jnp.asarray(x) for n, x in enumerate(jax.tree.leaves(buffers)) if n in places}
     program = Program(lambda: pullback(one), [], {table.shape for table in tables.values()})
     lookups = {n: find_lookups(program.outputs[n], place) for n, place in places.items()}
     wanted = [value for n, value in enumerate(program.outputs) if n not in places]

@@ -10,42 +10,49 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._core.devices import partitioned, replicated
 from .._core.program import Step, Value
-from .rows import Rows, narrowed
+from .rows import Rows
+from .slots import Slots, narrowed
 
-Shape = tuple[int, ...]
-Found = tuple[jax.Array, jax.Array]  # the indices, and a row for each
-
-# These hand on the derivative of their inputs. `add` is for a custom rule.
-_PASSING = {"add_any", "add", "convert_element_type", "copy", "sharding_constraint"}
+# The steps that are known to be safe between a lookup and the table's gradient. Any other is
+# refused. These hand on their inputs' entries as they are; `add` is for a custom rule.
+_SUMS = {"add_any", "add"}
+_MOVES = {"copy", "sharding_constraint", "reshard", "mesh_cast"}
+# These change each entry, so they are repeated on the rows. A cast to real drops a part.
+_CASTS = {"convert_element_type", "real"}
 _LOOPS = {"scan", "while", "cond"}
 _MAX_SPARE_ENTRIES = 2**24
 
 
 class Lookup(NamedTuple):
     inputs: list[Value]
-    rows: Callable[..., Found]  # of the arrays for those inputs
+    rows: Callable[..., Slots]  # of the arrays for those inputs
+    casts: tuple[Any, ...] = ()  # the dtypes that the rows go through on their way to the table
 
 
 def find_lookups(cotangent: Value, place: str) -> list[Lookup]:
     """The lookups whose derivatives add up to a table's. Any other use of it is refused."""
-    lookups, pending = [], [cotangent]
+    lookups = []
+    pending: list[tuple[Value, tuple[Any, ...]]] = [(cotangent, ())]
     while pending:
-        value = pending.pop()
+        value, casts = pending.pop()
         if _is_zero(value):
             continue
         step = value.source
         if step is None:
             raise _other_use(place, "a custom rule")
-        if step.name in _PASSING and all(x.shape == value.shape for x in step.inputs):
-            pending += step.inputs
+        if step.name in _SUMS | _MOVES and all(x.shape == value.shape for x in step.inputs):
+            pending += [(term, casts) for term in step.inputs]
+        elif step.name in _CASTS and jnp.issubdtype(step.inputs[0].dtype, jnp.inexact):
+            pending.append((step.inputs[0], (value.dtype, *casts)))
         elif step.name == "scatter-add":
-            lookups.append(_of_a_gather(step, place))
-            pending.append(step.inputs[0])
+            lookups.append(_of_a_gather(step, place)._replace(casts=casts))
+            pending.append((step.inputs[0], casts))
         elif step.name == "dynamic_update_slice" and _is_zero(step.inputs[0]):
-            lookups.append(_of_a_dynamic_slice(step, place))
+            lookups.append(_of_a_dynamic_slice(step, place)._replace(casts=casts))
         elif step.name == "pad" and _is_zero(step.inputs[1]):
-            lookups.append(_of_a_slice(step, place))
+            lookups.append(_of_a_slice(step, place)._replace(casts=casts))
         elif step.name in _LOOPS:
             raise ValueError(
                 f"{place} is chosen by rows=, but is read inside {step.describe()}. Look the rows "
@@ -61,15 +68,31 @@ def find_lookups(cotangent: Value, place: str) -> list[Lookup]:
     return lookups
 
 
-def as_rows(lookups: list[Lookup], arrays: Mapping[Value, Any], table: Any) -> Rows:
-    found = [lookup.rows(*(arrays[value] for value in lookup.inputs)) for lookup in lookups]
-    found = found or [(jnp.zeros(0, jnp.int32), jnp.zeros((0, *table.shape[1:])))]
-    values = jnp.concatenate([rows.astype(table.dtype) for _, rows in found])
-    return Rows(jnp.concatenate([indices for indices, _ in found]), values, table.shape)
+def as_rows(lookups: list[Lookup], arrays: Mapping[Value, Any], table: jax.Array) -> Rows:
+    def slots_of_all(inputs: list[list[jax.Array]]) -> Slots:
+        all_indices = [jnp.zeros(0, jnp.int32)]
+        all_values = [jnp.zeros((0, *table.shape[1:]), table.dtype)]
+        for lookup, its_inputs in zip(lookups, inputs, strict=True):
+            indices, values = lookup.rows(*map(replicated, its_inputs))
+            for dtype in (*lookup.casts, table.dtype):
+                values = _cast(values, dtype)
+            all_indices.append(indices)
+            all_values.append(values)
+        return jnp.concatenate(all_indices), jnp.concatenate(all_values)
+
+    inputs = [[jnp.asarray(arrays[value]) for value in lookup.inputs] for lookup in lookups]
+    indices, values = partitioned(slots_of_all, inputs, beside=table)
+    return Rows(indices, values, table.shape)
+
+
+def _cast(values: jax.Array, dtype: Any) -> jax.Array:
+    if not jnp.issubdtype(dtype, jnp.complexfloating):
+        values = values.real
+    return values.astype(dtype)
 
 
 def _is_zero(value: Value) -> bool:
-    while value.source and value.source.name in ("broadcast_in_dim", "convert_element_type"):
+    while value.source and value.source.name in {"broadcast_in_dim"} | _CASTS | _MOVES:
         value = value.source.inputs[0]
     return value.is_literal and not np.any(value.constant)
 
@@ -94,7 +117,7 @@ def _of_a_gather(step: Step, place: str) -> Lookup:
             "so its rows would be larger than the table. Store it with one row for each lookup."
         )
 
-    def rows(indices: jax.Array, updates: jax.Array) -> Found:
+    def rows(indices: jax.Array, updates: jax.Array) -> Slots:
         indices, column = narrowed(indices, max(table.shape)), axes.index(0)
         starts = indices[..., column].ravel()
         if mode == jax.lax.GatherScatterMode.CLIP:
@@ -118,10 +141,15 @@ def _of_a_dynamic_slice(step: Step, place: str) -> Lookup:
     if height == size > 1:
         raise _other_axis(place, step)
 
-    def rows(update: jax.Array, start: Any, *others: Any) -> Found:
+    def rows(update: jax.Array, *starts: jax.Array) -> Slots:
+        # The primitive clamps a negative start, which `lax.dynamic_update_slice` would count from
+        # the end.
+        clamped = []
+        for start, length, window in zip(starts, table.shape, update.shape, strict=True):
+            clamped.append(jnp.clip(narrowed(start, length), 0, length - window))
+        first, *others = clamped
         zeros = jnp.zeros((height, *table.shape[1:]), update.dtype)
-        values = jax.lax.dynamic_update_slice(zeros, update, (start, *others))
-        first = jnp.clip(narrowed(jnp.asarray(start), size), 0, size - height)
+        values = jax.lax.dynamic_update_slice(zeros, update, (jnp.zeros_like(first), *others))
         return first + jnp.arange(height, dtype=jnp.int32), values
 
     return Lookup([update, *starts], rows)
@@ -136,7 +164,7 @@ def _of_a_slice(step: Step, place: str) -> Lookup:
     if update.shape[0] == step.outputs[0].shape[0] > 1:
         raise _other_axis(place, step)
 
-    def rows(update: jax.Array) -> Found:
+    def rows(update: jax.Array) -> Slots:
         values = jax.lax.pad(update, jnp.zeros((), update.dtype), [(0, 0, 0), *others])
         return int(before) + int(between + 1) * jnp.arange(len(update), dtype=jnp.int32), values
 
@@ -146,8 +174,8 @@ def _of_a_slice(step: Step, place: str) -> Lookup:
 def _other_use(place: str, use: str) -> ValueError:
     return ValueError(
         f"{place} is chosen by rows=, but is used as a whole, as by a tied output layer or a "
-        f"penalty: its gradient comes from {use}. Compute only with the rows that you look up, or "
-        "leave it out of rows=."
+        f"penalty: its gradient comes from {use}, which is not known to keep the rows apart. "
+        "Compute only with the rows that you look up, or leave it out of rows=."
     )
 
 

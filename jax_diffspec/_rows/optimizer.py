@@ -1,55 +1,23 @@
 """An optimizer's step on the rows that were read.
 
-The step is traced for whole tables, so masks and sizes are those of the dense step. Then it runs
-with each table-shaped array cut down to those rows. An operation that would need others is refused.
+The step is traced for whole tables, so masks and sizes are those of the dense step. Then `cuts.py`
+runs it on those rows, and the state's new rows are written back.
 """
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from .._core.kinds import is_stand_in, shape_and_dtype, shape_of
-from .._core.program import Program, Step, Value
+from .._core.kinds import dtype_of, is_stand_in, shape_of
+from .._core.program import Program
 from .._interop import optax
-from .rows import Rows, refuse_a_batch, take, with_values
-
-_ENTRYWISE_NAMES = """abs add and atan2 cbrt ceil clamp complex conj convert_element_type copy cos
-    div eq erf exp exp2 expm1 floor ge gt imag integer_pow is_finite le log log1p logistic lt max
-    min mul ne neg not or pow real reduce_precision rem round rsqrt select_n sign sin sqrt square
-    stop_gradient sub tanh xor"""
-_ENTRYWISE = frozenset(_ENTRYWISE_NAMES.split())
-_EXTREMES = {"reduce_max", "reduce_min", "reduce_or", "reduce_and"}
-
-
-class Table:
-    """A buffer whose gradient is a `Rows`. One more spare slot stands for each unread row."""
-
-    def __init__(self, gradient: Rows, place: str) -> None:
-        refuse_a_batch(gradient, f"the gradient for {place}")
-        self.gradient, self.place, self.shape = gradient, place, gradient.shape
-        self.indices = jnp.append(gradient.indices, jnp.int32(self.shape[0]))
-        is_read = self.indices < self.shape[0]
-        self.is_read = jnp.expand_dims(is_read, tuple(range(1, len(self.shape))))
-
-    def refusal(self, cause: str) -> ValueError:
-        return ValueError(
-            f"the gradient for {self.place} is a Rows, but the optimizer {cause}. Use sgd, adam, "
-            "adamw, adagrad, rmsprop or lion, with any clip_by_global_norm first; or leave the "
-            "table out of rows=."
-        )
-
-
-class Cut(NamedTuple):
-    """The read rows of an array of a table's shape."""
-
-    table: Table
-    rows: jax.Array
-    knows_the_others: bool  # whether each unread row is as the last slot
+from .cuts import Cut, Table, run_on_cuts
+from .rows import Rows, with_values
+from .slots import set_rows, take
 
 
 def update_by_rows(
@@ -65,12 +33,15 @@ def update_by_rows(
     if len(optax.halves(params)) > 1:
         raise next(iter(tables.values())).refusal("is lookahead, which moves every row")
 
-    inputs = [_cut_gradient(tables[n]) if n in tables else buffers[n] for n in numbers]
-    inputs += map(functools.partial(_cut, True), of_state, jax.tree.leaves(state))
-    inputs += map(functools.partial(_cut, False), of_buffers, jax.tree.leaves(params))
-    whole = jax.tree.map(shape_and_dtype, gradient, is_leaf=is_stand_in)
-    program = Program(update, [whole, state, params], {x.shape for x in tables.values()})
-    results = _run(program, inputs, list(tables.values()))
+    inputs = [
+        Cut(tables[n], tables[n].values, True) if n in tables else buffers[n] for n in numbers
+    ]
+    # The moments of an unread row count as zero, since it takes no step.
+    inputs += _cut(state, of_state, knows_the_others=True)
+    inputs += _cut(params, of_buffers, knows_the_others=False)
+    whole = [_whole(gradient, of_buffers), _whole(state, of_state), _whole(params, of_buffers)]
+    program = Program(update, whole, {table.shape for table in tables.values()})
+    results = run_on_cuts(program, inputs, list(tables.values()))
 
     steps = list(map(_as_step, of_buffers, results[: len(numbers)]))
     entries = zip(of_state, jax.tree.leaves(state), results[len(numbers) :], strict=True)
@@ -94,62 +65,24 @@ def _tables_in_state(
     return found
 
 
-def _cut_gradient(table: Table) -> Cut:
-    values = table.gradient.values
-    return Cut(table, jnp.pad(values, [(0, 1)] + [(0, 0)] * (values.ndim - 1)), True)
+def _cut(tree: Any, tables: list[Table | None], knows_the_others: bool) -> list[Any]:
+    """The leaves, each cut to the read rows of its table if it has one."""
+    leaves = jax.tree.leaves(tree)
+    for number, table in enumerate(tables[: len(leaves)]):  # `params` may be `None`
+        if table:
+            leaves[number] = Cut(table, take(leaves[number], table.indices), knows_the_others)
+    return leaves
 
 
-def _cut(is_state: bool, table: Table | None, array: Any) -> Any:
-    """The moments of an unread row count as zero, since it takes no step."""
-    return Cut(table, take(array, table.indices), is_state) if table else array
-
-
-def _run(program: Program, inputs: list[Any], tables: list[Table]) -> list[Any]:
-    known = dict(zip(program.inputs, inputs, strict=True))
-    for step in program.steps:
-        arrays = [known.get(value, value.constant) for value in step.inputs]
-        for table in tables if step.name == "random_bits" else ():
-            if step.outputs[0].shape == table.shape:
-                raise table.refusal("adds noise to every row")
-        is_cut = any(isinstance(array, Cut) for array in arrays)
-        results = [_on_cuts(step, arrays)] if is_cut else step.run(arrays)
-        known.update(zip(step.outputs, results, strict=True))
-    return [known.get(value, value.constant) for value in program.outputs]
-
-
-def _on_cuts(step: Step, arrays: list[Any]) -> Any:
-    cuts = [array for array in arrays if isinstance(array, Cut)]
-    table, rows, knows_the_others = cuts[0]
-    if step.name in _ENTRYWISE and all(cut.table is table for cut in cuts):
-        cuts = [_beside(table, x, value) for x, value in zip(arrays, step.inputs, strict=True)]
-        (result,) = step.run([cut.rows for cut in cuts])
-        return Cut(table, result, all(cut.knows_the_others for cut in cuts))
-    if knows_the_others and step.name in ("reduce_sum", *_EXTREMES) and not step.outputs[0].shape:
-        unread = table.shape[0] - jnp.sum(table.is_read, dtype=jnp.int32)
-        if step.name in _EXTREMES:
-            return step.run([jnp.where(table.is_read | (unread > 0), rows, rows[:1])])[0]
-        # Half precision cannot hold the count.
-        others = unread.astype(jnp.promote_types(rows.dtype, jnp.float32)) * jnp.sum(rows[-1])
-        return jnp.sum(rows, where=table.is_read, dtype=rows.dtype) + others.astype(rows.dtype)
-    raise table.refusal(f"needs all the rows, for {step.describe()}")
-
-
-def _beside(table: Table, array: Any, value: Value) -> Cut:
-    """An operand of an entrywise step. One with no rows of its own is broadcast by the step."""
-    if isinstance(array, Cut):
-        return array
-    if value.shape[:1] != table.shape[:1]:
-        return Cut(table, array, True)
-    if _is_one_number(value):
-        return Cut(table, jnp.broadcast_to(array[:1], table.indices.shape + value.shape[1:]), True)
-    return Cut(table, take(array, table.indices), False)
-
-
-def _is_one_number(value: Value) -> bool:
-    """Whether all its entries are the same, as those of `zeros_like` are."""
-    step = value.source
-    spreads = step and (step.name == "broadcast_in_dim" or step.name in _ENTRYWISE)
-    return not value.shape or bool(step and spreads and all(map(_is_one_number, step.inputs)))
+def _whole(tree: Any, tables: list[Table | None]) -> Any:
+    """The tree to trace with. Its tables have no sharding, since their cut rows have none."""
+    leaves, treedef = jax.tree.flatten(tree, is_stand_in)
+    for number, table in enumerate(tables[: len(leaves)]):
+        if table:
+            leaf = leaves[number]
+            is_weak = getattr(leaf, "weak_type", False)
+            leaves[number] = jax.ShapeDtypeStruct(table.shape, dtype_of(leaf), weak_type=is_weak)
+    return treedef.unflatten(leaves)
 
 
 def _rows_for(table: Table | None, result: Any) -> Any:
@@ -162,12 +95,15 @@ def _rows_for(table: Table | None, result: Any) -> Any:
 
 def _as_step(table: Table | None, result: Any) -> Any:
     rows = _rows_for(table, result)
-    return with_values(table.gradient, jnp.where(table.is_read, rows, 0)[:-1]) if table else rows
+    if table is None:
+        return rows
+    # Adding +0.0 would turn an entry of -0.0 in an unread row into +0.0.
+    no_step = -jnp.zeros_like(rows)
+    return with_values(table.gradient, jnp.where(table.is_read, rows, no_step)[:-1])
 
 
 def _stored(table: Table | None, before: Any, result: Any) -> Any:
     rows = _rows_for(table, result)
     if table is None:
         return rows
-    moments = jnp.asarray(before, rows.dtype)
-    return moments.at[table.indices].set(rows, mode="drop", indices_are_sorted=True)
+    return set_rows(jnp.asarray(before, rows.dtype), table.indices, rows)

@@ -3,40 +3,28 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import jax
-import jax.extend.random
 import jax.numpy as jnp
 import numpy as np
 
 from .._core.kinds import ArrayStandIn, is_array, shape_of
+from . import seal, slots
+from .seal import CURE
 
-_CURE = "use jax_diffspec.wrap_optimizer, jax_diffspec.tree or todense()"
-
-
-def _no_randomness(*_: Any) -> NoReturn:
-    raise TypeError(f"these are the indices of a Rows, and no PRNG keys: {_CURE}.")
-
-
-# No arithmetic takes a key, so no tool can mistake the indices for numbers. JAX prints the tag.
-_SEAL = jax.extend.random.define_prng_impl(
-    key_shape=(1,),
-    seed=_no_randomness,
-    split=_no_randomness,
-    random_bits=_no_randomness,
-    fold_in=_no_randomness,
-    name="jax_diffspec_rows",
-    tag=f"indices of a Rows: {_CURE}",
-)
+# A pickle of the leaves of a `Rows` from 0.4.0 looks for this name here.
+_no_randomness = seal.no_randomness
 
 
-class Rows(ArrayStandIn):
+class Rows(ArrayStandIn, metaclass=seal.NamesTheCure):
     """The derivative of a table of which few rows were read. `grad(..., rows=)` gives it.
 
-    It can be scaled, and added to a table or to another `Rows`. A tool that computes with every
-    leaf of a tree fails on it.
+    It can be scaled, cast, and added to a table or to another `Rows`. A stack of them, as `vmap` or
+    `scan` gives, is joined by `sum(0)` or `mean(0)`. A tool that computes with every leaf of a tree
+    fails on it.
 
     Args:
         indices: the row of each value, with repeats if need be, as in `table.at[indices].add`.
@@ -56,6 +44,10 @@ class Rows(ArrayStandIn):
     __array_ufunc__ = None  # makes NumPy defer to the reflected operators
     values: jax.Array
     shape: tuple[int, ...]
+    _sealed: jax.Array
+    # Whether each row is known to have one slot, in order. That is not known of one that was put
+    # together from leaves, which `jax.tree.map` may have concatenated or shuffled.
+    _is_merged = False
 
     def __init__(self, indices: Any, values: Any, shape: Sequence[int]) -> None:
         indices, values, shape = jnp.asarray(indices), jnp.asarray(values), tuple(shape)
@@ -65,13 +57,16 @@ class Rows(ArrayStandIn):
                 f"a Rows of shape {shape} got indices of {indices.dtype}{list(indices.shape)} and "
                 f"values of shape {values.shape}. Give a vector of integers, and a row for each."
             )
-        indices, values = _merged(indices, values, shape[0])
-        self.__setstate__((indices, values, shape))
+        indices, self.values = slots.merged(indices, values, shape[0])
+        self._sealed = seal.sealed(indices, shape[0])
+        self.shape = shape
+        self._is_merged = True
 
     @property
     def indices(self) -> jax.Array:
         """Each row once, in increasing order. Spare slots follow, with the index `shape[0]`."""
-        return self.shape[0] - jax.random.key_data(self._sealed)[..., 0].astype(jnp.int32)
+        indices: jax.Array = seal.unsealed(self._sealed, self.shape[0])
+        return indices
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -80,15 +75,67 @@ class Rows(ArrayStandIn):
 
     def todense(self) -> jax.Array:
         """The derivative as `jax.grad` gives it, with the size of the table."""
-        if self.values.ndim > len(self.shape):
-            return jax.vmap(Rows.todense)(self)
-        return self + jnp.zeros(self.shape, self.dtype)  # type: ignore[no-any-return]
+        dense: jax.Array = _dense(self)
+        return dense
+
+    def astype(self, dtype: Any) -> Rows:
+        """The same rows, with their values in another float or complex dtype."""
+        if not jnp.issubdtype(dtype, jnp.inexact):
+            raise TypeError(
+                f"a Rows holds floats or complex numbers, and cannot be cast to {dtype}. "
+                "Cast its todense()."
+            )
+        return with_values(self, self.values.astype(dtype))
+
+    def sum(self, axis: int | None = None) -> Rows:
+        """Joins a stack of `Rows`, as `vmap`, `scan` or `lax.map` gives, by adding them.
+
+        Args:
+            axis: an axis of the stack, counted from the front.
+
+        Returns:
+            A `Rows` with the slots of them all. It costs what those do, whatever the table's size.
+
+        Examples:
+            >>> gradient = jds.grad(lambda table, ids: table[ids].sum(), rows=True)
+            >>> stacked = jax.vmap(gradient, (None, 0))(jnp.ones(4), jnp.array([[0, 2], [2, 3]]))
+            >>> print(stacked.sum(0).todense())
+            [1. 0. 2. 1.]
+        """
+        size = self.shape[0]
+        indices, values = slots.joined(self.indices, self.values, size, self._stack_axis(axis))
+        joined = _assembled(self.shape, (seal.sealed(indices, size), values))
+        joined._is_merged = True
+        return joined
+
+    def mean(self, axis: int | None = None) -> Rows:
+        """As `sum`, divided by the length of that axis of the stack."""
+        count = self.values.shape[self._stack_axis(axis)]
+        # In half precision the sum may overflow where the mean does not.
+        is_coarse = self.dtype.itemsize < 4
+        total = (self.astype(jnp.float32) if is_coarse else self).sum(axis)
+        return with_values(total, _divided(total.values, count)).astype(self.dtype)
+
+    def _stack_axis(self, axis: int | None) -> int:
+        stack = self.values.shape[: -len(self.shape)]
+        if not stack:
+            raise ValueError(
+                "sum and mean join a stack of Rows, as vmap or scan gives, but this is a single "
+                "Rows. To reduce over the table's own axes, call todense() first."
+            )
+        if not isinstance(axis, int | np.integer) or not 0 <= axis < len(stack):
+            raise ValueError(
+                f"axis={axis} is no axis of this stack of Rows, which has shape {stack}. Give one, "
+                "counted from the front, as in sum(0); or call todense() first."
+            )
+        return operator.index(axis)
 
     def __len__(self) -> int:
         return self.values.shape[-len(self.shape)]
 
     def __repr__(self) -> str:
-        has_ids = isinstance(self._sealed, jax.Array)
+        # `jax.tree.map` may have put anything in the place of the leaves.
+        has_ids = isinstance(self._sealed, jax.Array | np.ndarray) and _is_seal(self._sealed)
         indices = self.indices if has_ids else self._sealed
         return f"Rows(indices={indices!r}, values={self.values!r}, shape={self.shape})"
 
@@ -97,12 +144,10 @@ class Rows(ArrayStandIn):
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         indices, self.values, self.shape = state
-        # Counted from the end, so that `zeros_like` of each leaf gives spare slots.
-        counted = jnp.asarray(self.shape[0] - indices, jnp.uint32)
-        self._sealed = jax.random.wrap_key_data(counted[..., None], impl=_SEAL)
+        self._sealed = seal.sealed(indices, self.shape[0])
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError(f"a Rows is not an array: {_CURE}.")
+        raise TypeError(f"a Rows is not an array: {CURE}.")
 
     def __neg__(self) -> Rows:
         return with_values(self, -self.values)
@@ -125,7 +170,7 @@ class Rows(ArrayStandIn):
             indices = jnp.concatenate([self.indices, other.indices])
             return Rows(indices, jnp.concatenate([self.values, other.values]), self.shape)
         table = jnp.asarray(other, jnp.result_type(other, self.values))
-        return table.at[self.indices].add(self.values, mode="drop", indices_are_sorted=True)
+        return slots.add_rows(table, self.indices, self.values.astype(table.dtype))
 
     __radd__ = __add__
 
@@ -136,14 +181,14 @@ class Rows(ArrayStandIn):
         return -self + other
 
     def _paired(self, other: Any) -> tuple[jax.Array, jax.Array]:
-        if other is self:
-            return self.values, self.values
         self._check_beside(other)
+        rows = in_order(self)
+        if other is self:
+            return rows.values, rows.values
         if not isinstance(other, Rows):
-            return self.values, take(other, self.indices)
-        slots = jnp.searchsorted(other.indices, self.indices)
-        found = take(other.indices, slots) == self.indices
-        return self.values, take(other.values, jnp.where(found, slots, len(other)))
+            return rows.values, slots.take(other, rows.indices)
+        other = in_order(other)
+        return rows.values, slots.rows_at(rows.indices, other.indices, other.values)
 
     def _check_beside(self, other: Any) -> None:
         if shape_of(other) != self.shape:
@@ -169,43 +214,43 @@ jax.tree_util.register_pytree_with_keys(
 
 
 def with_values(rows: Rows, values: jax.Array) -> Rows:
-    return _assembled(rows.shape, (rows._sealed, values))
+    result = _assembled(rows.shape, (rows._sealed, values))
+    result._is_merged = rows._is_merged
+    return result
 
 
-def take(table: Any, indices: jax.Array) -> jax.Array:
-    """The rows of a table, with zeros for the spare slots."""
-    array = jnp.asarray(table)
-    if not len(array):
-        return jnp.zeros(indices.shape + array.shape[1:], array.dtype)
-    return array.at[indices].get(mode="fill", fill_value=0)
-
-
-def narrowed(indices: jax.Array, size: int) -> jax.Array:
-    """Integers as int32. One that is out of range for this size stays so."""
-    limits = jnp.iinfo(indices.dtype)
-    return jnp.clip(indices, max(limits.min, -size - 1), min(limits.max, size)).astype(jnp.int32)
+def in_order(rows: Rows) -> Rows:
+    """With one slot for each row, as a norm or an optimizer needs."""
+    return rows if rows._is_merged else Rows(rows.indices, rows.values, rows.shape)
 
 
 def refuse_a_batch(rows: Rows, place: str) -> None:
     if rows.values.ndim != len(rows.shape):
         raise ValueError(
-            f"{place} is a batch of Rows, as vmap gives. Compute with it under vmap, call "
-            "todense(), or take one gradient of the loss of the whole batch."
+            f"{place} is a stack of Rows, as vmap or scan gives. Join it with sum(0) or mean(0), "
+            "as in jax_diffspec.tree.map(lambda g: g.mean(0), stacked); compute with it under "
+            "vmap; or call todense()."
         )
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _merged(indices: jax.Array, values: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
-    indices, count = narrowed(indices, size), len(indices)
-    if not count:
-        return indices, values
-    indices = jnp.where(indices < -size, size, jnp.where(indices < 0, indices + size, indices))
-    distinct, slots = jnp.unique(indices, size=count, fill_value=size, return_inverse=True)
-    slots = jnp.where(indices < size, slots, count)
-    return distinct, jnp.zeros_like(values).at[slots].add(values, mode="drop")
+@jax.jit
+def _dense(rows: Rows) -> Any:
+    if rows.values.ndim > len(rows.shape):
+        return jax.vmap(_dense)(rows)
+    return rows + jnp.zeros(rows.shape, rows.dtype)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _divided(values: jax.Array, count: int) -> jax.Array:
+    return values / count
+
+
+def _is_seal(leaf: Any) -> bool:
+    is_bare = leaf.dtype == np.uint32 and leaf.shape[-1:] == (1,)
+    return bool(is_bare or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
 
 
 def _scalar(factor: Any) -> Any:
     if isinstance(factor, Rows) or not is_array(factor) or shape_of(factor):
-        raise TypeError(f"a Rows can be scaled only by one number: {_CURE}.")
+        raise TypeError(f"a Rows can be scaled only by one number: {CURE}.")
     return factor
