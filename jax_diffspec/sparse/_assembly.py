@@ -17,6 +17,7 @@ from . import _checks as checks
 from . import _eager as eager
 from . import _entries as entries
 from . import _memory as memory
+from . import _promotion as promotion
 from ._entries import Shape
 from ._layout import batch_of, is_traced, joined, keeping_concrete, over_sharded_batch
 from ._matrix import SparseMatrix, unchecked
@@ -49,6 +50,7 @@ def block(blocks: Sequence[Sequence[SparseMatrix | ArrayLike | None]]) -> Sparse
         return SparseMatrix([], [], shape)
     first, *_ = grid.values()
     _check_axes_fit(grid)
+    grid = dict(zip(grid, promotion.together(*grid.values()), strict=True))
     dtype = checks.index_dtype(shape)
     if eager.serves(*grid.values()):
         corners = [(tops[i], lefts[j]) for i, j in grid]
@@ -84,6 +86,7 @@ def kron(A: SparseMatrix | ArrayLike, B: SparseMatrix | ArrayLike) -> SparseMatr
     dtype = checks.index_dtype(shape)
     count = math.prod(batch_of(A.batch_shape, B.batch_shape)) * A.nse * B.nse
     memory.check_room(count, 40 + 2 * A.dtype.itemsize, "kron gives {:,} entries")
+    A, B = promotion.together(A, B)
     if eager.serves(A, B):
         return unchecked(*eager.kron(A, B, shape, dtype))
     pattern = functools.partial(_kron_indices, shapes=(A.shape, B.shape, shape))

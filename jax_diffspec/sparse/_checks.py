@@ -33,6 +33,12 @@ def pattern(indices: Any) -> jax.Array:
             "this SparseMatrix is a derivative, and has no indices. Pass keep_structure=True to "
             "the transform, or put its values on the matrix with A.with_data(g.data)."
         )
+    if getattr(indices, "ndim", 2) < 2:
+        raise TypeError(
+            "this SparseMatrix holds a lone entry, as it does when vmap or scan maps one matrix. "
+            "They map batch axes, and not rows. Write A @ x for all rows at once, or map over "
+            "row numbers, as in jax.vmap(lambda i: f(A[i]))(jnp.arange(A.shape[0]))."
+        )
     return indices  # type: ignore[no-any-return]
 
 

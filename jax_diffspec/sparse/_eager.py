@@ -16,7 +16,8 @@ import scipy  # which imports `sparse` on first use
 
 from . import _memory as memory
 from . import _patterns as patterns
-from ._entries import Matrix, Shape, result_dtype
+from ._entries import Matrix, Shape
+from ._memory import put
 
 _LONG_SUM = 128  # more terms than this are added in double precision
 
@@ -29,18 +30,12 @@ def serves(*operands: Any) -> bool:
     arrays = [x for x in jax.tree.leaves(operands) if isinstance(x, jax.Array)]
     if any(isinstance(x, jax.core.Tracer) for x in arrays):
         return False
-    probe = jnp.add(0, 0)  # `jit` traces even this, and it shows where a result would be put
+    with memory.own_transfers():
+        probe = jnp.add(0, 0)  # `jit` traces even this, and it shows where a result would be put
     if isinstance(probe, jax.core.Tracer) or any(x.sharding != probe.sharding for x in arrays):
         return False
     is_one = not isinstance(probe.sharding, jax.NamedSharding)
     return is_one and [device.platform for device in probe.devices()] == ["cpu"]
-
-
-def put(array: Any, dtype: Any = None) -> jax.Array:
-    """An array that nothing else holds, as JAX's."""
-    array = np.asarray(array)
-    result: jax.Array = jax.device_put(array.astype(dtype or array.dtype, copy=False))
-    return result
 
 
 def _stored(A: Matrix, dtype: Any = None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -52,8 +47,14 @@ def _stored(A: Matrix, dtype: Any = None) -> tuple[np.ndarray, np.ndarray, np.nd
     return data[slots], *indices[slots].T
 
 
+def _put_indices(indices: Any) -> jax.Array:
+    return indices if isinstance(indices, jax.Array) else put(indices)
+
+
 def _wide(data: np.ndarray) -> np.ndarray:
-    return data.astype(np.promote_types(data.dtype, "f8")) if data.dtype.kind in "fc" else data
+    if not jnp.issubdtype(data.dtype, jnp.inexact):
+        return data
+    return data.astype(np.complex128 if data.dtype.kind == "c" else np.float64)
 
 
 def _csr(data: np.ndarray, rows: np.ndarray, cols: np.ndarray, shape: Shape) -> Any:
@@ -92,16 +93,28 @@ def sum_duplicates(A: Matrix) -> tuple[np.ndarray, Any]:
 
 
 @np.errstate(all="ignore")
+def merged_in_place(A: Matrix, leaders: np.ndarray) -> tuple[jax.Array, jax.Array]:
+    """Each value is added to the slot that leads it, and the slots that are led become padding."""
+    repeats = np.flatnonzero(leaders != np.arange(A.nse))
+    data = _wide(np.array(A.data))
+    np.add.at(data, leaders[repeats], data[repeats])
+    data[repeats] = 0
+    indices = memory.copied(np.asarray(A.indices))
+    indices[repeats] = A.shape
+    return put(data, A.dtype), put(indices)
+
+
+@np.errstate(all="ignore")
 def of_each_entry(A: Matrix, function: Callable[[Any], Any]) -> tuple[jax.Array, jax.Array, Shape]:
     data, indices = sum_duplicates(A)
     dtype = jax.eval_shape(function, jax.ShapeDtypeStruct((), A.dtype)).dtype
-    return put(function(data), dtype), jax.device_put(indices), A.shape
+    return put(function(data), dtype), _put_indices(indices), A.shape
 
 
 @np.errstate(all="ignore")
 def with_dense(A: Matrix, other: Any, op: Any) -> jax.Array:
     """`other` has two axes, of which either may have size 1. `op` is `multiply` or `divide`."""
-    dtype = result_dtype(op, A.data, other)
+    dtype = A.dtype
     indices, values = np.asarray(A.indices), np.asarray(other)
     slots, data = patterns.stored(indices, A.shape), np.zeros(A.nse, dtype)
     at = tuple(indices[slots, axis] if size != 1 else 0 for axis, size in enumerate(values.shape))
@@ -172,7 +185,10 @@ def times_dense(A: Matrix, x: Any, from_left: bool) -> jax.Array:
     dtype = jnp.result_type(A.data, x)
     data, rows, cols = _stored(A, dtype)
     matrix = scipy.sparse.coo_array((data, (rows, cols)), shape=A.shape)
-    dense = np.asarray(x).astype(data.dtype, copy=False)
+    if x.ndim == 2 and not data.all():
+        # In coordinate form SciPy skips a stored zero, which must give NaN where it meets NaN.
+        matrix = matrix.tocsr()
+    dense = np.asarray(x).astype(dtype, copy=False).astype(data.dtype, copy=False)
     result = (matrix.T @ dense.T).T if from_left else matrix @ dense
     shape = (*dense.shape[:-1], A.shape[1]) if from_left else (A.shape[0], *dense.shape[1:])
     return put(np.reshape(result, shape), dtype)
@@ -209,7 +225,7 @@ def padded(data: Any, indices: Any, shape: Shape, nse: int, dtype: Any) -> tuple
     if nse > len(data):
         padding = np.full((nse - len(data), 2), shape, indices.dtype)
         data, indices = np.pad(data, (0, len(padding))), np.concatenate([indices, padding])
-    return put(memory.copied(data, dtype)), jax.device_put(indices)
+    return put(memory.copied(data, dtype)), _put_indices(indices)
 
 
 def _is_padding(A: Matrix) -> np.ndarray:

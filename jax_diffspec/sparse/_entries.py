@@ -74,8 +74,13 @@ def diagonal(data: jax.Array, indices: jax.Array, shape: Shape, offset: int) -> 
     return sums.at(data, (jnp.where(on_it, jnp.minimum(rows, cols), length),), (length,))
 
 
-def result_dtype(op: Callable[..., Any], data: Any, dense: Any) -> Any:
-    return jnp.result_type(data, dense, *([float] if op is jnp.divide else []))
+def result_dtype(op: Callable[..., Any], own: Any, dense: Any) -> Any:
+    """That of `multiply` or `divide`, for a matrix whose dtype is `own`."""
+    dtype = jnp.result_type(own, dense)
+    if op is not jnp.divide or jnp.issubdtype(dtype, jnp.inexact):
+        return dtype
+    number = jax.ShapeDtypeStruct((), dtype)
+    return jax.eval_shape(op, number, number).dtype
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "op"))
@@ -88,5 +93,5 @@ def with_dense(
     if dense.size:
         values = jnp.where(stored, sums.pick(dense, (indices[:, 0], indices[:, 1])), values)
     # Both inputs are masked, so that no `0 * inf` arises at padding in any derivative.
-    result = op(jnp.where(stored, data, jnp.zeros_like(data)), values)
+    result = op(jnp.where(stored, data, jnp.zeros_like(data)), values.astype(data.dtype))
     return jnp.where(stored, result, jnp.zeros_like(result))

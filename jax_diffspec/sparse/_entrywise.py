@@ -13,11 +13,14 @@ from . import _capacity as capacity
 from . import _checks as checks
 from . import _eager as eager
 from . import _entries as entries
+from . import _memory as memory
 from . import _merging as merging
+from . import _promotion as promotion
 from ._entries import Matrix, Shape
 from ._layout import keeping_concrete, over_sharded_batch
 
 
+@memory.own_transfers()
 def product(A: Matrix, B: Matrix) -> tuple[Any, Any, Shape]:
     """It has the coordinates that both have, in row order. On traced patterns, padding follows."""
     checks.refuse_jacobians("A * B", A, B)
@@ -26,6 +29,7 @@ def product(A: Matrix, B: Matrix) -> tuple[Any, Any, Shape]:
             f"cannot multiply shapes {A.shape} and {B.shape} entry by entry. Make them equal, or "
             "give a row or a column as a dense array; for a matrix product, use @."
         )
+    A, B = promotion.together(A, B)
     if eager.serves(A, B):
         return eager.entrywise_product(A, B)
     if A.nse < B.nse:  # only the second is sorted
@@ -66,6 +70,7 @@ def power(A: Matrix, exponent: Any) -> tuple[Any, Any, Shape]:
     return capacity.only_if(exponent > 0, data, message) if known is None else data, indices, shape
 
 
+@memory.own_transfers()
 def _of_each_entry(
     A: Matrix, function: Callable[[jax.Array], jax.Array], what: str, *operands: Any
 ) -> tuple[Any, Any, Shape]:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
+
+from . import _memory as memory
 
 
 def batch_of(*shapes: tuple[int, ...]) -> tuple[int, ...]:
@@ -65,9 +67,14 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def keeping_concrete(*arrays: Any) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def keeping_concrete(*arrays: Any) -> Iterator[None]:
     """Inside it, what is computed from these arrays is concrete if they are, even under `jit`."""
-    return contextlib.nullcontext() if is_traced(arrays) else jax.ensure_compile_time_eval()
+    if is_traced(arrays):
+        yield
+        return
+    with jax.ensure_compile_time_eval(), memory.own_transfers():
+        yield
 
 
 def vary_together(*arrays: Any) -> list[jax.Array]:

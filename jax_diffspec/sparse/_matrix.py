@@ -8,7 +8,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, overload
+from typing import Any, Literal, NoReturn, overload
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,7 @@ from . import _entrywise as entrywise
 from . import _indexing as indexing
 from . import _memory as memory
 from . import _merging as merging
+from . import _promotion as promotion
 from ._layout import (
     auto_sharded,
     joined,
@@ -142,9 +143,9 @@ class SparseMatrix:
     @property
     def nse(self) -> int:
         """The number of stored entries of each matrix, padding included."""
-        return (
-            self.data.shape[-1] if checks.is_placeholder(self.indices) else self.indices.shape[-2]
-        )
+        if checks.is_placeholder(self.indices):
+            return self.data.shape[-1]
+        return checks.pattern(self.indices).shape[-2]
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -160,7 +161,7 @@ class SparseMatrix:
     def T(self) -> SparseMatrix:
         """The transpose of each matrix."""
         if eager.serves(self):
-            indices = eager.put(memory.copied(np.asarray(self.indices)[:, ::-1]))
+            indices = memory.put(memory.copied(np.asarray(self.indices)[:, ::-1]))
             return self._with(indices=indices, shape=self.shape[::-1])
         with keeping_concrete(self.indices):
             return self._with(
@@ -178,8 +179,12 @@ class SparseMatrix:
         return self._with(data=values)
 
     def astype(self, dtype: DTypeLike) -> SparseMatrix:
-        """The same pattern, with the values converted."""
-        return self._with(data=self.data.astype(dtype))
+        """The same pattern, with the values converted as those of `todense()` would be.
+
+        Unless both dtypes are floats or complex, duplicates add up first, in their first slot.
+        """
+        ready = promotion.ready_for(self, jax.dtypes.canonicalize_dtype(dtype))
+        return self._with(data=ready.data.astype(dtype))
 
     def conj(self) -> SparseMatrix:
         """The same pattern, with each value conjugated."""
@@ -194,14 +199,15 @@ class SparseMatrix:
         if len(axes) != len(given):
             raise ValueError(f"sum got axis={axis}. Give distinct axes from {-rank} to {rank - 1}.")
         kept = [a for a in (0, 1) if lead + a not in axes]
+        dtype = jax.eval_shape(jnp.sum, jax.ShapeDtypeStruct((), self.dtype)).dtype
+        A = promotion.promoted(self, dtype)
         if len(kept) == 2:
-            return self._sum_matrices(axes)
-        if eager.serves(self):
-            dtype = jax.eval_shape(jnp.sum, jax.ShapeDtypeStruct((), self.dtype)).dtype
+            return A._sum_matrices(axes)
+        if eager.serves(A):
             shape = tuple(self.shape[a] for a in kept)
-            return eager.sums(self, lambda *at: (..., tuple(at[a] for a in kept)), shape, dtype)
+            return eager.sums(A, lambda *at: (..., tuple(at[a] for a in kept)), shape, dtype)
         keep = kept[0] if kept else None
-        out = self._each(functools.partial(entries.totals, shape=self.shape, keep=keep))
+        out = A._each(functools.partial(entries.totals, shape=self.shape, keep=keep))
         shift = 2 - len(kept)
         return out.sum([a if a < lead else a - shift for a in axes if not lead <= a < lead + 2])
 
@@ -211,6 +217,7 @@ class SparseMatrix:
             return eager.diagonal(self, offset)
         return self._each(functools.partial(entries.diagonal, shape=self.shape, offset=offset))
 
+    @memory.own_transfers()
     def sum_duplicates(self, nse: int | None = None) -> SparseMatrix:
         """The same matrix with one entry a coordinate, in row order, and padding last.
 
@@ -241,6 +248,12 @@ class SparseMatrix:
         with keeping_concrete(self.indices):
             indices = over_sharded_batch(merge, [self.indices, places], [2, 1])
         return self._with(data=data, indices=indices)
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            "a SparseMatrix was given where a dense array is needed. For a product, write A @ x "
+            "or x @ A; for anything else, use its methods, or convert it with A.todense()."
+        )
 
     def __getitem__(self, key: Any) -> Any:
         return indexing.index(self, key)
@@ -280,7 +293,14 @@ class SparseMatrix:
         return unchecked(*entrywise.absolute(self))
 
     def __neg__(self) -> SparseMatrix:
-        return self._result(eager.put(-np.asarray(self.data)) if eager.serves(self) else -self.data)
+        if getattr(self.data, "dtype", None) == np.bool_:
+            raise TypeError(
+                "a SparseMatrix of bools cannot be negated or subtracted, as an array of bools "
+                "cannot. Convert it first, with A.astype(int)."
+            )
+        return self._result(
+            memory.put(-np.asarray(self.data)) if eager.serves(self) else -self.data
+        )
 
     def __add__(self, other: SparseMatrix | Literal[0]) -> SparseMatrix:
         """The entries of both, side by side, so `nse` adds up; `sum_duplicates` merges them.
@@ -288,7 +308,7 @@ class SparseMatrix:
         A derivative with no indices is added slot by slot.
         """
         if isinstance(other, int) and other == 0:  # where Python's `sum` starts
-            return self._result(self.data)
+            return self._promoted_for(other)._unfrozen()
         if checks.is_dense(other):
             raise TypeError(
                 "adding a dense value to a SparseMatrix would make it dense. Use A.todense(), or "
@@ -302,20 +322,25 @@ class SparseMatrix:
             return self._plus_derivative(other)
         if checks.is_placeholder(self.indices):
             return other._plus_derivative(self)
-        if eager.serves(self, other):
-            buffers = [self.data, other.data], [self.indices, other.indices]
-            return unchecked(eager.joined(buffers[0]), eager.joined(buffers[1]), self.shape)
-        data = joined([self.data, other.data], rank=1 + self._block_rank)
-        with keeping_concrete(self.indices, other.indices):
-            return unchecked(data, joined([self.indices, other.indices], rank=2), self.shape)
+        A, B = promotion.together(self, other)
+        if eager.serves(A, B):
+            data = eager.joined([A.data, B.data])
+            return unchecked(data, eager.joined([A.indices, B.indices]), A.shape)
+        data = joined([A.data, B.data], rank=1 + A._block_rank)
+        with keeping_concrete(A.indices, B.indices):
+            return unchecked(data, joined([A.indices, B.indices], rank=2), A.shape)
 
     __radd__ = __add__
 
     def __sub__(self, other: SparseMatrix) -> SparseMatrix:
-        return self.__add__(-other if isinstance(other, SparseMatrix) else other)
+        if not isinstance(other, SparseMatrix):
+            return self.__add__(other)
+        # In its own dtype, the negative of an unsigned 1 would be 255.
+        return self.__add__(-other._promoted_for(self.data))
 
     def __rsub__(self, other: Literal[0]) -> SparseMatrix:
-        return (-self).__add__(other)
+        total = self.__add__(other)
+        return total if total is NotImplemented else -total
 
     def __repr__(self) -> str:
         try:
@@ -341,15 +366,28 @@ class SparseMatrix:
         result = self._with(data=data, **fields)
         return result if data is jds.NoTangent else jds.unfreeze(result)
 
+    def _unfrozen(self) -> SparseMatrix:
+        return self._result(self.data)
+
+    def _promoted_for(self, operand: Any) -> SparseMatrix:
+        """In the dtype of its sum with a number, or with the data of another matrix."""
+        if checks.is_placeholder(self.data) or checks.is_placeholder(operand):
+            return self
+        dtype = jnp.result_type(self.dtype, getattr(operand, "dtype", operand))
+        promoted: SparseMatrix = promotion.promoted(self, dtype)
+        return promoted
+
     def _plus_derivative(self, other: SparseMatrix) -> SparseMatrix:
         if checks.is_placeholder(other.data):  # that of a frozen matrix, which stays frozen
             return self
-        if not checks.is_placeholder(self.data) and self.data.shape != other.data.shape:
+        if checks.is_placeholder(self.data):
+            return self._result(other.data)
+        if self.data.shape != other.data.shape:
             raise ValueError(
                 f"cannot add a derivative whose data has shape {other.data.shape} to data of shape "
                 f"{self.data.shape}. It has no indices, so add it to the matrix that it came from."
             )
-        return self._result(self.data + other.data)
+        return self._result(self._promoted_for(other.data).data + other.data)
 
     def _each(
         self, fn: Callable[..., Any], *other: Any, rank: int = 2, spec: Any = ()
@@ -364,8 +402,9 @@ class SparseMatrix:
         dense = jnp.asarray(other)
         if checks.is_placeholder(self.indices) and dense.ndim == 0:
             return self if checks.is_placeholder(self.data) else self._result(op(self.data, dense))
+        dtype = entries.result_dtype(op, self.dtype, dense)
         if jax.typeof(dense).weak_type:  # as a Python number is; gathering it would make it strong
-            dense = dense.astype(entries.result_dtype(op, self.data, dense))
+            dense = dense.astype(dtype)
         dense = dense.reshape((1,) * (2 - dense.ndim) + dense.shape)
         if any(
             size not in (1, own) for size, own in zip(dense.shape[-2:], self.shape, strict=True)
@@ -374,6 +413,11 @@ class SparseMatrix:
                 f"a dense operand of shape {np.shape(other)} does not broadcast to {self.shape}. "
                 "Give it that shape, or size 1 in an axis; for a matrix product, use @."
             )
+        A: SparseMatrix = promotion.promoted(self, dtype)
+        return A._with_dense(op, dense)
+
+    def _with_dense(self, op: Callable[..., Any], dense: jax.Array) -> SparseMatrix:
+        """The matrix has the dtype of the result, and `dense` has two axes or more."""
         if dense.ndim == 2 and eager.serves(self, dense):
             return self._result(eager.with_dense(self, dense, op))
         spec = (None,) * (dense.ndim - checks.pattern(self.indices).ndim) + sharding_of(self.data)

@@ -6,6 +6,7 @@ import contextlib
 import math
 import os
 import pathlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -25,6 +26,21 @@ def copied(array: np.ndarray, dtype: Any = None) -> np.ndarray:
     with np.errstate(over="ignore"):
         copy[...] = array
     return copy
+
+
+def put(array: Any, dtype: Any = None) -> jax.Array:
+    """An array that nothing else holds, as JAX's."""
+    array = np.asarray(array)
+    with own_transfers():
+        result: jax.Array = jax.device_put(array.astype(dtype or array.dtype, copy=False))
+    return result
+
+
+@contextlib.contextmanager
+def own_transfers() -> Iterator[None]:
+    """Lets what the host works out pass `jax.transfer_guard`, which is for the caller's arrays."""
+    with jax.transfer_guard_host_to_device("allow"):
+        yield
 
 
 def owned(values: Any) -> jax.Array:

@@ -24,15 +24,22 @@ def merge_plan(indices: jax.Array, shape: Shape) -> Any:
         return _places(indices, _row_order(indices), shape)
     # On a CPU, NumPy sorts some ten times as fast as XLA.
     keys = known[:, 0].astype(np.int64) * (shape[1] + 1) + known[:, 1]
-    return _places(indices, np.argsort(keys, kind="stable"), shape)
+    order = np.argsort(keys, kind="stable").astype(jax.dtypes.canonicalize_dtype(int))
+    return _places(indices, order, shape)
 
 
 @jax.jit
 def _row_order(indices: jax.Array) -> Any:
     """Most matrices are in that order already, and need no sort."""
-    unmoved, _ = vary_together(jnp.arange(len(indices)), indices)
+    unmoved, _ = vary_together(jnp.arange(indices.shape[0]), indices)
     is_mixed = jnp.any(_is_after(indices[:-1], indices[1:]))
     return jax.lax.cond(is_mixed, lambda: jnp.lexsort(indices.T[::-1]), lambda: unmoved)
+
+
+def is_strictly_ordered(indices: jax.Array, shape: Shape) -> jax.Array:
+    """Whether the entries are in row order, with padding last, and no coordinate is repeated."""
+    indices = plainly_padded(indices, shape)
+    return jnp.all(_is_after(indices[1:], indices[:-1]) | ~is_stored(indices[1:], shape))
 
 
 def _is_after(a: jax.Array, b: jax.Array) -> jax.Array:

@@ -91,6 +91,25 @@ def selection(
     return slots, new
 
 
+def leaders(indices: np.ndarray, shape: Shape) -> np.ndarray | None:
+    """For each slot, the first one with its coordinate; or `None` if no coordinate is repeated."""
+    inside = stored(indices, shape)
+    _, rows = ranks(indices[inside, 0])
+    table, cols = ranks(indices[inside, 1])
+    keys = rows.astype(np.int64) * len(table) + cols
+    if (keys[1:] > keys[:-1]).all():
+        return None
+    ordered = np.sort(keys)  # several times as quick as finding the order
+    is_first = np.concatenate([[True], ordered[1:] != ordered[:-1]])
+    if is_first.all():
+        return None
+    result = np.arange(len(indices), dtype=np.int32)
+    slots = result[inside][np.argsort(keys)]
+    firsts = np.minimum.reduceat(slots, np.flatnonzero(is_first))
+    result[slots] = firsts[np.cumsum(is_first) - 1]
+    return result
+
+
 def is_in(chosen: range, numbers: Any) -> Any:
     """For NumPy's arrays and JAX's, as is `place_in`."""
     low, high = sorted((chosen[0], chosen[-1])) if chosen else (0, -1)

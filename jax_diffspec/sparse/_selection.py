@@ -14,7 +14,7 @@ from . import _entries as entries
 from . import _memory as memory
 from . import _patterns as patterns
 from ._entries import Matrix, Shape
-from ._layout import auto_sharded, is_traced
+from ._layout import auto_sharded, is_traced, keeping_concrete
 from ._product.tuning import hide_constant
 
 AXES = "rows", "columns"
@@ -31,10 +31,11 @@ def select(A: Matrix, axis: int, key: Any) -> tuple[Any, Any, Shape]:
     known = known.astype(checks.index_dtype(new_shape), copy=False)
     if eager.serves(A):
         taken = np.asarray(data).take(slots, out=memory.empty(slots.shape, A.dtype), mode="clip")
-        return eager.put(taken), eager.put(known), new_shape
-    with jax.ensure_compile_time_eval():
+        return memory.put(taken), memory.put(known), new_shape
+    with keeping_concrete():
         indices = jnp.asarray(known)
-    return auto_sharded(_take, data, slots.astype(np.int32)), indices, new_shape
+    with memory.own_transfers():
+        return auto_sharded(_take, data, slots.astype(np.int32)), indices, new_shape
 
 
 def as_index(key: Any) -> Any:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from .. import _checks as checks
 from .. import _eager as eager
+from .. import _promotion as promotion
 from .._entries import Matrix, Shape
 from .._layout import auto_sharded, over_batch, over_blocks, sharding_of
 from . import kernel
@@ -17,8 +18,9 @@ from . import kernel
 
 def matmul(A: Matrix, x: Any, from_left: bool) -> jax.Array:
     """`x @ A` if `from_left`, and else `A @ x`."""
-    data, indices, shape, x = A.data, A.indices, A.shape, jnp.asarray(x)
-    checks.block_rank(data, indices)
+    x = jnp.asarray(x)
+    checks.block_rank(A.data, A.indices)
+    shape = A.shape
     inner = shape[0] if from_left else shape[1]
     axis = -1 if from_left or x.ndim == 1 else -2
     if x.ndim == 0 or x.shape[axis] != inner:
@@ -27,14 +29,15 @@ def matmul(A: Matrix, x: Any, from_left: bool) -> jax.Array:
             f"the shapes in {written} do not match. Give the dense operand size {inner} in axis "
             f"{axis}; to scale by a number, use *."
         )
+    A = promotion.promoted(A, jnp.result_type(A.dtype, x))
     if x.ndim <= 2 and eager.serves(A, x):
         return eager.times_dense(A, x, from_left)
     # The result keeps the explicit sharding of the dense operand's free axes.
     spec = list(sharding_of(x))
     spec[axis] = None
-    spec = [None] * (indices.ndim - max(x.ndim, 2)) + spec
+    spec = [None] * (A.indices.ndim - max(x.ndim, 2)) + spec
     run = functools.partial(_matmul, shape=shape, from_left=from_left)
-    return auto_sharded(run, data, indices, x, spec=spec)  # type: ignore[no-any-return]
+    return auto_sharded(run, A.data, A.indices, x, spec=spec)  # type: ignore[no-any-return]
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "from_left"), inline=True)

@@ -12,6 +12,7 @@ import jax_diffspec as jds
 
 from .. import _checks as checks
 from .. import _patterns as patterns
+from .._layout import keeping_concrete
 from .._matrix import SparseMatrix, unchecked
 from . import terms
 
@@ -37,7 +38,7 @@ def plan_product(A: SparseMatrix, B: SparseMatrix) -> ProductPlan:
     _check_matrices(A, B)
     a, b = terms.patterns_of(A, B)
     found = patterns.product(a, A.shape, b, B.shape)
-    with jax.ensure_compile_time_eval():
+    with keeping_concrete():
         arrays = map(jnp.array, (a, b, *found))  # copies, which donating a matrix cannot delete
         return ProductPlan(*arrays, shapes=(A.shape, B.shape))
 

@@ -15,6 +15,7 @@ from .. import _checks as checks
 from .. import _eager as eager
 from .. import _memory as memory
 from .. import _patterns as patterns
+from .. import _promotion as promotion
 from .. import _sums as sums
 from .._entries import Matrix, Shape
 from .._layout import auto_sharded, batch_of, keeping_concrete, over_batch
@@ -31,6 +32,9 @@ _cache = Recent[patterns.Terms](lambda count, nbytes: count > _MAX_PLANS or nbyt
 def unplanned_product(A: Matrix, B: Matrix) -> tuple[Any, Any, Shape]:
     """The buffers and the shape of `A @ B`, by the terms of a recent product if it can."""
     a, b = patterns_of(A, B)
+    if A.dtype != B.dtype:  # a promotion may turn duplicates into padding
+        A, B = promotion.together(A, B)
+        a, b = patterns_of(A, B)
     # A plan costs as much as several products, so it waits until the patterns recur.
     if eager.serves(A, B) and _cache.sightings((a, b), (A.shape, B.shape)) <= 3:
         return eager.product(A, B)
@@ -47,7 +51,9 @@ def by_terms(terms: Any, A: Matrix, B: Matrix, to_compare: list[Any]) -> tuple[A
     memory.check_room(batch * len(terms.left), 16 + 2 * A.dtype.itemsize, patterns.PRODUCTS)
     multiply = functools.partial(_multiply, nse=len(terms.indices))
     slots = terms.left, terms.right, terms.target
-    data = auto_sharded(multiply, A.data, B.data, slots, to_compare)
+    A, B = promotion.together(A, B)
+    with memory.own_transfers():
+        data = auto_sharded(multiply, A.data, B.data, slots, to_compare)
     with keeping_concrete(terms.indices):
         indices = jnp.broadcast_to(terms.indices, (*data.shape, 2))
     return data, indices, (A.shape[0], B.shape[1])

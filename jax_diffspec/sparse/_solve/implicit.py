@@ -14,6 +14,7 @@ import jax_diffspec as jds
 
 from .. import _checks as checks
 from .. import _entries as entries
+from .. import _promotion as promotion
 from .. import _sums as sums
 from .._layout import auto_sharded, over_batch, sharding_of, vary_together
 from .._matrix import SparseMatrix, unchecked
@@ -84,7 +85,7 @@ def solve(
 
 def _solve(options: Options, data: Any, indices: Any, *sides: Any) -> Solution:
     """`sides` is `b`, and `x0` if there is one."""
-    dtype = jnp.result_type(data, sides[0], float)
+    dtype = data.dtype
     work = sums.accumulator(dtype)
 
     def one(data: jax.Array, indices: jax.Array, *sides: jax.Array) -> Solution:
@@ -173,6 +174,10 @@ def _checked_operands(A: Any, b: Any, x0: Any) -> list[jax.Array]:
     rhs, n = jnp.asarray(b), A.shape[0]
     if rhs.ndim == 0 or rhs.shape[max(rhs.ndim - 2, 0)] != n:
         raise ValueError(f"b has shape {rhs.shape}, but A is {A.shape}. Give ({n},) or ({n}, k).")
+    dtype = jnp.result_type(A.dtype, rhs)
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        dtype = jnp.result_type(float)
+    A = promotion.promoted(A, dtype)
     if x0 is None:
         return [A.data, A.indices, rhs]
     guess = jnp.asarray(x0)

@@ -1,0 +1,118 @@
+"""Converting a matrix to another dtype, as its dense array would be converted.
+
+Duplicates add up in the matrix's own dtype: two `True` are `True`, and 200 + 100 is 44 in `uint8`.
+Converted one by one, they would add up to 2 and to 300. So each operation that leaves the dtype
+calls `promoted` first. Within one dtype, sums and products distribute over duplicates as they are.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from . import _checks as checks
+from . import _eager as eager
+from . import _entries as entries
+from . import _memory as memory
+from . import _merging as merging
+from . import _patterns as patterns
+from ._entries import Matrix, Shape
+from ._layout import keeping_concrete, over_sharded_batch, sharding_of, vary_together
+
+
+def promoted(A: Matrix, dtype: Any) -> Matrix:
+    """The matrix whose dense array is `A.todense().astype(dtype)`, for a dtype that is wider."""
+    if checks.is_placeholder(A.data):
+        return A
+    # `todense` is never weakly typed, so data that is must not give way to the other operand.
+    if A.dtype == dtype and not getattr(A.data, "weak_type", False):
+        return A
+    A = ready_for(A, dtype)
+    if eager.serves(A):
+        return A._with(data=memory.put(memory.copied(np.asarray(A.data), dtype)))
+    return A._with(data=A.data.astype(dtype))
+
+
+def together(*matrices: Matrix) -> list[Matrix]:
+    """The matrices in the dtype that JAX would promote their dense arrays to."""
+    dtype = jnp.result_type(*(A.dtype for A in matrices))
+    return [promoted(A, dtype) for A in matrices]
+
+
+@memory.own_transfers()
+def ready_for(A: Matrix, dtype: Any) -> Matrix:
+    """The same matrix, with values that can be converted to `dtype` one by one.
+
+    Where it matters, the first slot of a coordinate takes its total, and the others become padding
+    that holds zero. So the data is right on `A.indices` too.
+    """
+    only_rounds = jnp.issubdtype(A.dtype, jnp.inexact) and jnp.issubdtype(dtype, jnp.inexact)
+    if only_rounds or A.dtype == dtype or checks.is_placeholder(A.indices) or A.nse == 0:
+        return A
+    # Wide integers seldom overflow. If they do not, converting them is linear, except to bool.
+    is_linear = A.dtype in (np.int32, np.uint32, np.int64, np.uint64) and dtype != np.bool_
+    indices = checks.concrete(A.indices)
+    if indices is None or A.batch_shape:
+        return _merged(A, _leaders_of_each(A, is_linear))
+    at_rest = eager.serves(A)
+    if at_rest and is_linear and _cannot_wrap(np.asarray(A.data)):
+        return A
+    leaders = patterns.leaders(indices, A.shape)
+    if leaders is None:
+        return A
+    if at_rest:
+        data, indices = eager.merged_in_place(A, leaders)
+        return A._with(data=data, indices=indices)
+    with keeping_concrete():
+        on_device = memory.put(leaders)
+    return _merged(A, on_device)
+
+
+def _cannot_wrap(data: Any) -> Any:
+    """Whether no sum of these integers, NumPy's or JAX's, can overflow. That saves a sort."""
+    # Half of the range leaves room for the rounding of this sum.
+    return abs(data.astype(np.float32)).sum() < float(np.iinfo(data.dtype).max // 2)
+
+
+def _leaders_of_each(A: Matrix, is_linear: bool) -> Any:
+    """As `patterns.leaders`, for a pattern that is traced or is a batch."""
+    find = functools.partial(_leaders, shape=A.shape)
+    if is_linear and checks.concrete(A.indices) is None and not A._block_rank:
+        return A._each(lambda data, indices: find(indices, _cannot_wrap(data)))
+    with keeping_concrete(A.indices):
+        return over_sharded_batch(lambda indices: find(indices, False), [A.indices], [2])
+
+
+@functools.partial(jax.jit, static_argnames="shape")
+def _leaders(indices: jax.Array, is_harmless: Any, shape: Shape) -> Any:
+    nse = indices.shape[0]
+    slots, indices, is_harmless = vary_together(jnp.arange(nse), indices, is_harmless)
+
+    def search() -> jax.Array:
+        places, _ = merging.merge_plan(indices, shape)
+        firsts = jnp.full_like(slots, nse).at[jnp.where(places < 0, nse, places)]
+        return jnp.where(places < 0, slots, firsts.min(slots, mode="drop")[places])
+
+    # The search sorts, which a matrix from `fromdense` or SciPy, or its transpose, does not need.
+    by_rows = merging.is_strictly_ordered(indices, shape)
+    by_columns = merging.is_strictly_ordered(indices[:, ::-1], shape[::-1])
+    return jax.lax.cond(is_harmless | by_rows | by_columns, lambda: slots, search)
+
+
+def _merged(A: Matrix, leaders: jax.Array) -> Matrix:
+    def totals(data: jax.Array, _: jax.Array, leaders: jax.Array) -> Any:
+        return merging.merged_data(data, leaders, A.nse)
+
+    def pattern(indices: jax.Array, leaders: jax.Array) -> jax.Array:
+        is_repeat = leaders != jnp.arange(A.nse, dtype=leaders.dtype)
+        return entries.pad_where(is_repeat, indices, A.shape)
+
+    data = A._each(totals, leaders, rank=1, spec=sharding_of(A.data))
+    with keeping_concrete(A.indices, leaders):
+        spec = sharding_of(A.indices)
+        indices = over_sharded_batch(pattern, [A.indices, leaders], [2, 1], spec)
+    return A._with(data=data, indices=indices)
