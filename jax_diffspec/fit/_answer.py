@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +17,7 @@ from ._problem import Problem
 ALLOWED_GAIN = 0.05
 # A change of the residuals by this part of their scatter is of no interest to anyone.
 _SLIGHT = 1e-3
+_MAX_RIDGE_ENTRIES = 12
 
 
 class Fault(NamedTuple):
@@ -61,6 +64,8 @@ class Candidate:
         if self.could_gain(max(ALLOWED_GAIN, loosened)) or self._runs_off():
             return self._describe_the_step()
 
+        if fault := self._is_on_a_ridge(start):
+            return fault
         if self._hides_a_gain() or self._cancels_its_digits():
             return Fault(
                 f"the parameters act too nearly alike for {self.problem.model.coarsest} to part "
@@ -84,6 +89,29 @@ class Candidate:
         """
         change = np.linalg.norm(self._change_on_moving_to(self.step.end))
         return not change <= 2 * np.sqrt(max(self.step.gain, 0)) + self.slight
+
+    def _is_on_a_ridge(self, start: np.ndarray) -> Fault | None:
+        """The slopes are zero at a maximum or a saddle too, so each entry is moved a little.
+
+        No descent leads to such a point, so a large fit tries the entries that have moved least.
+        """
+        point, axes = self.point, self.point.quadratic.axes
+        root = axes.units[:, None] * axes.directions[axes.is_seen].T / axes.strengths[axes.is_seen]
+        errors = np.linalg.norm(root, axis=1)
+        noise = 2 * np.sqrt(point.cost) * self.rounding + self.rounding**2
+        noticeable = point.share / 100 + 2 * self.step.gain + noise
+        for entry in np.argsort(abs(point.vector - start) / errors)[:_MAX_RIDGE_ENTRIES]:
+            if not errors[entry]:
+                continue
+            # A third of the entry's standard error, with the others following as the data ask.
+            move = root @ root[entry] / errors[entry] * np.sqrt(point.share) / 3
+            for end in (point.vector + move, point.vector - move):
+                end = self.problem.within_bounds(end)
+                cost = self.problem.loss.cost(self.problem.probe(end, point.vector))
+                if cost < point.cost - noticeable:
+                    name = self.problem.names[entry]
+                    return Fault(f"it is at a maximum along {name!r}. Give another start.", end)
+        return None
 
     def _hides_a_gain(self) -> bool:
         """Whether a direction that is too weak to step along would gain more than noise can."""
@@ -148,8 +176,7 @@ class Candidate:
         if norm == 0 or self.point.cost == 0 or self.slight <= _SLIGHT * abs(vector[entry]) * norm:
             return False
         is_entry = np.arange(len(vector)) == entry
-        # `rounding` is only a bound. Beside a centre of 1e14, a step that clears it is not small.
-        for size in (self.slight, _SLIGHT * np.sqrt(self.point.share)):
+        for size in self._slight_sizes(entry):
             for end in (vector[entry] + size / norm, vector[entry] - size / norm):
                 moved = self.problem.within_bounds(np.where(is_entry, end, vector))
                 expected = norm * abs(moved[entry] - vector[entry])
@@ -157,6 +184,21 @@ class Candidate:
                     return False
         return True
 
+    def _slight_sizes(self, entry: int) -> Iterator[float]:
+        """Lengths of change at which to try an entry. It is enough that it responds at one."""
+        yield self.slight
+        # `rounding` is only a bound. Beside a centre of 1e14, a step that clears it is not small.
+        yield _SLIGHT * np.sqrt(self.point.share)
+        # In a global fit, the entry's own data may be in far smaller units than the others.
+        yield _SLIGHT * self._largest_residuals[entry]
+
+    @functools.cached_property
+    def _largest_residuals(self) -> np.ndarray:
+        """For each entry, the largest of the residuals that depend on it."""
+        sizes = abs(self.point.weights * self.point.residuals)
+        slopes = self.problem.model.slopes(self.point.vector)
+        return np.array([np.max(sizes, where=row != 0, initial=0) for row in slopes])
+
     def _change_on_moving_to(self, vector: np.ndarray) -> np.ndarray:
-        change: np.ndarray = self.problem.model(vector) - self.point.residuals
+        change: np.ndarray = self.problem.probe(vector, self.point.vector) - self.point.residuals
         return change * self.point.weights  # type: ignore[no-any-return]

@@ -68,5 +68,5 @@ def _changes_of_slight_size(
 def _change(problem: Problem, point: Point, entry: int, step: float) -> np.ndarray:
     moved = point.vector.copy()
     moved[entry] += step if np.isfinite(step) else 0
-    change: np.ndarray = problem.model(problem.within_bounds(moved)) - point.residuals
-    return change
+    change: np.ndarray = problem.probe(problem.within_bounds(moved), point.vector)
+    return change - point.residuals  # type: ignore[no-any-return]

@@ -37,6 +37,7 @@ class Model:
         size: the length of the result.
         coarsest: the least precise dtype of all the floats that depend on the vector.
         eps: its relative rounding error.
+        may_loop: whether its time depends on its input, as that of an adaptive ODE solver does.
     """
 
     def __init__(
@@ -55,6 +56,7 @@ class Model:
         self.size: int = jaxpr.outvars[0].aval.size
         self.coarsest = max((array.dtype for array in moving), key=_eps)
         self.eps = _eps(self.coarsest)
+        self.may_loop = _has_a_while_loop(jaxpr)
         self._widest = max(1, *(array.size for array in moving))
         self._slopes = np.empty((len(vector), self.size))
 
@@ -187,6 +189,14 @@ def _moving_floats(jaxpr: Any, moving: set[int]) -> Iterator[Any]:
             # A call, a loop and a branch each pass their last operands on to what they run.
             pairs = zip(reversed(inner.invars), reversed(equation.invars), strict=False)
             yield from _moving_floats(inner, {id(new) for new, old in pairs if id(old) in moving})
+
+
+def _has_a_while_loop(jaxpr: Any) -> bool:
+    for equation in jaxpr.eqns:
+        inner = _inner_jaxprs(tuple(equation.params.values()))
+        if equation.primitive.name == "while" or any(map(_has_a_while_loop, inner)):
+            return True
+    return False
 
 
 def _inner_jaxprs(values: Sequence[Any]) -> Iterator[Any]:

@@ -14,7 +14,7 @@ import numpy as np
 
 from ._kinks import is_at_a_vertex
 from ._losses import Loss
-from ._problem import Point, Problem
+from ._problem import SAFE_FACTOR, Point, Problem
 
 # A trial multiplies each entry by a random power of 2, whose exponent is at most one of these.
 _SPREADS = (1, 2, 3, 4, 8, 16, 32, 128)
@@ -95,7 +95,8 @@ def _trials(
     affordable = _JACOBIAN_ENTRIES_IN_ALL_TRIALS // (problem.model.size * len(vector))
     random = np.random.default_rng(0)
     others = [start]
-    for spread in np.resize(_SPREADS, np.clip(affordable, _MIN_TRIALS, _MAX_TRIALS)):
+    spreads = [1, np.log2(SAFE_FACTOR)] if problem.model.may_loop else _SPREADS
+    for spread in np.resize(spreads, np.clip(affordable, _MIN_TRIALS, _MAX_TRIALS)):
         # An entry may have run off further than any spread reaches, or have no size at all.
         around = vector if random.random() < 0.3 else start
         around = np.where(around != 0, around, 1.0)

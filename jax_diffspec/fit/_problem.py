@@ -18,6 +18,9 @@ from ._losses import Loss
 from ._model import Model
 from ._quadratic import Quadratic, triangle_of
 
+# How far a probe may scale an entry of a model that has a loop.
+SAFE_FACTOR = 8
+
 
 class SlopeError(Exception):
     """A derivative is not finite, and no difference can replace it."""
@@ -100,6 +103,16 @@ class Problem:
 
     def cost(self, vector: np.ndarray) -> float:
         return self.loss.cost(self.model(vector))
+
+    def probe(self, vector: np.ndarray, origin: np.ndarray) -> np.ndarray:
+        """The residuals after a move that no trust region limits, or NaN if it is not safe.
+
+        An ODE solver may never return from a rate that is a million times too large.
+        """
+        sizes = np.maximum(abs(origin), abs(self.start))
+        if self.model.may_loop and np.any((sizes > 0) & (abs(vector) > SAFE_FACTOR * sizes)):
+            return np.full(self.model.size, np.nan)
+        return self.model(vector)
 
     def point(self, vector: np.ndarray, loss: Loss | None = None) -> Point:
         """Evaluates the residuals and their Jacobian, under this loss or the problem's own."""

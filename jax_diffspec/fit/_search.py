@@ -75,6 +75,14 @@ def _beside_a_kink(stuck: Candidate, solver: Solver) -> Candidate | None:
         # With a blind direction, the made-up bound could hide that a parameter has run off.
         if answer is None or not answer.point.quadratic.axes.is_seen.all():
             return None
+        # The gap between the sides was slight where the solver stuck. It must be so here too.
+        is_on_the_new_bound = (side.low != stuck.problem.low) & (answer.point.vector == side.low)
+        is_on_the_new_bound |= (side.high != stuck.problem.high) & (
+            answer.point.vector == side.high
+        )
+        gaps = abs(answer.point.vector - stuck.point.vector) * answer.point.quadratic.norms
+        if np.any(gaps[is_on_the_new_bound] > 10 * answer.slight):
+            return None
         answers.append(answer)
     return min(answers, key=lambda answer: answer.point.cost, default=None)
 
@@ -165,7 +173,7 @@ def _after_full_steps(candidate: Candidate) -> Candidate:
         if not lands and not candidate.step.gain > _WORTH_A_STEP * point.share:
             break
         blur = ALLOWED_GAIN * point.share + (np.sqrt(point.cost) + candidate.rounding) ** 2
-        if not problem.cost(end) <= blur:
+        if not problem.loss.cost(problem.probe(end, point.vector)) <= blur:
             break
         try:
             after = Candidate(problem, end)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import scipy.optimize
 from careless_fits import judge, tasks
+from jax.experimental.ode import odeint
 from numpy.testing import assert_allclose
 from support import x64
 
@@ -270,3 +271,34 @@ def test_a_height_at_its_bound_whose_peak_has_run_off():
         allow_float32=True,
     )
     assert_allclose(fit.params, [4e6, 2e6, 2, 1], 0.05)
+
+
+@in_double
+def test_a_maximum_is_no_answer():
+    t = np.linspace(0, 2 * np.pi, 1000, endpoint=False)
+    fit = least_squares(lambda phase: jnp.sin(t + phase) + np.sin(t), 0.0)
+    assert_allclose(np.cos(fit.params), -1)
+
+
+@in_double
+def test_data_sets_in_units_far_apart():
+    large, small = 2 * np.exp(-T) + NOISE / 50, 1e-9 * (3 * np.exp(-T / 2) + NOISE[::-1] / 50)
+
+    def decay(p, y):
+        return p[0] * jnp.exp(-T / p[1]) - y
+
+    alone = least_squares(decay, [1e-9, 1.0], small)
+    both = least_squares(
+        lambda p: [decay(p[0], large), decay(p[1], small)], [[1.0, 1.0], [1e-9, 1.0]]
+    )
+    assert_allclose(both.params[1], alone.params, 1e-2)
+
+
+@in_double
+@pytest.mark.slow
+def test_an_ode_solver_is_not_probed_with_wild_rates():
+    def residuals(p):
+        return odeint(lambda y, t: -(p[1] + p[2]) * y, p[0], T) - 2 * np.exp(-T) - NOISE / 100
+
+    fit = least_squares(residuals, [1.0, 0.3, 0.3])
+    assert_allclose([fit.params[0], fit.params[1] + fit.params[2]], [2, 1], 0.02)
