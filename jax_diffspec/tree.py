@@ -36,9 +36,10 @@ def map(
         f: a function of one buffer from each tree.
         tree: the tree that gives the result its form, and its frozen marks.
         rest: further trees of that form, such as gradients.
-        frozen: whether frozen buffers and running statistics, such as NNX's `BatchStat` and
-            Equinox's `State`, are mapped too, as an average or a cast needs, or stay, as a step
-            needs. It must be given where every tree holds an array for one.
+        frozen: whether frozen buffers are mapped too, as an average or a cast needs, or stay, as
+            a step needs. It must be given where every tree holds an array for one. With several
+            trees it covers running statistics too: NNX's `BatchStat`, and Equinox's `State`,
+            whose counters are then the last tree's.
         constants: whether the floats in constant fields are mapped too. It must be given where
             the trees may differ in one, unless `frozen=False`.
 
@@ -64,7 +65,22 @@ def map(
     leaves = list(parts.leaves)
     for position, row in fixed.items():
         leaves[position] = f(*row)
-    return parts.with_leaves(leaves).moved(results)  # type: ignore[no-any-return]
+    if frozen and rest:
+        _take_counters(parts, rest[-1], leaves)
+    result = parts.with_leaves(leaves).moved(results)
+    return nnx.sharing_state(tree, result)  # type: ignore[no-any-return]
+
+
+def _take_counters(parts: Parts, last: Any, leaves: list[Any]) -> None:
+    """Equinox corrects a running mean by its count of steps, which must not stay at the first."""
+    states = [node for node in parts.plan.branches if equinox.is_state(node.cls)]
+    if not states:
+        return
+    given = take_apart(last, "the tree", Role.CONSTANT)
+    by_path = {leaf.path: x for leaf, x in zip(given.plan.leaves, given.leaves, strict=True)}
+    for leaf in (parts.plan.leaves[position] for node in states for position in node.span):
+        if leaf.kind is Kind.INTEGER and by_path.get(leaf.path, NoTangent) is not NoTangent:
+            leaves[leaf.span.start] = by_path[leaf.path]
 
 
 def _fixed_floats_to_map(
@@ -83,7 +99,8 @@ def _fixed_floats_to_map(
                     ", so it is unclear whether to map it. Pass frozen=True to map it too, as for "
                     "an average or a cast, or frozen=False to leave it as it is, as for a step."
                 )
-            is_mapped = not is_frozen and (frozen if constants is None else constants or frozen)
+            # With one tree, as in a cast, a statistic stays the Variable that the model updates.
+            is_mapped = not is_frozen and (constants or (frozen and bool(others)))
         else:
             may_differ = not all(same_values(row[0], other) for other in row[1:])
             is_unclear = constants is None and frozen is not False and position not in settings

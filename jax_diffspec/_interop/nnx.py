@@ -138,6 +138,36 @@ def with_read_only_state(tree: Any) -> Any:
     return tree
 
 
+def sharing_state(original: Any, copy: Any) -> Any:
+    """Inside a transform, gives a copy of a tree the original's own Variables of state.
+
+    What dropout or BatchNorm changes in the copy then reaches the caller. A Variable that was given
+    a new value stays the copy's.
+    """
+    if "flax.nnx" not in sys.modules or not _objects(original):
+        return copy
+    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(original)):
+        return copy
+
+    def chosen(old: Any, new: Any) -> Any:
+        if not _derives_from(old.__class__, *_STATE) or type(old) is not type(new):
+            return new
+        is_unchanged = all(map(operator.is_, jax.tree.leaves(old), jax.tree.leaves(new)))
+        return old if is_unchanged else new
+
+    news, treedef = jax.tree.flatten(copy, is_variable)
+    return jax.tree.unflatten(treedef, map(chosen, jax.tree.leaves(original, is_variable), news))
+
+
+def stop_statistics(tree: Any) -> None:
+    """Stops derivatives at running statistics in place, so that a copy can share them."""
+    variables = variables_in(tree).values() if "flax.nnx" in sys.modules else ()
+    for variable in variables:
+        is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(variable))
+        if is_traced and is_statistic(type(variable)):
+            variable.copy_from(jax.tree.map(jax.lax.stop_gradient, variable))
+
+
 class _ReadOnly:
     def __init__(self, kind: str) -> None:
         self._kind = kind

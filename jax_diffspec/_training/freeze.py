@@ -12,6 +12,7 @@ from .._core.marks import WHOLE_FIELD, unmarked, with_marks, with_plain_keys
 from .._core.plans import Branch, Node, own_span, stands_for_a_buffer
 from .._core.selectors import select
 from .._core.trees import Parts, take_apart
+from .._interop import nnx
 
 T = TypeVar("T")
 
@@ -121,9 +122,9 @@ def _marked_anew(tree: T, parts: Parts, frozen: set[int]) -> T:
     while True:
         marks = _place_marks(parts, frozen, refusals)
         count = len(refusals)
-        result: T = _build(parts.plan.root, tree, marks, {}, refusals)
+        result = _build(parts.plan.root, tree, marks, {}, refusals)
         if len(refusals) == count:
-            return result
+            return nnx.sharing_state(tree, result)  # type: ignore[no-any-return]
 
 
 def _place_marks(

@@ -47,8 +47,11 @@ def stop_constants(tree: T) -> T:
         >>> print(jax.grad(lambda A: jds.stop_constants(A).sum(), allow_int=True)(A).data)
         [0. 0.]
     """
+    nnx.stop_statistics(tree)
     parts = parameters(tree, "the tree")
-    return parts.stopped(parts.plan.fixed_floats).whole()  # type: ignore[no-any-return]
+    statistics = {i for x in parts.plan.branches if nnx.is_statistic(x.cls) for i in x.span}
+    stopped = parts.stopped(set(parts.plan.fixed_floats) - statistics).whole()
+    return nnx.sharing_state(tree, stopped)  # type: ignore[no-any-return]
 
 
 def nondifferentiable(fn: Callable[P, T]) -> Callable[P, T]:

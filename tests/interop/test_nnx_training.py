@@ -193,12 +193,33 @@ def test_the_state_for_a_list_of_layers_restores_from_orbax(frozen, tmp_path):
         trees_close(checkpointer.restore(tmp_path / "state", optimizer.init(model)), state)
 
 
-def test_nnxs_optimizer_leaves_a_frozen_layer_alone_under_nnxs_grad():
+def test_nnxs_optimizer_drops_no_gradient_in_silence():
     model = jds.freeze(Model(), "layers.0")
     optimizer = nnx.Optimizer(model, jds.wrap_optimizer(optax.sgd(1.0)), wrt=nnx.Param)
-    optimizer.update(model, nnx.grad(loss)(model))
-    trees_close(numbers(model.layers[0]), numbers(Model().layers[0]), 0)
-    assert model.head.bias[...].any()
+    free = jds.unfreeze(model)
+    with pytest.raises(ValueError, match=r"layers\.0\.bias.*make the optimizer again.*wrt="):
+        optimizer.update(free, jds.grad(loss)(free))
+
+    optimizer = nnx.Optimizer(free, jds.wrap_optimizer(optax.sgd(1.0), "!layers.0"), wrt=nnx.Param)
+    optimizer.update(free, nnx.grad(loss)(free))
+    trees_close(numbers(free.layers[0]), numbers(Model().layers[0]), 0)
+    assert free.head.bias[...].any()
+
+
+@pytest.mark.parametrize(
+    "copy",
+    [
+        jds.unfreeze,
+        jds.freeze,
+        jds.stop_constants,
+        lambda model: jds.tree.map(lambda x: x.astype(float), model, frozen=True),
+    ],
+)
+def test_a_copy_inside_the_loss_changes_the_models_own_state(copy):
+    ours, theirs = Model(), Model()
+    nnx.jit(jds.grad(lambda model: loss(copy(model))))(ours)
+    loss(theirs)
+    trees_close(numbers(ours), numbers(theirs))
 
 
 def test_marks_that_nnxs_optimizer_has_not_seen():

@@ -349,10 +349,11 @@ def test_an_average_of_constants_and_running_statistics():
     assert jds.tree.map(blend, old, new, constants=False) == Norm(1, 2)
     assert jds.tree.map(blend, old, Norm(2.0, 2.0)) == Norm(1, 2)
 
-    layer, before = eqx.nn.make_with_state(eqx.nn.BatchNorm)(1, "batch", mode="ema")
+    layer, before = eqx.nn.make_with_state(eqx.nn.BatchNorm)(1, "batch", mode="batch")
     _, after = jax.vmap(layer, (0, None), (0, None), axis_name="batch")(jnp.ones((2, 1)), before)
     average = jds.tree.map(
         blend, (before, eqx.nn.Dropout()), (after, eqx.nn.Dropout(0.1)), frozen=True
     )
-    means = [state.get(layer.ema_state_index)[0] for state in (before, after, average[0])]
+    means = [state.get(layer.batch_state_index)[0] for state in (before, after, average[0])]
     assert means[2] == blend(*means[:2]) != means[0] and average[1].p == 0.5
+    assert average[0].get(layer.batch_counter) == 1
