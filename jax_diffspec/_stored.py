@@ -19,7 +19,7 @@ import jax
 import jax.numpy as jnp
 
 from ._core import flatten, marks
-from ._core.attributes import assemble, recast
+from ._core.attributes import assemble, is_namedtuple, recast
 from ._core.fields import is_leaf
 from ._core.frozen_keys import FrozenName, FrozenNumber
 from ._core.kinds import is_complex, shape_of
@@ -28,7 +28,7 @@ from ._core.trees import Parts, take_apart
 from ._interop import nnx
 from ._training import rest, unravel
 from ._training.freeze import freeze
-from ._training.state import STAMPS
+from ._training.stamps import Stamp, stamped
 
 _FORMAT_1 = """checking explanation flatten freezing jax_sparse linear marks no_tangent optimizer
     rules specs stopping updates sparse.linalg sparse.matrix sparse.superlu"""
@@ -88,10 +88,17 @@ def _is_a_stamp(base: type, names: Sequence[str]) -> bool:
     return issubclass(base, tuple | dict) and all(re.search(r"@[0-9a-f]{8}$", x) for x in names)
 
 
+class _StampedNode:
+    """A stamped tuple or dict in a treedef. It gives the plain one, as a checkpoint does."""
+
+
+jax.tree_util.register_pytree_node(_StampedNode, lambda _: ((), None), jax.tree.unflatten)  # type: ignore[arg-type]
+
+
 def marked_type(base: type, names: tuple[str, ...]) -> type:
     """The class in a stored treedef, which does not show what its fields will hold."""
     if _is_a_stamp(base, names):
-        return STAMPS.subclass(base, names)
+        return base if is_namedtuple(base) else _StampedNode
     cls = marks.class_with_marks(base, names)
     marks.CLASSES_OF_OLD_TREEDEFS.add(cls)
     return cls
@@ -102,7 +109,8 @@ def marked(node: Any, names: tuple[str, ...]) -> Any:
     if not names:
         return node
     if _is_a_stamp(type(node), names):
-        return STAMPS.tagged(node, names)
+        entries = [name.rpartition("@") for name in names]
+        return stamped(node, Stamp(tuple((path, checksum) for path, _, checksum in entries)))
     if is_leaf(node):  # its class is not registered yet
         return recast(node, marked_type(type(node), names))
 

@@ -74,8 +74,11 @@ def only(index: Any, constraint: Any = None) -> Any:
 def shared(constraint: Any = None) -> Any:
     """Makes all the buffers that a pattern matches one parameter. They must start equal.
 
+    Each key of `constraints=` is a tie of its own, so its pattern must match at least two buffers.
+
     Args:
-        constraint: where that parameter may move. By default, wherever its fields let it.
+        constraint: where that parameter may move. By default, wherever its fields and other
+            patterns let it.
 
     Returns:
         The tie, for `constraints=`.

@@ -10,45 +10,86 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
 
+from .._interop import flax_serialization
+from . import subclasses
 from .attributes import declared_fields, recast
 from .frozen_keys import frozen_key, plain_key, was_frozen
-from .subclasses import Names, Tagging, is_flattened_by_us
+
+Names = tuple[str, ...]
 
 # It follows the name of a field that is frozen as a whole, since nothing in it can hold a mark.
 WHOLE_FIELD = ".**"
 
 
-class _Marks(Tagging):
-    def convert(self, node: Any, cls: type) -> Any:
-        if not isinstance(node, dict):
-            return recast(node, cls)
-        names = set(fields_named(self.names_of(cls)))
-        return recast(node, cls, lambda x: frozen_key(x) if str(x) in names else plain_key(x))
-
-    def methods(self, base: type) -> dict[str, Any]:
-        if issubclass(base, dict):
-            return dict(_DICT_METHODS)
-        if base is list:
-            return _SEQUENCE_METHODS | _LIST_METHODS
-        if base is tuple:
-            return dict(_SEQUENCE_METHODS)
-        has_fields = is_flattened_by_us(base) or declared_fields(base) is not None
-        if has_fields and inspect.isfunction(base.__eq__):  # a dataclass compares types too
-            return {"__eq__": _equals_when_unmarked, "__hash__": base.__hash__}
-        return {}
-
-
-_MARKS = _Marks("frozen")
-
-frozen_names = _MARKS.names_of
-original_type = _MARKS.base_of
-with_marks = _MARKS.tagged
-unmarked = _MARKS.plain
-class_with_marks = _MARKS.subclass
+_NAMES = "__jds_frozen__"  # the attribute of a marked class that holds its names
+_classes: dict[tuple[type, Names], type] = {}
 
 # Stored treedefs of releases up to 0.4.0 have no `WHOLE_FIELD`, but may mean it. These are the
 # marked classes that such a treedef has brought.
 CLASSES_OF_OLD_TREEDEFS: set[type] = set()
+
+
+def frozen_names(cls: type) -> Names:
+    names: Names = vars(cls).get(_NAMES, ())
+    return names
+
+
+def original_type(cls: type) -> type:
+    """The class itself, or the one whose marked subclass it is."""
+    return cls.__mro__[1] if _NAMES in vars(cls) else cls
+
+
+def with_marks(node: Any, names: Names) -> Any:
+    """A shallow copy of a plain node with these fields frozen; with none, the node itself."""
+    return _convert(node, class_with_marks(type(node), names)) if names else node
+
+
+def unmarked(node: Any) -> Any:
+    """Undoes `with_marks`."""
+    cls = type(node)
+    return _convert(node, cls.__mro__[1]) if _NAMES in vars(cls) else node
+
+
+def class_with_marks(base: type, names: Names) -> type:
+    with subclasses.LOCK:
+        if (base, names) not in _classes:
+            _classes[base, names] = _make_class(base, names)
+        cls = _classes[base, names]
+        # Flax may have been imported since the class was made.
+        flax_serialization.register_like(cls, base, unmarked, lambda x, _: _convert(x, cls))
+        return cls
+
+
+def _make_class(base: type, names: Names) -> type:
+    namespace = _methods(base) | {
+        "__reduce_ex__": lambda node, _: (with_marks, (unmarked(node), names)),
+        _NAMES: names,
+    }
+    title = f"{base.__name__}[frozen {', '.join(names)}]"
+    reduce = class_with_marks, (base, names)
+    return subclasses.make_subclass(base, title, namespace, _convert, reduce)
+
+
+def _methods(base: type) -> dict[str, Any]:
+    """What a marked class overrides."""
+    if issubclass(base, dict):
+        return _DICT_METHODS
+    if base is list:
+        return _SEQUENCE_METHODS | _LIST_METHODS
+    if base is tuple:
+        return _SEQUENCE_METHODS
+    has_fields = subclasses.is_flattened_by_us(base) or declared_fields(base) is not None
+    if has_fields and inspect.isfunction(base.__eq__):  # a dataclass compares types too
+        return {"__eq__": _equals_when_unmarked, "__hash__": base.__hash__}
+    return {}
+
+
+def _convert(node: Any, cls: type) -> Any:
+    """A shallow copy as an instance of `cls`, which is its class with other marks or none."""
+    if not isinstance(node, dict):
+        return recast(node, cls)
+    names = set(fields_named(frozen_names(cls)))
+    return recast(node, cls, lambda key: frozen_key(key) if str(key) in names else plain_key(key))
 
 
 def fields_named(names: Names) -> list[str]:
@@ -207,5 +248,5 @@ _DICT_METHODS: dict[str, Any] = {
     "__ior__": _in_place(_update),
     "__or__": _union,
     "__ror__": lambda second, first: _union(first, second),
-    "copy": lambda mapping: _MARKS.convert(mapping, type(mapping)),
+    "copy": lambda mapping: _convert(mapping, type(mapping)),
 }

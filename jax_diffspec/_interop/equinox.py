@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from .._core.kinds import is_stand_in
 from .._core.no_tangent import NoTangent
 from .._core.roles import EVERY_FIELD
 from .._core.specs import Spec
@@ -75,18 +76,20 @@ def as_updates(updates: Any, gradient: Any, classes: Iterable[type]) -> Any:
     module = getattr(sys.modules.get("equinox"), "Module", ())
     if not any(issubclass(cls, module) for cls in classes):
         return updates
-    slots, treedef = jax.tree.flatten(updates, _is_empty)
-    given, its_treedef = jax.tree.flatten(gradient, _is_empty)
+    slots, treedef = jax.tree.flatten(updates, _is_a_slot)
+    given, its_treedef = jax.tree.flatten(gradient, _is_a_slot)
     if treedef != its_treedef or any(slot is NoTangent for slot in given):  # type: ignore[operator]
         return updates
     return jax.tree.unflatten(treedef, map(_in_the_gradients_form, slots, given))
 
 
-def _is_empty(slot: Any) -> bool:
-    return slot is None or slot is NoTangent
+def _is_a_slot(slot: Any) -> bool:
+    return slot is None or slot is NoTangent or is_stand_in(slot)
 
 
 def _in_the_gradients_form(update: Any, gradient: Any) -> Any:
+    if hasattr(update, "remainder"):  # `equinox.apply_updates` takes only arrays
+        return update.change
     if update is not NoTangent:
         return update
     if gradient is None:

@@ -1,4 +1,4 @@
-"""`flax.serialization` goes by exact type, so it must be told of each marked subclass."""
+"""`flax.serialization` goes by exact type, so it must be told of each subclass that we make."""
 
 import sys
 from collections.abc import Callable
@@ -6,17 +6,18 @@ from typing import Any
 
 
 def register_like(
-    subclass: type, base: type, unmarked: Callable[[Any], Any], convert: Callable[[Any, type], Any]
+    subclass: type, base: type, plain: Callable[[Any], Any], like: Callable[[Any, Any], Any]
 ) -> None:
+    """`plain(node)` is an instance of the base, and `like(that, node)` one of the subclass."""
     serialization: Any = sys.modules.get("flax.serialization")
     if serialization is None:
         return
 
     def save(obj: Any) -> Any:
-        return serialization.to_state_dict(unmarked(obj))
+        return serialization.to_state_dict(plain(obj))
 
     def restore(obj: Any, state: Any) -> Any:
-        restored = serialization.from_state_dict(unmarked(obj), state)
-        return convert(restored, subclass) if type(restored) is base else restored
+        restored = serialization.from_state_dict(plain(obj), state)
+        return like(restored, obj) if type(restored) is base else restored
 
     serialization.register_serialization_state(subclass, save, restore, override=True)

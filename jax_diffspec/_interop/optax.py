@@ -144,6 +144,13 @@ def tied_to_past_parameters(state: Any) -> list[Any]:
     return _nodes(state, optax.LookaheadState, optax.contrib.MomoState, optax.contrib.MomoAdamState)
 
 
+def with_a_learned_step_size(state: Any) -> str | None:
+    """The name of a part of the state that sets the step size from the distance travelled."""
+    contrib = library().contrib
+    found = _nodes(state, contrib.DAdaptAdamWState, contrib.ProdigyState, contrib.MechanicState)
+    return type(found[0]).__name__ if found else None
+
+
 def _nodes(state: Any, *types: type) -> list[Any]:
     nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, types))
     return [node for node in nodes if isinstance(node, types)]
@@ -181,5 +188,6 @@ def names(path: KeyPath) -> tuple[str, ...]:
 
 def is_an_average(state: Any) -> bool:
     """Whether it is the state of `optax.ema` alone, which is given parameters, not gradients."""
-    averages = _nodes(state, library().EmaState)
-    return bool(averages) and len(jax.tree.leaves(averages)) == len(jax.tree.leaves(state))
+    if isinstance(state, tuple) and not hasattr(state, "_fields") and len(state) == 1:  # a chain
+        return is_an_average(state[0])
+    return isinstance(state, library().EmaState)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -26,39 +25,92 @@ from .ties import NO_TIES, Derived, Shared, Ties, find_ties
 _declared_by_plan: weakref.WeakKeyDictionary[Plan, Mapping[int, Any]] = weakref.WeakKeyDictionary()
 
 
+@dataclasses.dataclass(frozen=True)
+class _Group:
+    """One key's `shared`."""
+
+    pattern: str
+
+    def __repr__(self) -> str:
+        return "shared()"
+
+
 def assign(parts: Parts, constraints: Any) -> tuple[dict[int, Only], Ties]:
     """The constraint of each buffer that has one, by the position of its leaf, and the ties."""
     if constraints is False:
         return {}, NO_TIES
     declared = _declared(parts.plan)
-    by_patterns = {} if constraints is None else dict(_by_patterns(parts, constraints))
-    _refuse_integers(parts, by_patterns)
-    given = {i: x for i, x in {**declared, **by_patterns}.items() if x is not None}
-    if not given:
+    if constraints is None and not declared:
         return {}, NO_TIES
-    _refuse_hidden_values(parts, given)
+    sets, ties_by_position = _by_patterns(parts, {} if constraints is None else constraints)
+    _refuse_integers(parts, sets | ties_by_position)
+    given = {i: x for i, x in {**declared, **sets}.items() if x is not None}
+    _refuse_hidden_values(parts, given | ties_by_position)
 
-    groups: dict[int, list[int]] = {}
-    derived, chosen = {}, set(parts.chosen)
-    for i, constraint in sorted(by_patterns.items()):
-        is_float = parts.plan.leaves[i].kind is Kind.FLOAT
-        if isinstance(constraint, Derived) and is_float:
-            derived[i] = given.pop(i)
-        elif isinstance(constraint, Shared) and is_float:
-            groups.setdefault(id(constraint), []).append(i)
-            own = constraint.constraint
-            given[i] = declared.get(i) if own is None else own
-        if i in chosen and given.get(i) is not declared.get(i):
-            given[i] = _narrowed(parts, i, declared.get(i), given.get(i))
-    fitted = {i: _fitted(parts, i, given[i]) for i in parts.chosen if given.get(i) is not None}
-    ties = find_ties(parts, list(groups.values()), derived)
-    for other, first in ties.copies:
-        if fitted.get(other) != fitted.get(first):
-            raise ValueError(
-                f"{parts.place(other)} is shared with {parts.plan.leaves[first].path!r}, but their "
-                "fields declare different constraints. Name the one to use: shared(constraint)."
-            )
+    chosen = set(parts.chosen)
+    for i in chosen.intersection(sets):
+        given[i] = _narrowed(parts, i, declared.get(i), sets[i])
+    groups, derived = _groups_and_formulas(parts, ties_by_position)
+    own = [i for i in parts.chosen if i not in derived and given.get(i) is not None]
+    fitted = {i: _fitted(parts, i, given[i]) for i in own}
+    ties = find_ties(parts, groups, derived)
+    for group in groups:
+        _share_one_constraint(parts, group, fitted)
     return fitted, ties
+
+
+def names_a_set(constraints: Any) -> bool:
+    """Whether `constraints=` keeps some buffer in a set."""
+    given = constraints.values() if isinstance(constraints, Mapping) else ()
+    for constraint in given:
+        while isinstance(constraint, Shared | Only):
+            constraint = constraint.constraint
+        if constraint is not None and not isinstance(constraint, Derived):
+            return True
+    return False
+
+
+def names_entries_or_groups(constraints: Any) -> bool:
+    """Whether `constraints=` has an `only` or a `shared`."""
+    given = constraints.values() if isinstance(constraints, Mapping) else ()
+    return any(isinstance(constraint, Shared | Only) for constraint in given)
+
+
+def _groups_and_formulas(
+    parts: Parts, ties: Mapping[int, _Group | Derived]
+) -> tuple[list[list[int]], dict[int, Derived]]:
+    """The positions of the buffers of each `shared`, and the `derived` ones by position."""
+    groups: dict[_Group, list[int]] = {}
+    derived = {}
+    for position, tie in sorted(ties.items()):
+        if parts.plan.leaves[position].kind not in (Kind.FLOAT, Kind.NO_TANGENT):
+            continue
+        if isinstance(tie, _Group):
+            groups.setdefault(tie, []).append(position)
+        elif parts.plan.leaves[position].kind is Kind.FLOAT:
+            derived[position] = tie
+    for group, positions in groups.items():
+        if len(positions) < 2:
+            raise ValueError(
+                f"shared under {group.pattern!r} ties nothing: {parts.place(positions[0])} is its "
+                "only buffer, and each key is a tie of its own. Give one pattern that matches them "
+                "all, or use derived. To make an array's entries equal, hold one scalar instead."
+            )
+    return list(groups.values()), derived
+
+
+def _share_one_constraint(parts: Parts, group: list[int], fitted: dict[int, Only]) -> None:
+    """Shared buffers have one value, so a constraint on any of them holds for all."""
+    constrained = [position for position in group if position in fitted]
+    for position in constrained[1:]:
+        if fitted[position] != fitted[constrained[0]]:
+            raise ValueError(
+                f"{parts.place(position)} is shared with "
+                f"{parts.plan.leaves[constrained[0]].path!r}, but they have different constraints. "
+                "Name the one to use, in the last entry that matches them: shared(constraint)."
+            )
+    if constrained:
+        fitted |= dict.fromkeys(group, fitted[constrained[0]])
 
 
 def _refuse_hidden_values(parts: Parts, given: Mapping[int, Any]) -> None:
@@ -151,7 +203,10 @@ def _field_constraints(cls: type) -> dict[str, Any]:
     return {name: constraint for name, constraint in found.items() if constraint is not None}
 
 
-def _by_patterns(parts: Parts, constraints: Any) -> Iterator[tuple[int, Any]]:
+def _by_patterns(
+    parts: Parts, constraints: Any
+) -> tuple[dict[int, Any], dict[int, _Group | Derived]]:
+    """By position, the sets and the ties. A later entry replaces an earlier one of its kind."""
     if not isinstance(constraints, Mapping) or not all(isinstance(x, str) for x in constraints):
         raise TypeError(
             f"constraints= is {constraints!r}. Give a dict from path patterns to constraints, such "
@@ -159,21 +214,33 @@ def _by_patterns(parts: Parts, constraints: Any) -> Iterator[tuple[int, Any]]:
         )
     leaves = parts.plan.leaves
     paths = PathIndex(leaf.path for leaf in leaves)
+    sets: dict[int, Any] = {}
+    ties: dict[int, _Group | Derived] = {}
     for pattern, constraint in constraints.items():
-        matches = sorted(by_path(paths, leaves, pattern, "constraints"))
+        matches = sorted(
+            map(parts.plan.first_position, by_path(paths, leaves, pattern, "constraints"))
+        )
+        if constraint is None:
+            sets |= dict.fromkeys(matches)
+            for position in matches:
+                ties.pop(position, None)
+            continue
+        if all(leaves[i].kind not in (Kind.FLOAT, Kind.NO_TANGENT) for i in matches):
+            raise TypeError(
+                f"{parts.place(matches[0])} has the constraint {constraint!r}, but is "
+                f"{leaves[matches[0]].kind}. Only real floats move: convert it (3.0, not 3), "
+                f"or drop the pattern {pattern!r}."
+            )
+        if isinstance(constraint, Derived):
+            ties |= dict.fromkeys(matches, constraint)
+            continue
+        if isinstance(constraint, Shared):
+            ties |= dict.fromkeys(matches, _Group(pattern))
+            constraint = constraint.constraint
         if constraint is not None:
-            if isinstance(constraint, Shared):
-                constraint = copy.copy(constraint)  # each pattern makes a group of its own
-                _normalised(constraint.constraint, parts.place(matches[0]))
-            elif not isinstance(constraint, Derived):
-                _normalised(constraint, parts.place(matches[0]))  # even where it is idle
-            if all(leaves[i].kind not in (Kind.FLOAT, Kind.NO_TANGENT) for i in matches):
-                raise TypeError(
-                    f"{parts.place(matches[0])} has the constraint {constraint!r}, but is "
-                    f"{leaves[matches[0]].kind}. Only real floats move: convert it (3.0, not 3), "
-                    f"or drop the pattern {pattern!r}."
-                )
-        yield from ((parts.plan.first_position(i), constraint) for i in matches)
+            _normalised(constraint, parts.place(matches[0]))  # even where it is idle
+            sets |= dict.fromkeys(matches, constraint)
+    return sets, ties
 
 
 def _normalised(given: Any, place: str) -> Only:

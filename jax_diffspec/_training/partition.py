@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from .._core.selectors import parameters, select
+from .._core.trees import Parts
 from .._interop import nnx
 from .coordinates import Coordinates
 from .free_tree import FreeTree
@@ -20,7 +21,7 @@ def partition(params: Any, *, wrt: Any = None, constraints: Any = None) -> tuple
     comes from differentiating through `combine`, and not from partitioning a gradient.
 
     Args:
-        params: the parameters.
+        params: the parameters, or their shapes from `jax.eval_shape`.
         wrt: as for `grad`.
         constraints: as for `ravel`.
 
@@ -34,7 +35,21 @@ def partition(params: Any, *, wrt: Any = None, constraints: Any = None) -> tuple
         >>> free
         {'A': {'data': Array([1., 1.], dtype=float32)}, 'name': None}
     """
-    coordinates = Coordinates.of_a_point(parameters(params, "params", wrt), constraints)
+    parts = parameters(params, "params", wrt)
+    abstract = [i for i, leaf in enumerate(parts.leaves) if isinstance(leaf, jax.ShapeDtypeStruct)]
+    if not abstract:
+        return _partition(parts, constraints)
+
+    def of_arrays(arrays: list[Any]) -> tuple[Any, Any]:
+        leaves = parts.choosing(abstract).with_buffers(arrays).leaves
+        return _partition(parts.with_leaves(leaves), constraints)
+
+    shapes: tuple[Any, Any] = jax.eval_shape(of_arrays, parts.choosing(abstract).buffers)
+    return shapes
+
+
+def _partition(parts: Parts, constraints: Any) -> tuple[Any, Any]:
+    coordinates = Coordinates.of_a_point(parts, constraints)
     free = FreeTree(coordinates.parts).of_arrays(coordinates.start())
     return free, Rest.of(coordinates.parts, coordinates.constrained, coordinates.ties)
 

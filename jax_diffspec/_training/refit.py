@@ -26,8 +26,10 @@ from .._interop.optax import (
     without_stored_value,
 )
 from .coordinates import Coordinates
+from .first_step import checked_by_a_trial, refuse_a_learned_step_size
 from .free_tree import FreeTree
-from .state import ConstrainedState, entries_of, unstamped
+from .stamps import UNKNOWN, unstamped
+from .state import ConstrainedState, entries_of, groups_of
 from .wrapper import Wrapper
 
 
@@ -38,6 +40,9 @@ def transfer_state(optimizer: Any, state: Any, old: Any, new: Any) -> Any:
     `coordinates=`, that state follows each entry to its new slot. What is newly trained, regrown
     or under another constraint starts as `init` would start it, and so then does the history of
     L-BFGS. Injected hyperparameters are those of `optimizer`. It runs under `jit`.
+
+    An optimizer whose first step for a new buffer would be far larger than a fresh one's is
+    refused, or under `jit` gives NaN: `acprop`, and those that learn one step size for all buffers.
 
     Args:
         optimizer: the result of `wrap_optimizer` that will train `new`.
@@ -65,6 +70,7 @@ def transfer_state(optimizer: Any, state: Any, old: Any, new: Any) -> Any:
     coordinates = wrapper.coordinates(new, "new")[0]
     free_tree, before = FreeTree(coordinates.parts), take_apart(halves(old)[0], "old")
     trained = dict(zip(before.paths, before.buffers, strict=True))
+    _refuse_moved_buffers(trained, free_tree.parts)
     moves = _moves(before, free_tree.parts)
 
     initial = optimizer.init(new)
@@ -101,7 +107,31 @@ def transfer_state(optimizer: Any, state: Any, old: Any, new: Any) -> Any:
         return value if stays is True else jnp.where(stays, value, start)
 
     leaves = [refitted(path, start) for path, start in fresh]
-    return without_stored_value(jax.tree.unflatten(treedef, leaves))
+    result = without_stored_value(jax.tree.unflatten(treedef, leaves))
+
+    # A buffer is new to the state if it did not train, or if the state has nothing for it.
+    new_paths = {path for path in paths if path not in trained}
+    new_paths |= {paths[n] for path, n in owner.items() if names(path) not in held}
+    if new_paths:
+        refuse_a_learned_step_size(result, min(new_paths))
+    restarted = new_paths | {paths[n] for n in changed}
+    if not restarted:
+        return result
+    return checked_by_a_trial(optimizer, result, new, coordinates, restarted)
+
+
+def _refuse_moved_buffers(old: dict[str, Any], new: Parts) -> None:
+    """State goes by path, so after a layer has been inserted it would land on other buffers."""
+    now = dict(zip(new.paths, new.buffers, strict=True))
+    left = {
+        id(x): path for path, x in old.items() if hasattr(x, "shape") and now.get(path) is not x
+    }
+    for path, buffer in now.items():
+        if id(buffer) in left and path in old and old[path] is not buffer:
+            raise ValueError(
+                f"the buffer at {left[id(buffer)]!r} has moved to {path!r}, but its state cannot "
+                "follow it. Call optimizer.init for the new parameters."
+            )
 
 
 def _same_coordinates(
@@ -109,9 +139,7 @@ def _same_coordinates(
 ) -> list[Any]:
     """For each buffer, whether the state measured it as it is measured now; traced if need be."""
     held, paths = by_name(state), coordinates.parts.paths
-    stamp = set(unstamped(state)[1].entries)
-    other_entries = stamp.symmetric_difference(entries_of(coordinates)) if stamp else set()
-    other_paths = {path for path, _ in other_entries}
+    other_paths = _with_other_entries_or_ties(coordinates, state)
     alike: list[Any] = [True] * len(paths)
     for key_path, n in tree.key_paths().items():
         prefixes = ("free_coordinates",), ("free_coordinates", "fast")
@@ -123,6 +151,25 @@ def _same_coordinates(
                 coordinates.constrained[n], kept, old[paths[n]]
             )
     return alike
+
+
+def _with_other_entries_or_ties(coordinates: Coordinates, state: Any) -> set[str]:
+    """The paths of the buffers whose `only` or `shared` is not what the state was made for."""
+    stamp = unstamped(state)[1] or UNKNOWN
+    changed = set()
+    if stamp.entries:
+        changed |= {path for path, _ in set(stamp.entries) ^ set(entries_of(coordinates))}
+    if stamp.groups:
+        changed |= {group[0] for group in set(stamp.groups) ^ set(groups_of(coordinates))}
+
+    # A state with no stamp, as from a checkpoint, still shows a tie that is new: it has arrays for
+    # a buffer that now follows another.
+    held = {".".join(name) for name in by_name(state)}
+    for first, second, *_ in groups_of(coordinates):
+        places = (name.removesuffix(first) for name in held if name.endswith(first))
+        if any(place + second in held for place in places):
+            changed.add(first)
+    return changed
 
 
 def _leads_to(only: Only, kept: Any, buffer: Any) -> Any:

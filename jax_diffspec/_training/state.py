@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import jax
 
 from .._core.kinds import shape_of
-from .._core.subclasses import Tagging
 from .._interop import nnx
 from .._interop.optax import by_name
 from .coordinates import Coordinates
@@ -29,24 +28,8 @@ def kept(coordinates: Coordinates, free: Sequence[Any]) -> Any:
     return nnx.without_empty_variables(FreeTree(coordinates.parts).holding(values))
 
 
-class Stamp(NamedTuple):
-    """What a state was made for, beyond what its arrays show. It is kept in the state's type.
-
-    Attributes:
-        entries: for each `only`, the buffer's path and a checksum of the entries.
-        held: for the `State` of an `nnx.Optimizer`, the paths of the floats that do not train. Its
-            `update` strips the Variables, whose classes and marks told `init` of those.
-    """
-
-    entries: tuple[tuple[str, str], ...] = ()
-    held: tuple[str, ...] = ()
-
-
-STAMPS = Tagging("for")
-_HELD = "held"  # in the place of a checksum
-
-
 def entries_of(coordinates: Coordinates) -> tuple[tuple[str, str], ...]:
+    """For each `only`, the buffer's path and a checksum of the entries."""
     paths = coordinates.parts.paths
     return tuple(
         (paths[n], only.checksum(shape_of(coordinates.buffer(n))))
@@ -55,23 +38,13 @@ def entries_of(coordinates: Coordinates) -> tuple[tuple[str, str], ...]:
     )
 
 
-def stamped(state: Any, stamp: Stamp) -> Any:
-    """The state, with the stamp in its type. Key paths and leaves stay."""
-    if not isinstance(state, tuple | dict):
-        return state
-    pairs = (*stamp.entries, *((path, _HELD) for path in stamp.held))
-    return STAMPS.tagged(state, tuple(f"{path}@{checksum}" for path, checksum in pairs))
-
-
-def unstamped(state: Any) -> tuple[Any, Stamp]:
-    entries, held = [], []
-    for name in STAMPS.names_of(type(state)):
-        path, _, checksum = name.rpartition("@")
-        if checksum == _HELD:
-            held.append(path)
-        else:
-            entries.append((path, checksum))
-    return STAMPS.plain(state), Stamp(tuple(entries), tuple(held))
+def groups_of(coordinates: Coordinates) -> tuple[tuple[str, ...], ...]:
+    """For each `shared`, the paths of its buffers."""
+    leaves = coordinates.parts.plan.leaves
+    groups: dict[int, list[str]] = {}
+    for position, first in coordinates.ties.copies:
+        groups.setdefault(first, [leaves[first].path]).append(leaves[position].path)
+    return tuple(map(tuple, groups.values()))
 
 
 def in_the_form_of(form: Any, state: Any) -> Any:

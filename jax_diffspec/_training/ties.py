@@ -15,6 +15,7 @@ import numpy as np
 from .._core.kinds import dtype_of, is_array, is_complex, is_tracer, shape_and_dtype, shape_of
 from .._core.program import Program
 from .._core.trees import Parts
+from .exact_update import ExactUpdate
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,41 +56,80 @@ class Ties:
     def with_followers(self, parts: Parts) -> Parts:
         return parts.narrowed(parts.left_out - self.followers) if self.followers else parts
 
+    @functools.cached_property
+    def _rounds(self) -> list[list[Formula]]:
+        """The formulas in batches, each of which reads only those before it."""
+        rounds: list[list[Formula]] = []
+        round_of: dict[int, int] = {}
+        for formula in self.formulas:
+            number = 1 + max((round_of.get(i, -1) for i in formula.reads), default=-1)
+            round_of[formula.position] = number
+            if number == len(rounds):
+                rounds.append([])
+            rounds[number].append(formula)
+        return rounds
+
     def filled(self, parts: Parts, buffers: Sequence[Any]) -> Parts:
         """From the buffers that move by themselves, parts that have the followers too."""
+        moved = self._with_copies(parts, buffers)
+        self._derive_in_place(moved)
+        return moved
+
+    def _with_copies(self, parts: Parts, buffers: Sequence[Any]) -> Parts:
         moved = self.with_followers(parts.with_buffers(buffers))
         for position, first in self.copies:
             moved.leaves[position] = moved.leaves[first]
-        for position, fn, _ in self.formulas:
-            moved.leaves[position] = _derive(moved, position, fn, moved.buffers)
         return moved
+
+    def _derive_in_place(self, parts: Parts) -> None:
+        # The leaves are in place already, so only the tangents of points need to be given again.
+        tangents = parts.choosing([i for i in parts.chosen if i in parts.plan.in_spaces])
+        for formulas in self._rounds:
+            tree = tangents.perturbed(tangents.buffers)
+            for position, fn, _ in formulas:
+                parts.leaves[position] = _checked_value(parts, position, fn(tree))
 
     def gathered(self, parts: Parts, gradient: list[Any]) -> list[Any]:
         """From a gradient for every buffer, that for the ones which move by themselves."""
-        point = self.filled(parts, parts.buffers)
+        point = self._with_copies(parts, parts.buffers)
         found = dict(zip(point.chosen, gradient, strict=True))
-        for position, fn, reads in reversed(self.formulas):
-            read = point.choosing(reads)
-            arrays = [jnp.asarray(x, dtype_of(x)) for x in read.buffers]
-            value, pull = jax.vjp(functools.partial(_derive, read, position, fn), arrays)
-            slope = jnp.asarray(found[position], value.dtype)
-            by_example = slope.ndim > value.ndim
-            (slopes,) = (jax.vmap(pull) if by_example else pull)(slope)
-            found |= {i: found[i] + x for i, x in zip(reads, slopes, strict=True)}
+        if self.formulas:
+            for position, slope in self._through_formulas(point, found).items():
+                found[position] = found[position] + slope
         for position, first in self.copies:
             found[first] = found[first] + found[position]
         return [found[i] for i in parts.chosen]
+
+    def _through_formulas(self, point: Parts, gradient: Mapping[int, Any]) -> dict[int, Any]:
+        """What the gradients of the derived buffers add to those of the buffers that they read."""
+        derived = [formula.position for formula in self.formulas]
+        sources = sorted({i for formula in self.formulas for i in formula.reads} - set(derived))
+
+        def derived_values(arrays: list[jax.Array]) -> list[Any]:
+            moved = point.with_leaves(point.choosing(sources).with_buffers(arrays).leaves)
+            self._derive_in_place(moved)
+            return moved.choosing(derived).buffers
+
+        arrays = [jnp.asarray(x, dtype_of(x)) for x in point.choosing(sources).buffers]
+        values, pull_back = jax.vjp(derived_values, arrays)
+        slopes = [jnp.asarray(gradient[i], x.dtype) for i, x in zip(derived, values, strict=True)]
+        if slopes[0].ndim > values[0].ndim:  # there is one gradient for each example
+            pull_back = jax.vmap(pull_back)
+        return dict(zip(sources, pull_back(slopes)[0], strict=True))
 
     def updates(self, parts: Parts, steps: list[Any]) -> list[Any]:
         """From the steps of the buffers that move by themselves, one for every buffer."""
         found = dict(zip(parts.chosen, self.checked(parts, steps), strict=True))
         found |= {position: found[first] for position, first in self.copies}
-        moved = parts.buffers
-        for n, i in enumerate(parts.chosen if self.formulas else ()):
-            moved[n] = (jnp.asarray(moved[n]) + found[i]).astype(dtype_of(moved[n]))
-        after = self.filled(parts, moved)
-        found |= {i: after.leaves[i] - parts.leaves[i] for i, _, _ in self.formulas}
-        return [found[i] for i in after.chosen]
+        if self.formulas:
+            moved = [
+                (jnp.asarray(buffer) + found[i]).astype(dtype_of(buffer))
+                for i, buffer in zip(parts.chosen, parts.buffers, strict=True)
+            ]
+            after = self.filled(parts, moved)
+            for i, _, _ in self.formulas:
+                found[i] = ExactUpdate.between(parts.leaves[i], after.leaves[i])
+        return [found[i] for i in self.with_followers(parts).chosen]
 
     def checked(self, parts: Parts, values: list[Any]) -> list[Any]:
         """One value for each buffer. Shared ones that differ are an error, or NaN if traced."""
@@ -98,7 +138,7 @@ class Ties:
         for position, first in self.copies:
             one, other, n = parts.leaves[first], parts.leaves[position], numbers[first]
             if is_tracer(one) or is_tracer(other):
-                values[n] = values[n] * jnp.where(jnp.all(one == other), 1, jnp.nan)
+                values[n] = values[n] * jnp.where(jnp.all(one == other), 1.0, jnp.nan)
             elif not np.array_equal(_stored(one), _stored(other), equal_nan=True):
                 raise ValueError(
                     f"{parts.place(position)} is shared with {parts.plan.leaves[first].path!r}, "
@@ -117,7 +157,7 @@ def find_ties(parts: Parts, groups: Sequence[list[int]], derived: Mapping[int, D
         for other in others:
             _refuse_unlike(parts, first, other, moving)
             copies.append((other, first))
-    reads = {position: _reads(parts, position, tie.fn) for position, tie in derived.items()}
+    reads = _reads(parts, derived) if derived else {}
     for position in derived.keys() - moving:
         if reads.pop(position):
             raise ValueError(
@@ -152,23 +192,34 @@ def _refuse_unlike(parts: Parts, first: int, other: int, moving: set[int]) -> No
         )
 
 
-def _reads(parts: Parts, position: int, fn: Callable[[Any], Any]) -> set[int]:
-    """The buffers from which a derived one is computed."""
-    likes = [shape_and_dtype(buffer) for buffer in parts.buffers]
-    program = Program(functools.partial(_derive, parts, position, fn), [likes])
-    needed = set(program.outputs)
-    for step in reversed(program.steps):
-        if not needed.isdisjoint(step.outputs):
-            needed.update(step.inputs)
-    return {i for i, value in zip(parts.chosen, program.inputs, strict=True) if value in needed}
+def _reads(parts: Parts, derived: Mapping[int, Derived]) -> dict[int, set[int]]:
+    """For each derived buffer, those from which it is computed. One trace serves them all."""
+
+    def values(buffers: list[Any]) -> list[Any]:
+        tree = parts.perturbed(buffers)
+        return [_checked_value(parts, position, tie.fn(tree)) for position, tie in derived.items()]
+
+    program = Program(values, [[shape_and_dtype(buffer) for buffer in parts.buffers]])
+    position_of = dict(zip(program.inputs, parts.chosen, strict=True))
+    reads = {}
+    for position, output in zip(derived, program.outputs, strict=True):
+        needed, pending = {output}, [output]
+        while pending:
+            source = pending.pop().source
+            new = set(source.inputs) - needed if source else set()
+            needed |= new
+            pending += new
+        reads[position] = {position_of[value] for value in needed if value in position_of}
+    return reads
 
 
 def _stored(buffer: Any) -> np.ndarray:
     return np.asarray(buffer, dtype_of(buffer))
 
 
-def _derive(parts: Parts, position: int, fn: Callable[[Any], Any], buffers: list[Any]) -> Any:
-    value, buffer = fn(parts.perturbed(buffers)), parts.leaves[position]
+def _checked_value(parts: Parts, position: int, value: Any) -> jax.Array:
+    """What a formula gave, as the derived buffer stores it."""
+    buffer = parts.leaves[position]
     fits = is_array(value) and shape_of(value) == shape_of(buffer)
     if not fits or (is_complex(value) and not is_complex(buffer)):
         given = f"{dtype_of(value)}{list(shape_of(value))}" if is_array(value) else repr(value)

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 from .._constraints import propagation
 from .._constraints.entries import Only
 from .._constraints.numerics import working_dtype
-from .._core.kinds import dtype_of, is_complex, is_tracer, shape_of
+from .._core.kinds import common_dtype, dtype_of, is_complex, is_tracer, shape_of
 from .._core.trees import Parts
 from .._interop import nnx
 from .coordinates import Coordinates
@@ -127,15 +127,25 @@ class Unravel(Generic[T]):
         parts = coordinates.ties.with_followers(coordinates.parts.with_buffers(errors))
         for position, first in coordinates.ties.copies:
             parts.leaves[position] = parts.leaves[first]
-        for position, _, _ in coordinates.ties.formulas:
-            derived = functools.partial(self._derived, position)
-            error = propagation.errors_of(derived, list(map(as_reals, pieces)), matrix)
-            parts.leaves[position] = _from_reals(error, parts.leaves[position])
+        derived = [formula.position for formula in coordinates.ties.formulas]
+        if derived:
+            reals = list(map(as_reals, pieces))
+            error = propagation.errors_of(
+                functools.partial(self._values_at, derived), reals, matrix
+            )
+            for position in derived:
+                buffer = parts.leaves[position]
+                count = math.prod(shape_of(buffer)) * (2 if is_complex(buffer) else 1)
+                parts.leaves[position] = _from_reals(error[:count], buffer)
+                error = error[count:]
         return dict(zip(parts.names, parts.buffers, strict=True))
 
-    def _derived(self, position: int, reals: list[jax.Array]) -> Any:
-        pieces = map(_from_reals, reals, self.__coordinates__.likes)
-        return as_reals(self.__coordinates__.filled(list(pieces)).leaves[position])
+    def _values_at(self, positions: list[int], reals: list[jax.Array]) -> jax.Array:
+        """Some leaves as one real vector, from the coordinates of each buffer as real numbers."""
+        pieces = list(map(_from_reals, reals, self.__coordinates__.likes))
+        leaves = self.__coordinates__.filled(pieces).leaves
+        values = [as_reals(leaves[position]) for position in positions]
+        return jnp.concatenate(values, dtype=common_dtype(values))
 
     def _names(self, shapes: list[tuple[int, ...]]) -> list[str]:
         coordinates, names = self.__coordinates__, []

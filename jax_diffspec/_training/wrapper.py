@@ -19,6 +19,7 @@ from .._interop import nnx
 from .._interop import optax as optax_support
 from .._rows.optimizer import update_by_rows
 from .._spaces.recentring import recentred
+from .assigning import names_a_set, names_entries_or_groups
 from .coordinates import Coordinates
 from .free_tree import FreeTree, with_plain_dicts
 from .gradient_shapes import (
@@ -27,15 +28,14 @@ from .gradient_shapes import (
     shapes,
 )
 from .position import Position
+from .stamps import UNKNOWN, Stamp, stamped, unstamped
 from .state import (
     ConstrainedState,
-    Stamp,
     entries_of,
+    groups_of,
     in_the_form_of,
     kept,
     refuse_a_foreign_state,
-    stamped,
-    unstamped,
 )
 
 if TYPE_CHECKING:
@@ -79,24 +79,21 @@ def wrap_optimizer(
     return optax.GradientTransformationExtraArgs(wrapper.init, wrapper.update)
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Wrapper:
     inner: Any
     wrt: Any
     constraints: Any = None
-    # Whether the latest state kept coordinates, and its stamp. `optax.tree_map_params` asks for the
-    # form of a state, and gives no parameters.
-    latest: tuple[bool, Stamp] = (False, Stamp())
 
     def coordinates(
-        self, params: Any, label: str = "params", held: tuple[str, ...] = ()
+        self, params: Any, label: str = "params", held: tuple[str, ...] | None = None
     ) -> list[Coordinates]:
         """Those of the parameters; for `lookahead`, of the fast ones and of the slow."""
         return [self._coordinates(tree, label, held) for tree in optax_support.halves(params)]
 
-    def _coordinates(self, tree: Any, label: str, held: tuple[str, ...]) -> Coordinates:
+    def _coordinates(self, tree: Any, label: str, held: tuple[str, ...] | None) -> Coordinates:
         named = nnx.with_variables(tree)
-        if named is not tree and held and not nnx.variables_in(tree):
+        if named is not tree and held is not None and not nnx.variables_in(tree):
             parts = parameters(named, label)
             paths = set(held)
             parts = parts.narrowed(i for i in parts.chosen if parts.plan.leaves[i].path in paths)
@@ -111,8 +108,7 @@ class Wrapper:
 
     def init(self, params: Any) -> Any:
         if optax_support.is_placeholder(params):
-            state, (keeps_coordinates, stamp) = self.inner.init(params), self.latest
-            return stamped(ConstrainedState(state, params) if keeps_coordinates else state, stamp)
+            return self._form_of_a_state(params)
         optax_support.refuse_shared_halves(params)
         starts = [(x, x.start()) for x in self.coordinates(params)]
         trees = [FreeTree(x.parts, attributes=True).of_arrays(start) for x, start in starts]
@@ -126,16 +122,23 @@ class Wrapper:
             free = optax_support.joined([kept(x, start) for x, start in starts])
             # A copy, since the optimizer may keep these arrays too, and none can be donated twice.
             state = ConstrainedState(state, jax.tree.map(jnp.copy, free))
-        held = _held_paths(params, self.wrt) if nnx.is_state(params) else ()
-        stamp = Stamp(entries_of(coordinates), held)
-        self.latest = bool(coordinates.sets), stamp
-        return stamped(state, stamp)
+        held = _held_paths(params, self.wrt) if nnx.is_state(params) else None
+        stamp = Stamp(entries_of(coordinates), groups_of(coordinates), held)
+        is_needed = stamp != Stamp() or names_entries_or_groups(self.constraints)
+        return stamped(state, stamp if is_needed else None)
+
+    def _form_of_a_state(self, placeholder: Any) -> Any:
+        """For `optax.tree_map_params`, which gives no parameters, so only the options tell."""
+        state = self.inner.init(placeholder)
+        if names_a_set(self.constraints):
+            state = ConstrainedState(state, placeholder)
+        return stamped(state, UNKNOWN if names_entries_or_groups(self.constraints) else None)
 
     def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         if optax_support.is_an_average(state):
             _refuse_to_drop_buffers(updates, self.wrt)
         state, stamp = unstamped(state)
-        positions, inner_state = self._resume(updates, state, stamp, params)
+        positions, inner_state = self._resume(updates, state, stamp or UNKNOWN, params)
         here = positions[0]
         gradient = here.free_gradient(updates, "the gradient")
         steps = None
@@ -151,7 +154,6 @@ class Wrapper:
             inner_state = optax_support.without_stored_value(inner_state)
         if here.coordinates.sets:
             inner_state = ConstrainedState(inner_state, optax_support.joined(coordinates))
-        self.latest = bool(here.coordinates.sets), stamp
         if here.parts.plan.has_nnx:  # `sow` and `eval` change the treedef of a model
             inner_state = in_the_form_of(state, inner_state)
         return optax_support.joined(moves), stamped(inner_state, stamp)
@@ -170,6 +172,8 @@ class Wrapper:
                     f"{parts.place(min(bound))} has a constraint, so update "
                     "needs the parameters. Call update(gradient, state, params)."
                 )
+        if stamp.held and self.wrt is None:
+            _refuse_gradients_of_held_buffers(updates, stamp.held)
         if stamp.entries and (changed := _changed_entries(stamp, halves[0])):
             raise ValueError(
                 f"the state was made for other entries of {changed!r} than only now chooses. Call "
@@ -234,14 +238,26 @@ def _changed_entries(stamp: Stamp, coordinates: Coordinates) -> str | None:
     return None
 
 
-def _held_paths(params: Any, wrt: Any) -> tuple[str, ...]:
+def _held_paths(params: Any, wrt: Any) -> tuple[str, ...] | None:
     """For the `State` of an NNX model, the paths of its floats that do not train."""
     parts = parameters(nnx.with_variables(params), "params", wrt)
     fixed = set(range(len(parts.leaves))).difference(parts.chosen)
     leaves = [parts.plan.leaves[position] for position in sorted(fixed)]
     paths = tuple(leaf.path for leaf in leaves if leaf.kind is Kind.FLOAT)
-    # The root's path holds no buffer. It tells `update` not to try `wrt` on bare arrays.
-    return paths or (() if wrt is None else ("",))
+    # With no `wrt` to be tried on bare arrays, and nothing held, there is nothing to tell `update`.
+    return paths if paths or wrt is not None else None
+
+
+def _refuse_gradients_of_held_buffers(gradient: Any, held: tuple[str, ...]) -> None:
+    """`nnx.Optimizer` hides the marks from `update`, which cannot tell if they have changed."""
+    parts = take_apart(nnx.with_variables(gradient), "the gradient")
+    for position in parts.chosen:
+        if parts.plan.leaves[position].path in held:
+            raise ValueError(
+                f"{parts.place(position)} has an array, but that buffer did not train when the "
+                "nnx.Optimizer was made. To train it, make the optimizer again. To leave it, take "
+                "the gradient with jax_diffspec.grad, or give wrap_optimizer a wrt= without it."
+            )
 
 
 def _refuse_to_drop_buffers(tree: Any, wrt: Any) -> None:

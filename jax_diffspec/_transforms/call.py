@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from .._core.kinds import Kind, shape_and_dtype, shape_of
+from .._core.kinds import Kind, is_complex, shape_and_dtype, shape_of
 from .._core.roles import Role
 from .._core.selectors import narrow, refuse_lost_marks
 from .._core.trees import Parts, Shape, take_apart
@@ -68,11 +68,26 @@ def transform_of(
     @functools.wraps(jax_transform(fun, argnums, has_aux=has_aux, **options), updated=())
     def transformed(*args: Any, **kwargs: Any) -> Any:
         call = Call(args, kwargs, take_arguments_apart(args, argnums, wrt), mode, has_aux)
+        if jax_transform in (jax.jacfwd, jax.hessian):
+            _refuse_complex_inputs(call.inputs.values(), options["holomorphic"])
         by_jax = jax_transform(call.wrap(fun), argnums, has_aux=call.has_extras, **options)
         with call.changes.watching():
             return call.put_back(by_jax(*call.for_jax), keep_structure)
 
     return transformed
+
+
+def _refuse_complex_inputs(inputs: Iterable[Parts], holomorphic: bool) -> None:
+    """JAX refuses them too, but its cure fails beside a real buffer, or for a real loss."""
+    buffers = [(parts, i) for parts in inputs for i in parts.chosen]
+    complex_ones = [(parts, i) for parts, i in buffers if is_complex(parts.leaves[i])]
+    if complex_ones and (not holomorphic or len(complex_ones) < len(buffers)):
+        parts, position = complex_ones[0]
+        raise TypeError(
+            f"{parts.place(position)} is complex, and forward mode takes that only with "
+            "holomorphic=True, for a holomorphic function whose inputs are all complex. Otherwise "
+            "differentiate by the real vector of jax_diffspec.ravel, through its unravel."
+        )
 
 
 def is_several(argnums: Any) -> bool:

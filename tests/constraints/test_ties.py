@@ -1,5 +1,6 @@
 """`shared`, `derived`, bounds and complex entries, against the model written out by hand."""
 
+import functools
 import pickle
 
 import jax
@@ -102,6 +103,53 @@ class TiesTest(parameterized.TestCase):
         moved = pickle.loads(pickle.dumps(unravel))(np.array([7.0, 8, 9]))
         leaves_close(moved, [7, 7, 8, 9, 9, 3, 4])
 
+    @parameterized.parameters(
+        ({"w*": shared(), "*": positive},),
+        ({"*": positive, "w*": shared()},),
+        ({"w*": shared(), "w2": positive},),
+    )
+    def test_a_tie_and_a_set_both_hold(self, within):
+        params, optimizer = (
+            {"w1": 1.0, "w2": 1.0},
+            jds.wrap_optimizer(optax.sgd(1.0), None, constraints=within),
+        )
+        updates, _ = optimizer.update({"w1": 1.0, "w2": 3.0}, optimizer.init(params), params)
+        leaves_close(jds.apply_updates(params, updates), [np.exp(-4)] * 2)
+
+    def test_a_later_set_leaves_a_derived_buffer_derived(self):
+        within = {"d": derived(lambda p: 2 * p["a"]), "*": positive}
+        vector, unravel = jds.ravel({"a": 1.0, "d": 1.0}, constraints=within)
+        leaves_close(unravel(vector + 1), [np.e, 2 * np.e])
+
+    @parameterized.product(
+        apply=[jds.apply_updates, optax.apply_updates], compile=[lambda f: f, jax.jit]
+    )
+    def test_a_derived_value_may_become_small(self, apply, compile):
+        within = {"d": derived(lambda p: jnp.exp(p["a"]))}
+        optimizer = jds.wrap_optimizer(optax.sgd(20.0), constraints=within)
+
+        def step(params):
+            return apply(
+                params, optimizer.update({"a": 1.0, "d": 0.0}, optimizer.init(params), params)[0]
+            )
+
+        moved = compile(step)({"a": jnp.zeros(()), "d": jnp.ones(())})
+        np.testing.assert_allclose(moved["d"], np.exp(-20), 1e-6)
+
+    def test_many_derived_buffers_build_the_tree_a_few_times(self):
+        trees = []
+
+        def double(number, params):
+            trees.append(params)
+            return 2 * params["a"][number]
+
+        within = {f"d.{n}": derived(functools.partial(double, n)) for n in range(50)}
+        params = {"a": [1.0] * 50, "d": [2.0] * 50}
+        optimizer = jds.wrap_optimizer(optax.sgd(1.0), constraints=within)
+        updates, _ = optimizer.update(params, optimizer.init(params), params)
+        leaves_close(jds.apply_updates(params, updates), [-4] * 50 + [-8] * 50)
+        self.assertLessEqual(len(set(map(id, trees))), 4)
+
     def test_unequal_buffers_under_jit_give_nan(self):
         optimizer = jds.wrap_optimizer(optax.sgd(0.1), constraints={"**": shared()})
         updates, _ = jax.jit(optimizer.update)([1.0, 1.0], optimizer.init([1.0, 1.0]), [1.0, 2.0])
@@ -113,6 +161,8 @@ class TiesTest(parameterized.TestCase):
         ({"a": derived(lambda p: p["a"] + 1)}, "'a' is derived in a circle: it reads 'a'"),
         ({"a": derived(lambda p: p["b"])}, r"'a' is float32\[\], but derived gives float32\[2\]"),
         ({"fixed.a": derived(lambda p: p["a"])}, "'fixed.a' is held fixed, but is derived.*None"),
+        ({"a": shared(), "fixed.a": shared()}, "under 'a' ties nothing.*one pattern.*derived"),
+        ({"b": shared()}, "under 'b' ties nothing.*one scalar"),
         ({"b": only(0, shared())}, "'b' has shared or derived.*outermost"),
     )
     def test_refusals(self, within, message):

@@ -20,6 +20,7 @@ from support import (
     python,
     sample,
     sparse_loss,
+    trees_close,
 )
 
 import jax_diffspec as jds
@@ -158,6 +159,21 @@ class OptimizerTest(parameterized.TestCase):
         labelled = optax.tree_map_params(optimizer, lambda _: "param", state)
         count, *others = jax.tree.leaves(labelled)
         self.assertEqual((count, set(others)), (0, {"param"}))
+
+    @parameterized.parameters([positive], [only(0)])
+    def test_one_optimizer_serves_two_trees(self, constraint):
+        optimizer = jds.wrap_optimizer(optax.adam(0.1), constraints={"w": constraint})
+        params = {"w": jnp.ones(2), "b": 1.0}
+        state = optimizer.init(params)
+        optimizer.init(jds.freeze(params, "w"))
+        same = optax.tree_map_params(optimizer, lambda x: x, state)
+        trees_close(optimizer.update(params, same, params), optimizer.update(params, state, params))
+
+    def test_an_average_of_gradients_may_leave_buffers_out(self):
+        params = {"a": jnp.ones(()), "b": jnp.ones(())}
+        optimizer = jds.wrap_optimizer(optax.chain(optax.ema(0.9), optax.sgd(0.1)), "a")
+        updates, _ = optimizer.update(params, optimizer.init(params), params)
+        close(jax.tree.leaves(jds.apply_updates(params, updates)), [0.9, 1])
 
     def test_a_state_for_other_parameters_points_to_transfer_state(self):
         optimizer, params = jds.wrap_optimizer(optax.adam(0.1)), {"a": 1.0, "b": 2.0}

@@ -1,15 +1,17 @@
 import functools
+import inspect
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from absl.testing import parameterized
 from jax.experimental.sparse import BCOO
 from support import Frozen, close, identical, lenient, trees_close
 
 import jax_diffspec as jds
-from jax_diffspec.constraints import between, positive
+from jax_diffspec.constraints import between, positive, shared
 from jax_diffspec.sparse import SparseMatrix
 
 OPTIMIZERS = {
@@ -147,3 +149,93 @@ class TransferTest(parameterized.TestCase):
                 jds.transfer_state(optimizer, optimizer.init(old), old, new)
         with self.assertRaisesRegex(TypeError, "result of jax_diffspec.wrap_optimizer"):
             jds.transfer_state(optax.adam(0.1), (), A, B)
+
+    def test_a_tie_that_comes_or_goes_restarts_its_first_buffer(self):
+        params = {"other": 1.0, "w1": 2.0, "w2": 2.0}
+        tied, free = (
+            jds.wrap_optimizer(optax.trace(0.5), constraints=x) for x in ({"w*": shared()}, None)
+        )
+        for old, new in [(tied, free), (free, tied)]:
+            moments = jds.transfer_state(new, trained(old, params), params, params).trace
+            self.assertEqual((moments["other"], moments["w1"]), (1.75, 0))
+        self.assertEqual(
+            jds.transfer_state(tied, trained(tied, params), params, params).trace["w1"], 7
+        )
+
+    def test_a_buffer_that_has_moved_is_refused(self):
+        optimizer, old = jds.wrap_optimizer(optax.trace(0.5)), [jnp.ones(2), jnp.zeros(2)]
+        with self.assertRaisesRegex(ValueError, "'0' has moved to '1'.*optimizer.init"):
+            jds.transfer_state(optimizer, optimizer.init(old), old, [jnp.ones(2), *old])
+
+    def test_a_first_step_that_would_jump(self):
+        optimizer, params = jds.wrap_optimizer(optax.contrib.acprop(0.01)), {"a": 1.0, "b": 2.0}
+        frozen = jds.freeze(params, "b")
+        transfer = functools.partial(jds.transfer_state, optimizer)
+        with self.assertRaisesRegex(ValueError, "to 'b'.*first step.*optimizer.init"):
+            transfer(trained(optimizer, frozen), frozen, params)
+        state = jax.jit(transfer)(trained(optimizer, frozen), frozen, params)
+        self.assertTrue(np.isnan(optimizer.update(params, state, params)[0]["b"]))
+
+
+def every_optimizer():
+    """Each function of optax and its contrib that makes an optimizer from a learning rate."""
+    found = {
+        "mechanize": lambda: optax.contrib.mechanize(optax.adam(1.0)),
+        "sam": lambda: optax.contrib.sam(optax.adam(0.01), optax.contrib.normalize()),
+        "schedule_free": lambda: optax.contrib.schedule_free(optax.sgd(0.01), 0.01),
+        "noisy_sgd": lambda: optax.noisy_sgd(0.01, key=0),
+        "dpsgd": lambda: optax.contrib.dpsgd(0.01, 1.0, 0.1, 0),
+    }
+    for module in (optax, optax.contrib):
+        for name, make in vars(module).items():
+            is_public = inspect.isfunction(make) and not name.startswith(("_", "scale_by"))
+            if is_public and "learning_rate" in inspect.signature(make).parameters:
+                found.setdefault(name, functools.partial(make, learning_rate=0.01))
+    return found
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", every_optimizer())
+def test_after_unfreezing_the_first_step_is_like_a_fresh_ones(name):
+    optimizer, target = (
+        jds.wrap_optimizer(every_optimizer()[name]()),
+        jnp.array([[3.0, -2], [5, 0]]),
+    )
+
+    def loss(params):
+        return sum(jnp.sum((x - target) ** 2) for x in jax.tree.leaves(params))
+
+    @jax.jit
+    def step(params, state):
+        value, gradient = jds.value_and_grad(loss)(params)
+        extra = {"value": value, "grad": gradient, "value_fn": loss}
+        extra |= {"obj_fn": loss} if name == "sophia" else {}
+        if name == "dpsgd":
+            gradient = jax.tree.map(lambda x: x[None], gradient)
+        updates, state = optimizer.update(gradient, state, params, **extra)
+        return jds.apply_updates(params, updates), state
+
+    def distance(params, state, steps):
+        moved = params
+        for _ in range(steps):
+            moved, state = step(moved, state)
+        return jnp.linalg.norm(moved["new"].w - params["new"].w)
+
+    params = jds.freeze({x: Frozen(jnp.ones((2, 2)), (), ()) for x in ("old", "new")}, "new")
+    with lenient():
+        try:
+            state = optimizer.init(params)
+            for _ in range(50):
+                params, state = step(params, state)
+            free = jds.unfreeze(params)
+            state = jds.transfer_state(optimizer, state, params, free)
+        except ValueError as error:
+            assert name in ("acprop", "dadapt_adamw", "prodigy", "mechanize"), error
+            assert "optimizer.init" in str(error)
+        except AttributeError:
+            assert name == "galore"  # it fails on a frozen buffer, as docs/limits.md says
+        else:
+            # The very first step of `adopt` and of `rprop` is zero, so a fresh one gets two.
+            fresh = max(distance(free, optimizer.init(free), steps) for steps in (1, 2))
+            assert distance(free, state, 1) <= 10 * fresh
