@@ -34,8 +34,17 @@ def partitioned(
     mesh = explicit[0]
     home = "jax.sharding" if hasattr(jax.sharding, "auto_axes") else "jax.experimental.shard"
     auto_axes = importlib.import_module(home).auto_axes
+    # An array from the backward pass of a lookup has automatic axes already, and JAX 0.6 would
+    # refuse to convert it again. So only the others are passed in.
+    leaves, treedef = jax.tree.flatten(args)
+    to_convert = {n: x for n, x in enumerate(leaves) if jax.typeof(x).sharding.mesh.explicit_axes}
+
+    def call(converted: dict[int, Any]) -> Any:
+        given = [converted.get(n, leaf) for n, leaf in enumerate(leaves)]
+        return function(*jax.tree.unflatten(treedef, given))
+
     sharding = NamedSharding(mesh, spec)
-    return auto_axes(function, axes=mesh.explicit_axes, out_sharding=sharding)(*args)
+    return auto_axes(call, axes=mesh.explicit_axes, out_sharding=sharding)(to_convert)
 
 
 def spec_of(array: Any) -> Any:

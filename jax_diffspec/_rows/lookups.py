@@ -73,14 +73,14 @@ def as_rows(lookups: list[Lookup], arrays: Mapping[Value, Any], table: jax.Array
         all_indices = [jnp.zeros(0, jnp.int32)]
         all_values = [jnp.zeros((0, *table.shape[1:]), table.dtype)]
         for lookup, its_inputs in zip(lookups, inputs, strict=True):
-            indices, values = lookup.rows(*map(replicated, its_inputs))
+            indices, values = lookup.rows(*(replicated(jnp.asarray(x)) for x in its_inputs))
             for dtype in (*lookup.casts, table.dtype):
                 values = _cast(values, dtype)
             all_indices.append(indices)
             all_values.append(values)
         return jnp.concatenate(all_indices), jnp.concatenate(all_values)
 
-    inputs = [[jnp.asarray(arrays[value]) for value in lookup.inputs] for lookup in lookups]
+    inputs = [[arrays[value] for value in lookup.inputs] for lookup in lookups]
     indices, values = partitioned(slots_of_all, inputs, beside=table)
     return Rows(indices, values, table.shape)
 

@@ -82,7 +82,7 @@ def _whole(tree: Any, tables: list[Table | None]) -> Any:
             leaf = leaves[number]
             is_weak = getattr(leaf, "weak_type", False)
             leaves[number] = jax.ShapeDtypeStruct(table.shape, dtype_of(leaf), weak_type=is_weak)
-    return treedef.unflatten(leaves)
+    return jax.tree.unflatten(treedef, leaves)
 
 
 def _rows_for(table: Table | None, result: Any) -> Any:

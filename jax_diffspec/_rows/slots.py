@@ -40,7 +40,7 @@ def joined(indices: jax.Array, values: jax.Array, size: int, axis: int) -> Slots
         values = jnp.moveaxis(values, axis, last)
         merge = functools.partial(_merge, size=size)
         for _ in range(last):
-            merge = jax.vmap(merge)  # type: ignore[assignment]
+            merge = jax.vmap(merge)
         return merge(*(jax.lax.collapse(x, last, last + 2) for x in (indices, values)))
 
     result: Slots = partitioned(join, indices, values)

@@ -94,7 +94,9 @@ class MeshesTest(parameterized.TestCase):
         optimizer = jds.wrap_optimizer(optax.sgd(1.0, momentum=0.5))
         with set_mesh(mesh):
             table = jax.device_put(TABLE, NamedSharding(mesh, P(None, "j")))
-            ids = jax.device_put(IDS, NamedSharding(mesh, P("i")))
+            # JAX 0.6 cannot map over an explicit axis what uses automatic ones inside.
+            stack = P("i") if jax.__version_info__ >= (0, 7) else P()
+            ids = jax.device_put(IDS, NamedSharding(mesh, stack))
             gradient = jds.grad(loss_with(out_sharding=P(None, "j")), rows=True)
             rows = jax.vmap(gradient, (None, 0))(table, ids).sum(0)
             moved, _ = stepper(optimizer, lambda *_: rows)(table, optimizer.init(table), ids)
