@@ -184,7 +184,7 @@ def diagonal(A: Matrix, offset: int) -> jax.Array:
 def times_dense(A: Matrix, x: Any, from_left: bool) -> jax.Array:
     dtype = jnp.result_type(A.data, x)
     data, rows, cols = _stored(A, dtype)
-    matrix = scipy.sparse.coo_array((data, (rows, cols)), shape=A.shape)
+    matrix: Any = scipy.sparse.coo_array((data, (rows, cols)), shape=A.shape)
     if x.ndim == 2 and not data.all():
         # In coordinate form SciPy skips a stored zero, which must give NaN where it meets NaN.
         matrix = matrix.tocsr()

@@ -65,8 +65,8 @@ def ready_for(A: Matrix, dtype: Any) -> Matrix:
     if leaders is None:
         return A
     if at_rest:
-        data, indices = eager.merged_in_place(A, leaders)
-        return A._with(data=data, indices=indices)
+        data, pattern = eager.merged_in_place(A, leaders)
+        return A._with(data=data, indices=pattern)
     with keeping_concrete():
         on_device = memory.put(leaders)
     return _merged(A, on_device)

@@ -22,13 +22,15 @@ FULL = FULL[np.random.default_rng(0).permutation(len(FULL))]
 HOLED = np.where((FULL.sum(1) == 1)[:, None], 3, FULL)
 
 
-def values(seed, dtype, shape, nan=False):
-    """Integers are near their limits, so sums wrap. Floats are halves, so sums are exact."""
+def values(seed, dtype, shape, nan, large):
+    """Large integers are near their limits, so sums wrap. Floats are halves, so sums are exact."""
     random = np.random.default_rng(seed)
     dtype = jnp.dtype(dtype)
     small = random.integers(-3, 4, shape)
     if dtype.kind == "b":
         return (small > -2) | nan  # XLA makes 0 of `False * nan` in some programs, and not in all
+    if dtype.kind in "iu" and not large:
+        return abs(small).astype(dtype)
     if dtype.kind in "iu":
         return (small * (np.iinfo(dtype).max // 4 + 1) + random.integers(0, 2, shape)).astype(dtype)
     result = (small / 2).astype(dtype)
@@ -39,10 +41,10 @@ def values(seed, dtype, shape, nan=False):
     return result
 
 
-def matrix(seed, dtype, nan):
+def matrix(seed, dtype, nan, large=True):
     """A sparse matrix, and its dense array as NumPy adds it up."""
     pattern = FULL if nan else HOLED
-    data = values(seed, dtype, len(pattern), nan)
+    data = values(seed, dtype, len(pattern), nan, large)
     dense = np.zeros((4, 4), data.dtype)
     np.add.at(dense, tuple(pattern.T), data)
     return SparseMatrix(data, pattern, (3, 3)), jnp.asarray(dense[:3, :3])
@@ -119,7 +121,7 @@ def compare(operations, mode, sparse, dense, rest=()):
         expected.pop("A @ B", None)  # which takes a plan there
 
     def run(sparse, rest):
-        return {name: densely(operations[name](*sparse, *rest)) for name in expected}
+        return {name: operations[name](*sparse, *rest) for name in expected}
 
     def run_on_values(data):
         return run([A.with_data(own) for A, own in zip(sparse, data, strict=True)], rest)
@@ -128,6 +130,7 @@ def compare(operations, mode, sparse, dense, rest=()):
         found = jax.jit(run_on_values)([A.data for A in sparse])
     else:
         found = (jax.jit(run) if mode == "patterns" else run)(sparse, rest)
+    found = {name: densely(result) for name, result in found.items()}
     wrong = [name for name in expected if not agree(found[name], expected[name])]
     assert not wrong, {name: (found[name], expected[name]) for name in wrong}
 
@@ -139,15 +142,15 @@ def agree(found, expected):
         return np.array_equal(found, expected)
     rounding = 4 * float(jnp.finfo(found.dtype).eps)
     found, expected = np.asarray(found).astype(complex), np.asarray(expected).astype(complex)
-    # Half precision cannot hold the large integers, and inf may meet its negative in any order.
-    compared = np.isfinite(expected) | np.isnan(expected)
     scale = abs(expected[np.isfinite(expected)]).max(initial=0)
-    return np.allclose(found[compared], expected[compared], 0, rounding * scale, equal_nan=True)
+    return np.allclose(found, expected, 0, rounding * scale, equal_nan=True)
 
 
 def compare_pair(first, second, mode, nan):
-    (A, a), (B, b) = matrix(1, first, nan), matrix(2, second, nan)
-    x = jnp.asarray(values(3, second, (3, 3), nan))
+    large = "float16" not in (first, second)  # it could not hold their products
+    A, a = matrix(1, first, nan, large)
+    B, b = matrix(2, second, nan, large)
+    x = jnp.asarray(values(3, second, (3, 3), nan, large))
     compare(OF_TWO, mode, (A, B), (a, b), (x, PLANS[nan]))
 
 
@@ -155,22 +158,22 @@ def row(*cell, quick):
     return pytest.param(*cell, marks=() if quick else pytest.mark.slow)
 
 
-def overflows(first, second):
-    """Whether one is float16, and the other has integers whose products it cannot hold."""
-    others = {first, second} - {"float16"}
-    return "float16" in (first, second) and bool(others & {"int16", "uint32", "int32"})
-
-
 MODES = "nothing", "values", "patterns"
-PAIRS = [pair for pair in itertools.product(DTYPES, DTYPES) if not overflows(*pair)]
-QUICK = [("bool", "float32"), ("float32", "uint8"), ("int8", "int32"), ("bool", "bool")]
+PAIRS = list(itertools.product(DTYPES, DTYPES))
+QUICK = [("bool", "float32"), ("float32", "uint8"), ("int8", "int32")]
+
+
+def modes_of(first, second):
+    """Compiling is what takes the time, so a pair and its mirror image share the traced modes."""
+    return "nothing", "patterns" if first <= second else "values"
 
 
 @pytest.mark.parametrize(
     ("dtype", "mode"),
     [
-        row(dtype, mode, quick=dtype == "bool" or (dtype, mode) == ("uint8", "nothing"))
+        row(dtype, mode, quick=dtype in ("bool", "uint8") and mode == "nothing")
         for dtype, mode in itertools.product(DTYPES, MODES)
+        if mode != "values" or dtype in ("bool", "uint8")
     ],
 )
 def test_one_matrix(dtype, mode):
@@ -180,10 +183,7 @@ def test_one_matrix(dtype, mode):
 
 @pytest.mark.parametrize(
     ("first", "second", "mode"),
-    [
-        row(*pair, mode, quick=pair in (QUICK if mode == "nothing" else QUICK[:1]))
-        for pair, mode in itertools.product(PAIRS, MODES)
-    ],
+    [row(*pair, mode, quick=pair in QUICK) for pair in PAIRS for mode in modes_of(*pair)],
 )
 def test_two_operands(first, second, mode):
     compare_pair(first, second, mode, nan=True)
