@@ -54,7 +54,12 @@ def _merge(indices: jax.Array, values: jax.Array, size: int) -> Slots:
         return indices, values
     from_the_start = jnp.where(indices < 0, indices + size, indices)
     indices = jnp.where(from_the_start < 0, size, from_the_start)
-    distinct, slots = jnp.unique(indices, size=count, fill_value=size, return_inverse=True)
+    # This is `jnp.unique` with its inverse, in fewer passes over the ids.
+    ordered, order = jax.lax.sort_key_val(indices, jnp.arange(count, dtype=jnp.int32))
+    is_new = jnp.pad(ordered[1:] != ordered[:-1], (1, 0))
+    ordered_slots = jnp.cumsum(is_new, dtype=jnp.int32)
+    distinct = jnp.full_like(indices, size).at[ordered_slots].set(ordered)
+    slots = jnp.zeros_like(indices).at[order].set(ordered_slots)
     slots = jnp.where(indices < size, slots, count)
     sums = jnp.zeros_like(values).at[slots].add(replicated(values), mode="drop")
     return replicated(distinct), replicated(sums)
