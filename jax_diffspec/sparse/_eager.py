@@ -24,14 +24,19 @@ _LONG_SUM = 128  # more terms than this are added in double precision
 
 def serves(*operands: Any) -> bool:
     """Whether these matrices and arrays are at rest on one CPU, with no batch or Jacobian axes."""
-    for A in (operand for operand in operands if hasattr(operand, "indices")):
-        if getattr(A.data, "ndim", 0) != 1 or getattr(A.indices, "ndim", 0) != 2:
+    buffers = []
+    for operand in operands:
+        if not hasattr(operand, "indices"):
+            buffers += jax.tree.leaves(operand)
+        elif getattr(operand.data, "ndim", 0) == 1 and getattr(operand.indices, "ndim", 0) == 2:
+            buffers += [operand.data, operand.indices]
+        else:
             return False
-    arrays = [x for x in jax.tree.leaves(operands) if isinstance(x, jax.Array)]
+    arrays = [x for x in buffers if isinstance(x, jax.Array)]
     if any(isinstance(x, jax.core.Tracer) for x in arrays):
         return False
     with memory.own_transfers():
-        probe = jnp.add(0, 0)  # `jit` traces even this, and it shows where a result would be put
+        probe = jnp.invert(0)  # `jit` traces even this, and it shows where a result would be put
     if isinstance(probe, jax.core.Tracer) or any(x.sharding != probe.sharding for x in arrays):
         return False
     is_one = not isinstance(probe.sharding, jax.NamedSharding)

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from . import _capacity as capacity
 from . import _checks as checks
@@ -56,7 +57,7 @@ def absolute(A: Matrix) -> tuple[Any, Any, Shape]:
 
 def power(A: Matrix, exponent: Any) -> tuple[Any, Any, Shape]:
     known = checks.concrete(exponent)
-    is_real_number = not jnp.ndim(exponent) and not jnp.iscomplexobj(exponent)
+    is_real_number = not jnp.ndim(exponent) and not np.iscomplexobj(exponent)
     message = (
         "A ** p takes one real number above 0, since any other power of zero is not zero. For the "
         "stored entries alone, use A.with_data(A.data ** p)."

@@ -39,7 +39,8 @@ def promoted(A: Matrix, dtype: Any) -> Matrix:
 
 def together(*matrices: Matrix) -> list[Matrix]:
     """The matrices in the dtype that JAX would promote their dense arrays to."""
-    dtype = jnp.result_type(*(A.dtype for A in matrices))
+    dtypes = {A.dtype for A in matrices}
+    dtype = jnp.result_type(*dtypes) if len(dtypes) > 1 else dtypes.pop()
     return [promoted(A, dtype) for A in matrices]
 
 

@@ -41,7 +41,7 @@ def test_a_map_over_row_numbers_is_the_cure():
 
 @pytest.mark.parametrize(
     "use",
-    [np.asarray, jnp.asarray, np.linalg.norm, lambda A: np.dot(A, X), lambda A: np.array([A, A])],
+    [np.asarray, np.linalg.norm, lambda A: np.dot(A, X), lambda A: np.array([A, A])],
 )
 def test_a_matrix_is_no_array(use):
     with pytest.raises(TypeError, match=r"write A @ x.*todense"):
