@@ -32,7 +32,10 @@ def values(seed, dtype, shape, nan, large):
     if dtype.kind in "iu" and not large:
         return abs(small).astype(dtype)
     if dtype.kind in "iu":
-        return (small * (np.iinfo(dtype).max // 4 + 1) + random.integers(0, 2, shape)).astype(dtype)
+        quarters = np.where(small == -3, -3, 3 - small % 2)
+        return (quarters * (np.iinfo(dtype).max // 4 + 1) + random.integers(0, 2, shape)).astype(
+            dtype
+        )
     result = (small / 2).astype(dtype)
     if dtype.kind == "c":
         result += 1j * random.integers(-1, 2, shape)
