@@ -92,7 +92,7 @@ class _StampedNode:
     """A stamped tuple or dict in a treedef. It gives the plain one, as a checkpoint does."""
 
 
-jax.tree_util.register_pytree_node(_StampedNode, lambda _: ((), None), jax.tree.unflatten)  # type: ignore[arg-type]
+jax.tree_util.register_pytree_node(_StampedNode, lambda _: ((), None), jax.tree.unflatten)
 
 
 def marked_type(base: type, names: tuple[str, ...]) -> type:

@@ -52,7 +52,7 @@ class LayoutTest(parameterized.TestCase):
             for name in imported
             if name.startswith(inner)
         }
-        extending = {(name, "extend") for name in ("kernel", "program", "rows")}
+        extending = {(name, "extend") for name in ("kernel", "program", "seal")}
         self.assertEqual(found, {*extending, ("kernel", "interpreters")})
 
     def test_the_version_is_the_installed_one(self):

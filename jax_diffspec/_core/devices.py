@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.experimental.shard_alike import shard_alike
 from jax.sharding import NamedSharding, PartitionSpec
 
 from .kinds import is_tracer
@@ -65,3 +66,12 @@ def replicated(array: jax.Array) -> jax.Array:
         array, NamedSharding(mesh, REPLICATED)
     )
     return constrained
+
+
+def sharded_like(array: jax.Array, other: Any) -> jax.Array:
+    """Has the compiler split an array as it does another, where axes are automatic."""
+    mesh = jax.typeof(other).sharding.mesh
+    if not is_tracer(array) or mesh.empty or mesh.explicit_axes or mesh.manual_axes:
+        return array
+    pair: tuple[jax.Array, jax.Array] = shard_alike(array, other)  # type: ignore[no-untyped-call]
+    return pair[0]

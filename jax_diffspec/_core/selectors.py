@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -65,33 +66,36 @@ def select(
 ) -> list[set[Leaf]]:
     """For each tree, the leaves that the selectors choose, taken in order."""
     leaves = [leaf for parts in trees for leaf in parts.plan.leaves]
+    # Trees of one form share a plan, so a leaf is known here by its number among those of them all.
+    starts = [0, *itertools.accumulate(len(parts.leaves) for parts in trees)][:-1]
     # Any path of a shared NNX Variable stands for its first, where it trains.
     firsts = [
-        parts.plan.leaves[parts.plan.first_position(position)]
-        for parts in trees
+        start + parts.plan.first_position(position)
+        for parts, start in zip(trees, starts, strict=True)
         for position in range(len(parts.leaves))
     ]
     paths = functools.cache(lambda: PathIndex(leaf.path for leaf in leaves))
-    chosen: set[Leaf] = set()
+    chosen: set[int] = set()
     for order, selector in enumerate(x for given in selectors for x in _listed(given)):
         if isinstance(selector, str) and selector.startswith("!") and not paths().match(selector):
-            chosen = set(leaves) if order == 0 else chosen
+            chosen = set(range(len(leaves))) if order == 0 else chosen
             chosen -= {firsts[i] for i in by_path(paths(), leaves, selector[1:], what)}
         elif isinstance(selector, str):
             matches = [firsts[i] for i in sorted(by_path(paths(), leaves, selector, what))]
-            _require_a_tangent(matches, selector, what)
+            _require_a_tangent([leaves[i] for i in matches], selector, what)
             chosen.update(matches)
         else:
             matches = []
-            for parts, mask in zip(
-                trees, _one_each(selector, len(trees), one_mask_each), strict=True
-            ):
-                positions = map(parts.plan.first_position, _choose(parts, mask, what))
-                matches += [parts.plan.leaves[position] for position in positions]
-            if _is_function(selector) and not any(leaf.role is Role.TANGENT for leaf in matches):
+            masks = _one_each(selector, len(trees), one_mask_each)
+            for parts, start, mask in zip(trees, starts, masks, strict=True):
+                matches += [firsts[start + position] for position in _choose(parts, mask, what)]
+            if _is_function(selector) and not any(leaves[i].role is Role.TANGENT for i in matches):
                 raise _chooses_nothing(selector, what, leaves)
             chosen.update(matches)
-    return [chosen.intersection(parts.plan.leaves) for parts in trees]
+    return [
+        {leaf for number, leaf in enumerate(parts.plan.leaves, start) if number in chosen}
+        for parts, start in zip(trees, starts, strict=True)
+    ]
 
 
 def _chooses_nothing(selector: Any, what: str, leaves: list[Leaf]) -> ValueError:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from .._constraints import checks, steps
+from .._core.devices import sharded_like
 from .._core.kinds import dtype_of, is_stand_in, shape_of
 from .._interop.equinox import as_updates
 from .coordinates import Coordinates
@@ -64,7 +65,11 @@ class Position:
         return self.tree.of_arrays(result)
 
     def _pulled_back(self, number: int, free: jax.Array, gradient: jax.Array) -> jax.Array:
-        gradient = self.coordinates.constrained[number].of(gradient)
+        only = self.coordinates.constrained[number]
+        if only.index:
+            # Else the compiler would sum the whole gradient of a sharded table on every device.
+            gradient = sharded_like(gradient, self.coordinates.buffer(number))
+        gradient = only.of(gradient)
         if number not in self.coordinates.sets:
             return gradient
         value, pull = jax.vjp(self.coordinates.sets[number].from_free, free)

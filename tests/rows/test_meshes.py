@@ -85,7 +85,8 @@ class MeshesTest(parameterized.TestCase):
             return jax.grad(lambda table, ids: loss(table, ids[0]) + loss(table, ids[1]))
 
         optimizer = jds.wrap_optimizer(optax.adam(0.1), constraints={"": only(index)})
-        self.check(optimizer, of_each, AxisType.Explicit, P("i"))
+        for axis_type in (AxisType.Explicit, AxisType.Auto):
+            self.check(optimizer, of_each, axis_type, P("i"))
 
     @pytest.mark.slow
     def test_eagerly_with_the_stack_and_the_columns_sharded(self):

@@ -72,7 +72,7 @@ class RandomLossesTest(parameterized.TestCase):
             warnings.filterwarnings("ignore", ".*[cC]asting.*complex")
             ours, dense = both(tables, *indices)
         for gradient, expected, is_chosen in zip(ours, dense, chosen, strict=True):
-            self.assertTrue(isinstance(gradient, jds.Rows) or not is_chosen)
+            self.assertEqual(isinstance(gradient, jds.Rows), is_chosen)
             gradient = gradient.todense() if isinstance(gradient, jds.Rows) else gradient
             self.assertEqual(gradient.dtype, expected.dtype)
             np.testing.assert_array_equal(gradient, expected)
@@ -86,6 +86,17 @@ class RandomLossesTest(parameterized.TestCase):
     @pytest.mark.slow
     def test_many(self, seed):
         self.check(seed)
+
+    @parameterized.parameters(((True, False),), (lambda _, x: len(x) > 2,))
+    def test_arguments_of_one_form_are_chosen_apart(self, selector):
+        def loss(a, b):
+            return a[0] * b[0]
+
+        args = jnp.ones(3), jnp.ones(2)
+        first, second = jds.grad(loss, (0, 1), rows=selector)(*args)
+        self.assertIsInstance(first, jds.Rows)
+        self.assertIsInstance(second, jax.Array)
+        self.assertIs(jds.grad(loss, (0, 1), wrt=selector)(*args)[1], jds.NoTangent)
 
     @pytest.mark.every_jax
     def test_a_traced_column_that_is_out_of_range(self):
