@@ -1,20 +1,22 @@
 """Declare which buffers of a pytree carry tangents, and differentiate only those."""
 
-from . import _stored, constraints, tree
-from ._core.errors import DiffspecWarning
-from ._core.no_tangent import NoTangent
-from ._core.specs import Spec, TangentSpace
+import sys
+
+from . import _pickled, _stored, constraints, tree
+from ._ad.check_grads import check_grads
+from ._ad.custom_rules import custom_jvp, custom_vjp
+from ._ad.stopping import nondifferentiable, stop_constants, stop_gradient
+from ._declare.errors import DiffspecWarning
+from ._declare.no_tangent import NoTangent
+from ._declare.specs import Spec, TangentSpace
+from ._free.apply_updates import apply_updates, zero_tangent
+from ._free.explain import Explanation, explain
+from ._free.partition import combine, log_jacobian, mask, partition
+from ._free.ravel import ravel, split
+from ._optax.transfer import transfer_state
+from ._optax.wrapper import wrap_optimizer
 from ._rows.rows import Rows
-from ._training.apply import apply_updates, zero_tangent
-from ._training.explain import Explanation, explain
-from ._training.freeze import freeze, freeze_numpy, unfreeze
-from ._training.partition import combine, log_jacobian, mask, partition
-from ._training.ravel import ravel, split
-from ._training.refit import transfer_state
-from ._training.wrapper import wrap_optimizer
-from ._transforms.checking import check_grads
-from ._transforms.custom import custom_jvp, custom_vjp
-from ._transforms.stopping import nondifferentiable, stop_constants, stop_gradient
+from ._tree.freeze import freeze, freeze_numpy, unfreeze
 from .ad import grad, hessian, jacfwd, jacobian, jacrev, jvp, linearize, value_and_grad, vjp
 from .registry import field, register, register_tangent_space, spec_of
 
@@ -64,7 +66,8 @@ __all__ = [
     "zero_tangent",
 ]
 
-_stored.provide_old_modules()
+sys.meta_path.append(_stored.OldModules())
+_pickled.name_after_their_modules(sys.modules[__name__], constraints, tree)
 
 
 def __dir__() -> list[str]:

@@ -1,16 +1,13 @@
-"""All that opens what earlier releases stored.
-
-A name that a pickle holds gets a row here when it moves.
-"""
+"""All that opens what earlier releases stored."""
 
 from __future__ import annotations
 
 import functools
+import importlib.abc
+import importlib.machinery
 import itertools
 import math
-import pkgutil
 import re
-import sys
 import types
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -18,18 +15,20 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ._core import flatten, marks
-from ._core.attributes import assemble, is_namedtuple, recast
-from ._core.fields import is_leaf
-from ._core.frozen_keys import FrozenName, FrozenNumber
-from ._core.kinds import is_complex, shape_of
-from ._core.plans import Branch, stands_for_a_buffer
-from ._core.trees import Parts, take_apart
-from ._interop import nnx
-from ._training import rest, unravel
-from ._training.freeze import freeze
-from ._training.stamps import Stamp, stamped
+from ._declare import generated_flatten
+from ._declare.attributes import assemble, is_namedtuple, recast
+from ._declare.leaf_kinds import is_complex, shape_of
+from ._declare.libraries import nnx
+from ._declare.nodes import is_leaf
+from ._declare.subclasses import frozen_names
+from ._free import rest, unravel
+from ._optax.stamps import Stamp, stamped
+from ._tree import marks
+from ._tree.freeze import freeze
+from ._tree.parts import Parts, take_apart
+from ._tree.plans import Branch, stands_for_a_buffer
 
+# The modules that pickles of each format name. The list is closed: see `_pickled.py`.
 _FORMAT_1 = """checking explanation flatten freezing jax_sparse linear marks no_tangent optimizer
     rules specs stopping updates sparse.linalg sparse.matrix sparse.superlu"""
 _FORMAT_2 = """_core.declarations _core.forms _core.leaves _core.own_flatten _core.parts _core.plan
@@ -41,42 +40,47 @@ _FORMAT_3 = """_classes _classes.errors _classes.flatten _classes.marks _classes
     _fitting.updates _freezing _freezing.freezing _freezing.frozen_types _freezing.stopping
     _integrations _integrations.jax_sparse _integrations.numpyro _rules _rules.checking
     _rules.custom _trees _trees.parts"""
+_FORMAT_4 = """_constraints.base _constraints.bounds _constraints.entries _constraints.matrices
+    _constraints.vectors _core _core.errors _core.flatten _core.kinds _core.marks _core.no_tangent
+    _core.roles _core.specs _core.trees _interop _interop.jax_sparse _interop.numpyro _rows.rows
+    _training _training.apply _training.explain _training.freeze _training.partition
+    _training.ravel _training.refit _training.rest _training.state _training.ties _training.unravel
+    _training.wrapper _transforms _transforms.checking _transforms.custom _transforms.stopping
+    fit._least_squares fit._result fit._uncertainty sparse._assembly sparse._diagonal
+    sparse._matrix sparse._product.planned sparse._solve.implicit"""
+_OLD_MODULES = frozenset(f"{_FORMAT_1} {_FORMAT_2} {_FORMAT_3} {_FORMAT_4}".split())
 
-# Where each name in those modules is now, unless it is public. `_stored` has the migrations.
-_HOMES = {
-    "_core.kinds": "Kind shape_of",
-    "_core.no_tangent": "NoTangentType",
-    "_core.roles": "FieldRoles Reason Role",
-    "_core.trees": "take_apart_again",
-    "_interop.jax_sparse": "_bcoo_coordinates _compressed_coordinates _coo_coordinates",
-    "_interop.numpyro": "NumPyroConstraint",
-    "_training.explain": "Row",
-    "_training.ravel": "Rebuild",
-    "_training.rest": "Rest Template _blank",
-    "_training.state": "ConstrainedState",
-    "_training.wrapper": "Wrapper",
-    "sparse._matrix": "SparseMatrix _coordinates",
-    "sparse._solve.implicit": "solve",
-    "_stored": "Guard Layout Marks Unravel _FieldsWithMarks frozen_type mark with_frozen_names",
-}
+# The names in those modules that mean one of the migrations below, and not today's object.
+_MIGRATIONS = """Guard Layout Marks Unravel _FieldsWithMarks frozen_type mark marked marked_type
+    with_frozen_names"""
 
 
-def provide_old_modules() -> None:
-    vars(marks).update(marked=marked, marked_type=marked_type)
-    vars(marks).update(FrozenName=FrozenName, FrozenNumber=FrozenNumber)
-    for old in f"{_FORMAT_1} {_FORMAT_2} {_FORMAT_3}".split():
-        module = sys.modules[f"{__package__}.{old}"] = types.ModuleType(f"{__package__}.{old}")
-        vars(module)["__getattr__"] = functools.partial(_look_up, old)
+class OldModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Supplies a module of an earlier release when a pickle asks for it, and not before."""
+
+    def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> Any:
+        package, _, module = fullname.partition(".")
+        if package != __package__ or module not in _OLD_MODULES:
+            return None
+        return importlib.machinery.ModuleSpec(fullname, self, is_package=True)
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        vars(module)["__getattr__"] = functools.partial(_look_up, module.__name__.partition(".")[2])
 
 
 def _look_up(module: str, name: str) -> Any:
-    if name in _OF_FORMAT_2 and module != "_fitting.rest":
+    """What a name in an old module stands for today."""
+    is_of_format_4 = module in _FORMAT_4.split()
+    if name in _OF_FORMAT_2 and not is_of_format_4 and module != "_fitting.rest":
         return _OF_FORMAT_2[name]
-    for home, names in _HOMES.items():
-        if name in names.split():
-            return pkgutil.resolve_name(f"{__package__}.{home}:{name}")
-    if name in sys.modules[__package__].__all__:
-        return getattr(sys.modules[__package__], name)
+    if name in _MIGRATIONS.split() and (module, name) != ("_training.unravel", "Unravel"):
+        return globals()[name]
+    client = module.partition(".")[0]
+    homes = [f".{client}"] if client in ("sparse", "fit") else ["._pickled", ".constraints", "."]
+    for home in homes:
+        found = vars(importlib.import_module(home, __package__))
+        if name in found and not name.startswith("__"):
+            return found[name]
     raise AttributeError(name)
 
 
@@ -130,7 +134,7 @@ def marked(node: Any, names: tuple[str, ...]) -> Any:
     for old, new in zip(olds, news, strict=True):
         if nnx.is_variable(old):
             object.__setattr__(old, "__class__", type(new))
-    return marks.with_marks(node, marks.frozen_names(type(moved)))
+    return marks.with_marks(node, frozen_names(type(moved)))
 
 
 frozen_type, with_frozen_names = marked_type, marked
@@ -149,8 +153,14 @@ def mark(obj: Any, frozen: Iterable[str], guarded: Any) -> Any:
 
 
 class Layout:
-    def __new__(cls, children: Any, static: Any, frozen: Iterable[str]) -> Any:
-        return flatten.Layout(children, static, _names(frozen))
+    def __new__(cls, children: Any, static: Any, frozen: Iterable[str] = ()) -> Any:
+        names = _names(frozen)
+        return generated_flatten.Layout(children, static, _MarksInALayout(names) if names else ())
+
+
+class _MarksInALayout(tuple[str, ...]):
+    def __call__(self, cls: type) -> type:
+        return marked_type(cls, tuple(self))
 
 
 class Marks(NamedTuple):
@@ -207,10 +217,10 @@ def _tree(node: Any, statics: list[Any], leaves: Sequence[Any], shared: dict[int
     if hasattr(form, "layout"):
         layout = form.layout
         attributes = zip(layout.children + layout.static, (*children, *static), strict=True)
-        value = marked(assemble(form.cls, attributes), layout.frozen)
+        value = marked(assemble(form.cls, attributes), tuple(layout.frozen))
     else:
         value = getattr(static, "treedef", static).unflatten(children)
-        value = marked(value, marks.frozen_names(getattr(node.form, "subclass", object)))
+        value = marked(value, frozen_names(getattr(node.form, "subclass", object)))
     return value if node.reference is None else shared.setdefault(node.reference, value)
 
 

@@ -9,9 +9,9 @@ from typing import Any, Literal, ParamSpec, TypeVar, overload
 import jax
 import jax.numpy as jnp
 
+from ._ad import linear
+from ._ad.call import FLOATS, JAX_TYPES, NUMBERS, Mode, transform_of
 from ._rows.gradient import transform_by_rows
-from ._transforms import linear
-from ._transforms.call import FLOATS, JAX_TYPES, NUMBERS, Mode, transform_of
 
 P = ParamSpec("P")
 T = TypeVar("T")

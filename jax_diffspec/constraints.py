@@ -10,9 +10,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ._constraints import bounds, entries, matrices, vectors
+from ._constraints import bounds, matrices, vectors
 from ._constraints.base import Constraint
-from ._training import ties
+from ._constraints.only import Only
+from ._free import ties
 
 __all__ = [
     "Constraint",
@@ -68,7 +69,7 @@ def only(index: Any, constraint: Any = None) -> Any:
         >>> print(unravel.names, unravel(vector + 5)["w"])
         ['w[2]'] [0. 1. 7.]
     """
-    return entries.Only(index, constraint)
+    return Only(index, constraint)
 
 
 def shared(constraint: Any = None) -> Any:

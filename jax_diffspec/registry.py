@@ -6,11 +6,11 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar, overload
 
-from ._core import declaring as declarations
-from ._core.attributes import is_pytree_class
-from ._core.roles import CONSTRAINT, MARKER, Role
-from ._core.specs import Names, Spec, TangentSpace, as_names
-from ._interop import nnx
+from ._declare import declarations
+from ._declare.attributes import is_pytree_class
+from ._declare.field_roles import CONSTRAINT, MARKER, Role
+from ._declare.libraries import nnx
+from ._declare.specs import Names, Spec, TangentSpace, as_names
 
 T = TypeVar("T")
 

@@ -72,9 +72,9 @@ class DocsTest(parameterized.TestCase):
         reference = (ROOT / "docs/api.md").read_text()
         self.assertIn(f"::: {name}\n", reference)
         thing = pkgutil.resolve_name(name)
-        text = (
-            inspect.getsource(inspect.getmodule(thing)) if thing is jds.NoTangent else thing.__doc__
-        )
+        text = thing.__doc__
+        if thing is jds.NoTangent:
+            text = (ROOT / "jax_diffspec/_declare/no_tangent.py").read_text()
         if isinstance(thing, jds.constraints.Constraint):  # its docstring follows the assignment
             pattern = rf'^{name.rpartition(".")[2]}: .*?"""(.*?)"""'
             text = re.search(pattern, inspect.getsource(jds.constraints), re.M | re.S)[1]

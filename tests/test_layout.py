@@ -4,14 +4,21 @@ import importlib.metadata
 import importlib.util
 
 from absl.testing import parameterized
-from support import ROOT
+from support import ROOT, python
 
 import jax_diffspec as jds
 import jax_diffspec.fit
 import jax_diffspec.sparse
 
 CLIENTS = {"sparse", "fit"}
-PACKAGE = {path.stem for path in (ROOT / "jax_diffspec").iterdir()}
+KERNEL = ["_declare", "_tree", "_ad"]
+FEATURES = ["_jax_tools", "_constraints", "_free", "_rows", "_optax"]
+PUBLIC = ["registry", "ad", "tree", "constraints"]
+LAYERS = [*KERNEL, *FEATURES, *PUBLIC, "_pickled", "_stored", "__init__"]
+PACKAGE = {
+    path.relative_to(ROOT / "jax_diffspec").parts[0].removesuffix(".py")
+    for path in (ROOT / "jax_diffspec").rglob("*.py")
+}
 
 
 def modules():
@@ -29,12 +36,23 @@ def modules():
 
 
 class LayoutTest(parameterized.TestCase):
-    def test_imports_point_one_way(self):
+    def test_each_layer_imports_only_those_before_it(self):
+        self.assertCountEqual(PACKAGE, [*LAYERS, *CLIENTS])
         for path, imported in modules():
             ours = {name.split(".")[1] for name in imported if name.startswith("jax_diffspec.")}
-            is_client = path[0] in CLIENTS
-            allowed = {path[0], *jds.__all__} if is_client else PACKAGE - CLIENTS
+            if path[0] in CLIENTS:
+                allowed = {path[0], *jds.__all__}
+            else:
+                allowed = LAYERS[: LAYERS.index(path[0]) + 1]
             self.assertContainsSubset(ours, allowed, path)
+
+    def test_importing_the_package_installs_no_module_of_an_old_release(self):
+        code = (
+            "import sys, jax_diffspec; "
+            "ours = [vars(m) for x, m in sys.modules.items() if x.startswith('jax_diffspec')]; "
+            "print([m['__name__'] for m in ours if '__file__' not in m])"
+        )
+        self.assertEqual(python("-c", code).stdout, "[]\n")
 
     def test_there_is_no_import_circle(self):
         imports = {".".join(path).removesuffix(".__init__"): names for path, names in modules()}
@@ -42,7 +60,7 @@ class LayoutTest(parameterized.TestCase):
         for module, names in imports.items():
             for name in (x.removeprefix("jax_diffspec.") for x in names if "jax_diffspec." in x):
                 graph.add(module, name if name in imports else name.rpartition(".")[0])
-        self.assertContainsSubset(["_core.trees", "sparse._matrix"], graph.static_order())
+        self.assertContainsSubset(["_tree.parts", "sparse._matrix"], graph.static_order())
 
     def test_jaxs_internals_stand_in_few_files(self):
         inner = ("jax._src", "jax.extend", "jax.interpreters")

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from .base import brief, free_of
-from .entries import Only
 from .numerics import each_where
+from .only import Only
 from .steps import is_lost, start
 
 
@@ -50,7 +50,7 @@ def checked_start(only: Only, buffer: Any, place: str) -> jax.Array:
         value = only.of(jnp.asarray(buffer))
     with jax.core.eval_context():
         # `jit` would keep a constraint's arrays alive, and miss a change in what a user's reads.
-        is_ours = type(only.constraint).__module__.startswith(f"{__package__}.")
+        is_ours = type(only.constraint).__module__.partition(".")[0] == "jax_diffspec"
         may_cache = is_ours and not any(np.ndim(option) for option in options)
         check = _compiled_start if may_cache else _start_and_failure
         free, has_nan = check(Only((), only.constraint), value)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from .._core.program import Program, Step, Value
+from .._jax_tools.program import Program, Step, Value
 from .rows import Rows, in_order, refuse_a_batch
 from .seal import JOIN
 from .slots import take

@@ -9,12 +9,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._core.kinds import shape_of
-from .._core.program import Program
-from .._core.selectors import select
-from .._core.trees import Parts
-from .._interop import nnx
-from .._transforms.call import Call, Mode, is_several, take_arguments_apart
+from .._ad.call import Call, Mode, is_several, take_arguments_apart
+from .._ad.nnx_changes import refuse_diff_state
+from .._declare.leaf_kinds import shape_of
+from .._jax_tools.program import Program
+from .._tree.parts import Parts
+from .._tree.selectors import select
 from .lookups import as_rows, find_lookups
 
 _MAX_ROWS = 2**31 - 2
@@ -32,7 +32,7 @@ def transform_by_rows(
     options: dict[str, Any],
 ) -> Callable[..., Any]:
     """As `transform_of`, with a `Rows` for each buffer that `rows` chooses."""
-    nnx.refuse_diff_state(argnums)
+    refuse_diff_state(argnums)
 
     @functools.wraps(jax_transform(fun, argnums, has_aux=has_aux, **options), updated=())
     def transformed(*args: Any, **kwargs: Any) -> Any:

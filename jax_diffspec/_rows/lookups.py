@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._core.devices import partitioned, replicated
-from .._core.program import Step, Value
+from .._jax_tools.devices import partitioned, replicated
+from .._jax_tools.program import Step, Value
 from .rows import Rows
 from .slots import Slots, narrowed
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._core.kinds import ArrayStandIn, is_array, shape_of
+from .._declare.leaf_kinds import ArrayStandIn, is_array, shape_of
 from . import seal, slots
 from .seal import CURE
 

@@ -12,7 +12,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from .._core.devices import partitioned, replicated, spec_of
+from .._jax_tools.devices import partitioned, replicated, spec_of
 
 Slots = tuple[jax.Array, jax.Array]  # the indices, and a row for each
 

@@ -2,11 +2,15 @@
 
 from ._assembly import block, kron
 from ._diagonal import diags, eye
-from ._matrix import SparseMatrix
-from ._product.planned import plan_product
+from ._matrix import SparseMatrix, _coordinates
+from ._product.planned import ProductPlan, plan_product
 from ._solve.implicit import solve
 
 __all__ = ["SparseMatrix", "block", "diags", "eye", "kron", "plan_product", "solve"]
+
+# Pickles name these after this package, so that its files are free to move.
+for _thing in (*(globals()[name] for name in __all__), ProductPlan, _coordinates):
+    _thing.__module__ = __name__
 
 
 def __dir__() -> list[str]:

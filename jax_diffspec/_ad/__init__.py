@@ -1,0 +1,1 @@
+"""One call of a transform, and custom rules. The kernel ends here."""

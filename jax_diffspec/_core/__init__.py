@@ -1,1 +1,0 @@
-"""Declarations, and taking a tree apart by them."""

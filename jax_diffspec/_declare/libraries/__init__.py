@@ -1,0 +1,1 @@
+"""What is known of other libraries' classes. None of them is imported."""

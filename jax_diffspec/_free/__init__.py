@@ -1,0 +1,1 @@
+"""The free coordinates of a whole tree: ties, `partition` and `ravel`."""

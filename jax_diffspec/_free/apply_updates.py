@@ -1,0 +1,87 @@
+"""Moving parameters by an update."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from .._constraints.checks import kept_inside
+from .._declare import errors
+from .._declare.leaf_kinds import dtype_of, is_complex, is_tracer
+from .._declare.no_tangent import NoTangent
+from .._tree.read_tangent import read
+from .._tree.selectors import parameters
+from .assignment import assign
+
+T = TypeVar("T")
+
+
+def apply_updates(params: T, updates: Any, *, constraints: Any = None) -> T:
+    """Moves each tangent buffer by its update, or retracts where its class has a tangent space.
+
+    It only adds. An update that breaks a field's constraint is an error, or under `jit` gives NaN.
+
+    Args:
+        params: the parameters.
+        updates: a tree in the form of their gradient.
+        constraints: as for `wrap_optimizer`. Give them here too if they override a field's.
+
+    Returns:
+        The moved parameters, in their own dtypes. Every other buffer, and any whose update is
+        `NoTangent`, is the same object as before.
+
+    Examples:
+        >>> params = jds.apply_updates({"steps": 3, "w": 1.0}, {"steps": jds.NoTangent, "w": 0.5})
+        >>> print(params["steps"], params["w"])
+        3 1.5
+    """
+    parts = parameters(params, "params")
+    moved = []
+    steps = read(parts, updates, "the update")
+    for path, buffer, step in zip(parts.paths, parts.buffers, steps, strict=True):
+        if step is not NoTangent:
+            if is_complex(step) and not is_complex(buffer):
+                raise TypeError(
+                    f"{errors.place('the update', path)} is complex, but the parameter is real. "
+                    "Take its real part, or make the parameter complex."
+                )
+            with jax.numpy_dtype_promotion("standard"):
+                step = (jnp.asarray(buffer) + step).astype(dtype_of(buffer))
+        moved.append(step)
+    constrained, _ = assign(parts, constraints)
+    for n, i in enumerate(parts.chosen if constrained else ()):
+        if i in constrained and moved[n] is not NoTangent:
+            moved[n] = kept_inside(constrained[i], parts.leaves[i], moved[n], parts.place(i))
+    return parts.moved(moved)  # type: ignore[no-any-return]
+
+
+def zero_tangent(params: Any, *, keep_structure: bool = False, wrt: Any = None) -> Any:
+    """A zero derivative, to start a sum of gradients from.
+
+    Args:
+        params: the parameters.
+        keep_structure: as for `grad`.
+        wrt: as for `grad`.
+
+    Returns:
+        Zeros, with the treedef of a gradient with respect to `params`. They share no array with
+        `params`, so they can be donated.
+
+    Examples:
+        >>> jds.zero_tangent({"steps": 3, "w": jnp.ones(2)})
+        {'steps': NoTangent, 'w': Array([0., 0.], dtype=float32)}
+    """
+    parts = parameters(params, "params", wrt)
+    zeros = [jnp.zeros_like(buffer) for buffer in parts.buffers]
+    structure = parts.choosing(parts.plan.structure if keep_structure else [])
+    leaves = structure.with_buffers(map(_own_copy, structure.buffers)).leaves
+    return parts.with_leaves(leaves).derivative(zeros, keep_structure)
+
+
+def _own_copy(buffer: Any) -> Any:
+    if not isinstance(buffer, jax.Array) or is_tracer(buffer):
+        return buffer
+    with jax.ensure_compile_time_eval():
+        return jnp.copy(buffer)

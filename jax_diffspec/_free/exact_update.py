@@ -1,0 +1,54 @@
+"""An update that lands exactly on a value, however much smaller that is than the old one."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._declare.leaf_kinds import ArrayStandIn
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ExactUpdate(ArrayStandIn):
+    """The update of a derived buffer. In float32, `1 + (2e-9 - 1)` is 0, so it has two parts.
+
+    Attributes:
+        change: the new value less the old, rounded.
+        remainder: what is still missing once `change` has been added.
+    """
+
+    change: jax.Array
+    remainder: jax.Array
+
+    __array_ufunc__ = None  # makes NumPy defer to `__radd__`
+
+    @classmethod
+    def between(cls, old: Any, new: jax.Array) -> ExactUpdate:
+        old = jnp.asarray(old, new.dtype)
+        change = new - old
+        return cls(change, new - (old + change))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.change.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self.change.dtype
+
+    def __radd__(self, old: Any) -> jax.Array:
+        moved: jax.Array = (old + self.change) + self.remainder
+        return moved
+
+    __add__ = __radd__
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(self.change, dtype)
+
+    def _paired(self, other: Any) -> tuple[jax.Array, jax.Array]:
+        return self.change, getattr(other, "change", other)

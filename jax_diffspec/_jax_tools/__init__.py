@@ -1,0 +1,1 @@
+"""Tools for plain JAX that features share. They know nothing of declarations."""

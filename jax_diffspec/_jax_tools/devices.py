@@ -1,0 +1,77 @@
+"""Indexing an array that may be split over the devices of a mesh.
+
+On a mesh with explicit axes, which is `jax.make_mesh`'s default, JAX cannot infer the sharding of a
+gather, a scatter or a sort. So those run with automatic axes, and the caller names the result's.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.experimental.shard_alike import shard_alike
+from jax.sharding import NamedSharding, PartitionSpec
+
+from .._declare.leaf_kinds import is_tracer
+
+REPLICATED = PartitionSpec()
+
+
+def partitioned(
+    function: Callable[..., Any], *args: Any, spec: Any = REPLICATED, beside: Any = None
+) -> Any:
+    """`function(*args)`, as the compiler partitions it.
+
+    Where axes are explicit, each result has the sharding `spec`. The mesh is that of the arguments,
+    or of the array `beside`.
+    """
+    meshes = [jax.typeof(array).sharding.mesh for array in jax.tree.leaves((beside, args))]
+    meshes.append(jax.sharding.get_abstract_mesh())
+    explicit = [mesh for mesh in meshes if mesh.explicit_axes]
+    if not explicit:
+        return function(*args)
+    mesh = explicit[0]
+    home = "jax.sharding" if hasattr(jax.sharding, "auto_axes") else "jax.experimental.shard"
+    auto_axes = importlib.import_module(home).auto_axes
+    # An array from the backward pass of a lookup has automatic axes already, and JAX 0.6 would
+    # refuse to convert it again. So only the others are passed in.
+    leaves, treedef = jax.tree.flatten(args)
+    to_convert = {n: x for n, x in enumerate(leaves) if jax.typeof(x).sharding.mesh.explicit_axes}
+
+    def call(converted: dict[int, Any]) -> Any:
+        given = [converted.get(n, leaf) for n, leaf in enumerate(leaves)]
+        return function(*jax.tree.unflatten(treedef, given))
+
+    sharding = NamedSharding(mesh, spec)
+    return auto_axes(call, axes=mesh.explicit_axes, out_sharding=sharding)(to_convert)
+
+
+def spec_of(array: Any) -> Any:
+    """How an array is split along explicit axes."""
+    return jax.typeof(array).sharding.spec
+
+
+def replicated(array: jax.Array) -> jax.Array:
+    """Has the compiler keep all of a small array on each device, where axes are automatic.
+
+    If the rows for a scatter were split, each device would add its own into a copy of the whole
+    table, and the copies would then be summed.
+    """
+    mesh = jax.typeof(array).sharding.mesh
+    if not is_tracer(array) or mesh.empty or mesh.explicit_axes or mesh.manual_axes:
+        return array
+    constrained: jax.Array = jax.lax.with_sharding_constraint(
+        array, NamedSharding(mesh, REPLICATED)
+    )
+    return constrained
+
+
+def sharded_like(array: jax.Array, other: Any) -> jax.Array:
+    """Has the compiler split an array as it does another, where axes are automatic."""
+    mesh = jax.typeof(other).sharding.mesh
+    if not is_tracer(array) or mesh.empty or mesh.explicit_axes or mesh.manual_axes:
+        return array
+    pair: tuple[jax.Array, jax.Array] = shard_alike(array, other)
+    return pair[0]

@@ -1,1 +1,0 @@
-"""What comes after a gradient: freezing, updates, optimizers and solvers."""

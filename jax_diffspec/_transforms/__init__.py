@@ -1,1 +1,0 @@
-"""One call of `grad`, `jvp` or a Jacobian."""

@@ -1,0 +1,1 @@
+"""Taking a tree apart into its buffers and the rest, and putting it back."""
