@@ -228,7 +228,9 @@ def _parts(plan: Any, statics: list[Any], leaves: Sequence[Any]) -> Parts:
     """A `rest` had no values for the tangent buffers."""
     given = [1.0 if x is None and i in plan.tangent else x for i, x in enumerate(leaves)]
     parts = take_apart(_tree(plan.root, statics, given, {}), "params")
-    return parts.narrowed(set(range(len(leaves))).difference(plan.tangent)).choosing(plan.tangent)
+    return parts.leaving_out(set(range(len(leaves))).difference(plan.tangent)).choosing(
+        plan.tangent
+    )
 
 
 class _Parts:

@@ -10,7 +10,7 @@ from ._declare import declarations
 from ._declare.attributes import is_pytree_class
 from ._declare.field_roles import CONSTRAINT, MARKER, Role
 from ._declare.libraries import nnx
-from ._declare.specs import Names, Spec, TangentSpace, as_names
+from ._declare.specs import NameOrNames, Spec, TangentSpace, as_names
 
 T = TypeVar("T")
 
@@ -97,10 +97,10 @@ def spec_of(cls: type) -> Spec | TangentSpace | None:
 def register(
     cls: type[T],
     *,
-    tangent: Names | Callable[[Any], Names] | None = None,
-    structure: Names = (),
-    constant: Names = (),
-    static: Names = (),
+    tangent: NameOrNames | Callable[[Any], NameOrNames] | None = None,
+    structure: NameOrNames = (),
+    constant: NameOrNames = (),
+    static: NameOrNames = (),
     coordinates: Callable[[Any], Any] | None = None,
     replace: bool = False,
 ) -> type[T]: ...
@@ -108,20 +108,20 @@ def register(
 def register(
     cls: None = None,
     *,
-    tangent: Names | Callable[[Any], Names] | None = None,
-    structure: Names = (),
-    constant: Names = (),
-    static: Names = (),
+    tangent: NameOrNames | Callable[[Any], NameOrNames] | None = None,
+    structure: NameOrNames = (),
+    constant: NameOrNames = (),
+    static: NameOrNames = (),
     coordinates: Callable[[Any], Any] | None = None,
     replace: bool = False,
 ) -> Callable[[type[T]], type[T]]: ...
 def register(
     cls: type | None = None,
     *,
-    tangent: Names | Callable[[Any], Names] | None = None,
-    structure: Names = (),
-    constant: Names = (),
-    static: Names = (),
+    tangent: NameOrNames | Callable[[Any], NameOrNames] | None = None,
+    structure: NameOrNames = (),
+    constant: NameOrNames = (),
+    static: NameOrNames = (),
     coordinates: Callable[[Any], Any] | None = None,
     replace: bool = False,
 ) -> Any:
@@ -185,7 +185,7 @@ def register_tangent_space(
     perturb: Callable[[Any, Any], Any] | None = None,
     local: Callable[[Any, Any], Any] | None = None,
     batch_shape: Callable[[Any], Sequence[int]] | None = None,
-    static: Names = (),
+    static: NameOrNames = (),
     replace: bool = False,
 ) -> type[T]: ...
 @overload
@@ -197,7 +197,7 @@ def register_tangent_space(
     perturb: Callable[[Any, Any], Any] | None = None,
     local: Callable[[Any, Any], Any] | None = None,
     batch_shape: Callable[[Any], Sequence[int]] | None = None,
-    static: Names = (),
+    static: NameOrNames = (),
     replace: bool = False,
 ) -> Callable[[type[T]], type[T]]: ...
 def register_tangent_space(
@@ -208,7 +208,7 @@ def register_tangent_space(
     perturb: Callable[[Any, Any], Any] | None = None,
     local: Callable[[Any, Any], Any] | None = None,
     batch_shape: Callable[[Any], Sequence[int]] | None = None,
-    static: Names = (),
+    static: NameOrNames = (),
     replace: bool = False,
 ) -> Any:
     """Declares a class whose tangent is not its buffers. A decorator, or a plain call.

@@ -14,7 +14,8 @@ import jax.numpy as jnp
 from .._declare.field_roles import Role
 from .._declare.leaf_kinds import Kind, is_complex, shape_and_dtype, shape_of
 from .._declare.libraries import nnx
-from .._tree.parts import Parts, Shape, take_apart
+from .._declare.types import Shape
+from .._tree.parts import Parts, take_apart
 from .._tree.selectors import narrow, refuse_lost_marks
 from .._tree.spaces.conversion import output_buffers
 from .carrier import Carrier, carry

@@ -71,7 +71,7 @@ class Invocation:
         # A rule is written for the class, so it gets zeros for a frozen field.
         parts = take_apart(arg, label, ignore_marks=True)
         if self.takes_refs and parts.plan.not_floats:
-            parts = parts.narrowed(i for i in parts.chosen if is_ref(parts.leaves[i]))
+            parts = parts.leaving_out(i for i in parts.chosen if is_ref(parts.leaves[i]))
         return passing(parts.checked(), lambda leaf: is_tracer(leaf) or is_ref(leaf))
 
     def _fixed(self, number: int) -> list[int]:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .numerics import each_all, each_where, log_volume, narrowed, with_slope_of, working_dtype
+from .numerics import each_all, each_where, log_volume, rounded_to, with_slope_of, working_dtype
 
 
 class Constraint(abc.ABC):
@@ -103,7 +103,7 @@ def free_of(constraint: Constraint, value: jax.Array) -> jax.Array:
 
 def value_of(constraint: Constraint, free: jax.Array, dtype: Any) -> jax.Array:
     """`from_free`, as a buffer of this dtype stores it."""
-    value = narrowed(constraint.from_free(free.astype(working_dtype(dtype))), dtype)
+    value = rounded_to(constraint.from_free(free.astype(working_dtype(dtype))), dtype)
     nudged: jax.Array = with_slope_of(constraint._nudged(jax.lax.stop_gradient(value)), value)
     return nudged
 

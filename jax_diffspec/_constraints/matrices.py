@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .base import Constraint, keeps_whole
-from .numerics import bounded_exp, each_where, narrowed, smallest_gap, tolerance, working_dtype
+from .numerics import bounded_exp, each_where, rounded_to, smallest_gap, tolerance, working_dtype
 from .polar import nearest_orthogonal
 
 
@@ -121,7 +121,7 @@ class PositiveDefinite(_OfMatrices):
     def _nudged(self, value: jax.Array) -> jax.Array:
         matrix = value.astype(working_dtype(value.dtype))
         rounding = (1 + math.sqrt(value.shape[-1])) * float(jnp.finfo(value.dtype).eps)
-        grown = narrowed(_diagonal_grown(matrix, 2 * _margin(matrix) + rounding), value.dtype)
+        grown = rounded_to(_diagonal_grown(matrix, 2 * _margin(matrix) + rounding), value.dtype)
         return each_where(self.contains(value), value, grown)
 
 

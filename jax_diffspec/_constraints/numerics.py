@@ -15,7 +15,7 @@ def working_dtype(dtype: Any) -> Any:
     return dtype if jnp.finfo(dtype).bits >= 32 else jnp.dtype("float32")
 
 
-def narrowed(value: jax.Array, dtype: Any) -> jax.Array:
+def rounded_to(value: jax.Array, dtype: Any) -> jax.Array:
     """`astype`, with a rounding that the compiler may not leave out."""
     if jnp.finfo(dtype).bits < 32:
         value = jax.lax.reduce_precision(value, 8, jnp.finfo(dtype).nmant)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from .base import Constraint, free_of, value_of
-from .numerics import each_all, each_where, narrowed, tolerance, with_slope_of
+from .numerics import each_all, each_where, rounded_to, tolerance, with_slope_of
 
 
 def start(constraint: Constraint, value: jax.Array) -> jax.Array:
@@ -69,8 +69,8 @@ def take(
     # The products are exact, so fusing one with the sum cannot change what is checked.
     update, rounding = jnp.zeros_like(value), 2 * float(jnp.finfo(value.dtype).eps)
     for part in (change / 2, change - rounding * change, change):
-        candidate = narrowed(part, value.dtype)
-        inside = constraint.contains(narrowed(wide + candidate.astype(free.dtype), value.dtype))
+        candidate = rounded_to(part, value.dtype)
+        inside = constraint.contains(rounded_to(wide + candidate.astype(free.dtype), value.dtype))
         update = each_where(inside, candidate, update)
     kept = each_where(inside, moved, free)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from .attributes import known_fields
-from .specs import Names, Spec, as_names, refuse_two_roles
+from .specs import NameOrNames, Spec, as_names, refuse_two_roles
 
 MARKER = "jax_diffspec_role"  # its key in the metadata of a dataclass field
 CONSTRAINT = "jax_diffspec_constraint"  # and that of the field's constraint
@@ -35,7 +35,7 @@ class FieldRoles:
     named: Mapping[str, Reason]
     closed_by: type | None = None  # the closed form, its own or a base's, which holds all others
     reopened: frozenset[str] = frozenset()  # but for these, which an open subclass added
-    choosers: tuple[Callable[[Any], Names], ...] = ()  # each `tangent=` that is a function
+    choosers: tuple[Callable[[Any], NameOrNames], ...] = ()  # each `tangent=` that is a function
 
     def names(self, role: Role) -> tuple[str, ...]:
         return tuple(name for name, reason in self.named.items() if reason.role is role)

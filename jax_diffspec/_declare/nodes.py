@@ -8,10 +8,9 @@ import jax
 
 from .leaf_kinds import ArrayStandIn
 from .no_tangent import NoTangentType
+from .types import Names
 
 # These count as leaves, so that a derivative has the paths of its primal.
-Names = tuple[str, ...]
-
 OUR_LEAVES = NoTangentType, ArrayStandIn
 
 

@@ -13,7 +13,8 @@ from .attributes import assemble, stored
 from .field_roles import FieldRoles, Role
 from .generated_flatten import holds_array
 from .leaf_kinds import Kind, kind_of, same_values, shape_of
-from .nodes import Names, one_level
+from .nodes import one_level
+from .types import Names
 
 
 def own_names(node: Any, roles: FieldRoles, chosen: Names) -> Names:

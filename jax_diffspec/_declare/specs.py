@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from types import CodeType
 from typing import Any
 
-Names = str | Iterable[str]
+NameOrNames = str | Iterable[str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Spec:
         ('indices',)
     """
 
-    tangent: tuple[str, ...] | Callable[[Any], Names] | None
+    tangent: tuple[str, ...] | Callable[[Any], NameOrNames] | None
     structure: tuple[str, ...] = ()
     static: tuple[str, ...] = ()
     coordinates: Callable[[Any], Any] | None = None

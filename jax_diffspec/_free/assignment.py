@@ -49,7 +49,7 @@ def assign(parts: Parts, constraints: Any) -> tuple[dict[int, Only], Ties]:
 
     chosen = set(parts.chosen)
     for i in chosen.intersection(sets):
-        given[i] = _narrowed(parts, i, declared.get(i), sets[i])
+        given[i] = _within_the_fields_set(parts, i, declared.get(i), sets[i])
     groups, derived = _groups_and_formulas(parts, ties_by_position)
     own = [i for i in parts.chosen if i not in derived and given.get(i) is not None]
     fitted = {i: _fitted(parts, i, given[i]) for i in own}
@@ -132,7 +132,7 @@ def _refuse_hidden_values(parts: Parts, given: Mapping[int, Any]) -> None:
                 )
 
 
-def _narrowed(parts: Parts, position: int, declared: Any, given: Any) -> Any:
+def _within_the_fields_set(parts: Parts, position: int, declared: Any, given: Any) -> Any:
     """An `only` that names no set keeps the field's."""
     if declared is None or not isinstance(given, Only) or given.constraint is not None:
         return given

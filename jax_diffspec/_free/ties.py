@@ -58,10 +58,10 @@ class Ties:
         return frozenset(dict(self.copies)).union(formula.position for formula in self.formulas)
 
     def without_followers(self, parts: Parts) -> Parts:
-        return parts.narrowed(parts.left_out | self.followers) if self.followers else parts
+        return parts.leaving_out(parts.left_out | self.followers) if self.followers else parts
 
     def with_followers(self, parts: Parts) -> Parts:
-        return parts.narrowed(parts.left_out - self.followers) if self.followers else parts
+        return parts.leaving_out(parts.left_out - self.followers) if self.followers else parts
 
     @functools.cached_property
     def _rounds(self) -> list[list[Formula]]:

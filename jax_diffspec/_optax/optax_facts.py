@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from .._declare.libraries import nnx
 
 KeyPath = tuple[Any, ...]
-Names = tuple[str, ...]
+StatePath = tuple[str, ...]
 
 
 def library() -> Any:
@@ -88,14 +88,14 @@ def without_stored_value(state: Any) -> Any:
     return jax.tree.map(forgotten, state, is_leaf=lambda node: isinstance(node, searches))
 
 
-def names_of_history(state: Any) -> set[Names]:
+def names_of_history(state: Any) -> set[StatePath]:
     """The leaves that describe the loss as a function of all the coordinates together."""
     optax = library()
     types = optax.ScaleByLBFGSState, optax.contrib.MomoState, optax.contrib.MomoAdamState
     return {name for name, _ in _inside(state, *types)}
 
 
-def names_of_moments(state: Any) -> set[Names]:
+def names_of_moments(state: Any) -> set[StatePath]:
     """The leaves that average each entry's own past gradients, and so can wait for the next."""
     return {name for name, _ in _inside(state, *_types_of_moments())}
 
@@ -110,14 +110,14 @@ def _types_of_moments() -> list[type]:
     return [type(jax.eval_shape(step.init, ())) for step in steps]
 
 
-def names_of_options(state: Any) -> set[Names]:
+def names_of_options(state: Any) -> set[StatePath]:
     """The leaves that hold what the optimizer was made with."""
     optax = library()
     types = optax.InjectStatefulHyperparamsState, optax.contrib.ScheduleFreeState
     return {name for name, field in _inside(state, *types) if field in ("hyperparams", "b1")}
 
 
-def _inside(state: Any, *types: type) -> Iterator[tuple[Names, str]]:
+def _inside(state: Any, *types: type) -> Iterator[tuple[StatePath, str]]:
     """Each leaf under a node of these types, and the field of that node which holds it."""
     for path, node in jax.tree.leaves_with_path(state, lambda node: isinstance(node, types)):
         for field in node._fields if isinstance(node, types) else ():  # type: ignore[attr-defined]

@@ -93,7 +93,7 @@ class Wrapper:
         if named is not tree and held is not None and not nnx.variables_in(tree):
             parts = parameters(named, label)
             paths = set(held)
-            parts = parts.narrowed(i for i in parts.chosen if parts.plan.leaves[i].path in paths)
+            parts = parts.leaving_out(i for i in parts.chosen if parts.plan.leaves[i].path in paths)
         else:
             parts = parameters(named, label, self.wrt)
         found = Coordinates.at(parts, self.constraints)
@@ -101,7 +101,7 @@ class Wrapper:
             return found
         parts = take_apart(tree, label)
         left_out = set(range(len(parts.leaves))).difference(found.parts.chosen)
-        return Coordinates(parts.narrowed(left_out), found.constrained, found.ties)
+        return Coordinates(parts.leaving_out(left_out), found.constrained, found.ties)
 
     def init(self, params: Any) -> Any:
         if optax_support.is_placeholder(params):

@@ -13,7 +13,7 @@ import numpy as np
 from .._jax_tools.devices import partitioned, replicated
 from .._jax_tools.program import Step, Value
 from .rows import Rows
-from .slots import Slots, narrowed
+from .slots import Slots, as_int32
 
 # The steps that are known to be safe between a lookup and the table's gradient. Any other is
 # refused. These hand on their inputs' entries as they are; `add` is for a custom rule.
@@ -118,7 +118,7 @@ def _of_a_gather(step: Step, place: str) -> Lookup:
         )
 
     def rows(indices: jax.Array, updates: jax.Array) -> Slots:
-        indices, column = narrowed(indices, max(table.shape)), axes.index(0)
+        indices, column = as_int32(indices, max(table.shape)), axes.index(0)
         starts = indices[..., column].ravel()
         if mode == jax.lax.GatherScatterMode.CLIP:
             starts = jnp.clip(starts, 0, size - height)
@@ -146,7 +146,7 @@ def _of_a_dynamic_slice(step: Step, place: str) -> Lookup:
         # the end.
         clamped = []
         for start, length, window in zip(starts, table.shape, update.shape, strict=True):
-            clamped.append(jnp.clip(narrowed(start, length), 0, length - window))
+            clamped.append(jnp.clip(as_int32(start, length), 0, length - window))
         first, *others = clamped
         zeros = jnp.zeros((height, *table.shape[1:]), update.dtype)
         values = jax.lax.dynamic_update_slice(zeros, update, (jnp.zeros_like(first), *others))

@@ -17,7 +17,7 @@ from .._jax_tools.devices import partitioned, replicated, spec_of
 Slots = tuple[jax.Array, jax.Array]  # the indices, and a row for each
 
 
-def narrowed(indices: jax.Array, size: int) -> jax.Array:
+def as_int32(indices: jax.Array, size: int) -> jax.Array:
     """Integers as int32. One that is out of range for this size stays so."""
     limits = jnp.iinfo(indices.dtype)
     return jnp.clip(indices, max(limits.min, -size - 1), min(limits.max, size)).astype(jnp.int32)
@@ -48,7 +48,7 @@ def joined(indices: jax.Array, values: jax.Array, size: int, axis: int) -> Slots
 
 
 def _merge(indices: jax.Array, values: jax.Array, size: int) -> Slots:
-    indices = narrowed(replicated(indices), size)
+    indices = as_int32(replicated(indices), size)
     count = len(indices)
     if not count:
         return indices, values

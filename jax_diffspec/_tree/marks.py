@@ -14,9 +14,8 @@ from .._declare import subclasses
 from .._declare.attributes import declared_fields, recast
 from .._declare.libraries import flax_serialization
 from .._declare.subclasses import _NAMES, frozen_names, original_type
+from .._declare.types import Names
 from .frozen_keys import frozen_key, plain_key, was_frozen
-
-Names = tuple[str, ...]
 
 # It follows the name of a field that is frozen as a whole, since nothing in it can hold a mark.
 WHOLE_FIELD = ".**"

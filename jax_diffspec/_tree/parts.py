@@ -18,12 +18,11 @@ from .._declare.field_roles import Role
 from .._declare.leaf_kinds import Kind, is_array, is_tracer, shape_and_dtype, shape_of
 from .._declare.libraries import jax_sparse
 from .._declare.no_tangent import NoTangent
+from .._declare.types import Shape
 from .marks import with_marks
 from .plan_cache import flatten
 from .plans import Branch, Node, Plan, own_span
 from .unknown_leaves import refusal
-
-Shape = tuple[int, ...]
 
 
 def take_apart(
@@ -87,7 +86,7 @@ class Parts:
     def tangents(self) -> Parts:
         return self.choosing(self.trained())
 
-    def narrowed(self, left_out: Iterable[int]) -> Parts:
+    def leaving_out(self, left_out: Iterable[int]) -> Parts:
         return dataclasses.replace(self, left_out=frozenset(left_out)).tangents()
 
     def with_leaves(self, leaves: list[Any]) -> Parts:
@@ -207,4 +206,4 @@ def take_apart_again(tree: Any, label: str, chosen: list[str]) -> Parts:
     everything = range(len(parts.leaves))
     position = dict(zip(parts.choosing(everything).names, everything, strict=True))
     kept = [position[name] for name in chosen]
-    return parts.narrowed(set(everything).difference(kept)).choosing(kept)
+    return parts.leaving_out(set(everything).difference(kept)).choosing(kept)

@@ -16,10 +16,11 @@ from .._declare.field_roles import Reason, Role
 from .._declare.generated_flatten import refuse_aliases
 from .._declare.leaf_kinds import Kind
 from .._declare.libraries import equinox, jax_sparse, linen, nnx
-from .._declare.nodes import Names, is_leaf, one_level
+from .._declare.nodes import is_leaf, one_level
 from .._declare.own_flatten import changes_values, own_names
 from .._declare.specs import Spec, TangentSpace
 from .._declare.subclasses import frozen_names
+from .._declare.types import Names
 from .frozen_keys import was_frozen
 from .marks import fields_named, unmarked
 from .spaces.space import Chart, Space

@@ -57,7 +57,7 @@ def narrow(trees: list[Parts], wrt: Any, one_mask_each: bool = False) -> list[Pa
     """The trees, without the buffers that `wrt` leaves out."""
     chosen = select(trees, [wrt], "wrt", one_mask_each)
     return [
-        parts.narrowed(leaf.span.start for leaf in parts.plan.leaves if leaf not in its_chosen)
+        parts.leaving_out(leaf.span.start for leaf in parts.plan.leaves if leaf not in its_chosen)
         for parts, its_chosen in zip(trees, chosen, strict=True)
     ]
 
