@@ -18,14 +18,15 @@ nav:
   - Guide: index.md
   - Declaring: declaring.md
   - Holding things fixed: choosing.md
-  - Constraints: constraints.md
-  - Fitting: fitting.md
-  - Large tables: rows.md
   - With other libraries: frameworks.md
-  - Custom rules: rules.md
-  - Tangent spaces: tangent-spaces.md
   - Sparse matrices: sparse.md
   - Solving sparse systems: solving.md
+  - Constraints: constraints.md
+  - Large tables: rows.md
+  - Fitting: fitting.md
+  - Tangent spaces: tangent-spaces.md
+  - Custom rules: rules.md
+  - Stopping a derivative: stopping.md
   - Many devices: devices.md
   - Migrating: migrating.md
   - API reference: api.md
