@@ -13,7 +13,8 @@ from jax.typing import ArrayLike
 from .._constraints.base import brief
 from .._constraints.bounds import Between
 from .._constraints.closed import CLOSED_FORMS, Closed
-from .._declare.leaf_kinds import common_dtype, dtype_of, shape_of
+from .._declare.leaf_kinds import common_dtype, dtype_of, is_tracer, shape_of
+from .._declare.types import Buffer, Constraints, PyTree, Selector
 from .._tree.nnx_copies import with_read_only_state
 from .._tree.parts import Parts
 from .._tree.selectors import parameters
@@ -26,7 +27,7 @@ _NO_BOUNDS = Between(None, None)
 
 
 def split(
-    params: T, *, wrt: Any = None
+    params: T, *, wrt: Selector | None = None
 ) -> tuple[dict[str, jax.Array], Callable[[Mapping[str, ArrayLike]], T]]:
     """The tangent buffers in a dict by path.
 
@@ -46,11 +47,16 @@ def split(
         {'layers': [2.0], 'steps': 3}
     """
     parts = parameters(params, "params", wrt)
-    return dict(zip(parts.names, map(jnp.asarray, parts.buffers), strict=True)), Rebuild(parts)
+    arrays = [jnp.asarray(buffer) for buffer in parts.buffers]
+    return dict(zip(parts.names, arrays, strict=True)), Rebuild(parts)
 
 
 def ravel(
-    params: T, *, wrt: Any = None, constraints: Any = None, bounds: bool | Literal["all"] = False
+    params: T,
+    *,
+    wrt: Selector | None = None,
+    constraints: Constraints | Literal[False] | None = None,
+    bounds: bool | Literal["all"] = False,
 ) -> tuple[jax.Array, Unravel[T]]:
     """The tangent buffers as one real vector, in free coordinates where they have a constraint.
 
@@ -67,7 +73,7 @@ def ravel(
         constraints: as for `wrap_optimizer`. Where fields declare some it must be given, since a
             derivative has its primal's class: `{}` applies them, and `False` keeps natural units.
         bounds: whether `positive` and `between` keep natural units, for a solver that takes
-            bounds. A start may then lie on one. It needs values that are not traced. With `"all"`,
+            bounds. A start may then lie on one. A traced start is not checked. With `"all"`,
             `simplex` has weights that are at least 0, which `unravel` divides by their sum, and
             `ordered` has its first entry and gaps that are at least 0.
 
@@ -94,40 +100,61 @@ def ravel(
     return vector, Unravel(coordinates.parts, coordinates.constrained, coordinates.ties)
 
 
-def _ravel_within_bounds(given: Coordinates, closes_sets: bool) -> tuple[jax.Array, Unravel[Any]]:
-    constrained = dict(given.constrained)
+def _ravel_within_bounds(
+    unbounded: Coordinates, closes_sets: bool
+) -> tuple[jax.Array, Unravel[PyTree]]:
+    """`ravel`, where a solver's bounds take the place of some maps to free coordinates."""
+    constrained = dict(unbounded.constrained)
     bounded: dict[int, Between | Closed] = {}
-    for n, constraint in given.sets.items():
+    for number, constraint in unbounded.sets.items():
         if isinstance(constraint, Between):
-            bounded[n] = constraint
-            constrained[n] = constrained[n].within(None)
-            if not constrained[n].index:
-                del constrained[n]
+            bounded[number] = constraint
+            constrained[number] = constrained[number].within(None)
+            if not constrained[number].index:
+                del constrained[number]
         elif closes_sets and type(constraint) in CLOSED_FORMS:
-            bounded[n] = CLOSED_FORMS[type(constraint)]
-            constrained[n] = constrained[n].within(bounded[n])
-    coordinates = Coordinates(given.parts, constrained, given.ties)
+            bounded[number] = CLOSED_FORMS[type(constraint)]
+            constrained[number] = constrained[number].within(bounded[number])
+    coordinates = Coordinates(unbounded.parts, constrained, unbounded.ties)
 
     pieces = []
     limits = [np.zeros((2, 0))]
-    for n, array in enumerate(coordinates.start()):
-        array = np.asarray(array, dtype_of(array))
-        piece = as_reals(array)
-        low, high = bounded[n].limits(array) if n in bounded else _NO_BOUNDS.limits(piece)
-        outside = piece[(piece < low) | (piece > high)]
-        if outside.size:
-            raise ValueError(
-                f"{coordinates.place(n)} holds {brief(outside[0])}, which is outside "
-                f"{bounded[n]!r}. Start within the bounds, or widen them."
-            )
+    for number, array in enumerate(coordinates.start()):
+        # NumPy compiles nothing, where JAX would compile each operation for each new shape.
+        piece = as_reals(array if is_tracer(array) else np.asarray(array, dtype_of(array)))
+        if number in bounded:
+            limits.append(bounded[number].limits(np.zeros(shape_of(array), piece.dtype)))
+            _refuse_outside(piece, limits[-1], bounded[number], coordinates.place(number))
+        else:
+            limits.append(_NO_BOUNDS.limits(np.zeros(piece.shape)))
         pieces.append(piece)
-        limits.append(np.array([low, high]))
-    vector = jnp.asarray(np.concatenate(pieces or [[]]).astype(common_dtype(pieces)))
+
+    dtype = common_dtype(pieces)
+    if any(map(is_tracer, pieces)):
+        vector = jnp.concatenate(pieces, dtype=dtype)
+    else:
+        vector = jnp.asarray(np.concatenate(pieces or [[]]).astype(dtype))
     low, high = np.hstack(limits)
     return vector, Unravel(coordinates.parts, constrained, coordinates.ties, (low, high))
 
 
+def _refuse_outside(
+    piece: Buffer, limits: np.ndarray, bounds: Between | Closed, place: str
+) -> None:
+    if is_tracer(piece):
+        return
+    low, high = limits
+    outside = piece[(piece < low) | (piece > high)]
+    if outside.size:
+        raise ValueError(
+            f"{place} holds {brief(outside[0])}, which is outside {bounds!r}. Start within the "
+            "bounds, or widen them."
+        )
+
+
 class Rebuild:
+    """The second result of `split`: from a dict of buffers back to the parameters."""
+
     def __init__(self, parts: Parts) -> None:
         # Under another name, a tree that holds this function would seem to hide parameters in it.
         self.__parts__ = parts
@@ -135,7 +162,7 @@ class Rebuild:
     def __reduce__(self) -> tuple[Any, ...]:
         return Rebuild, (self.__parts__,)
 
-    def __call__(self, buffers: Mapping[str, ArrayLike]) -> Any:
+    def __call__(self, buffers: Mapping[str, ArrayLike]) -> PyTree:
         parts = self.__parts__
         paths = parts.names
         if misfits := buffers.keys() ^ set(paths):

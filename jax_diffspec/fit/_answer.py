@@ -9,12 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from . import _criteria as criteria
 from ._plateau import SIGNIFICANT, find_plateau
 from ._problem import Problem
 
-# A step may gain at most this part of one residual's share of the cost. A smooth minimum is found
-# far more closely. The margin is for a kink, as of `abs` or `interp`, where no slope is zero.
-ALLOWED_GAIN = 0.05
 # A change of the residuals by this part of their scatter is of no interest to anyone.
 _SLIGHT = 1e-3
 _MAX_RIDGE_ENTRIES = 12
@@ -48,9 +46,9 @@ class Candidate:
         self.point = dataclasses.replace(self.point, quadratic=quadratic)
         self.step = quadratic.step(vector, problem.low, problem.high)
 
-    def could_gain(self, part: float) -> bool:
-        """Whether the step would gain more than this part of a share, and more than rounding."""
-        return not self.step.gain <= part * self.point.share + self.rounding**2
+    def could_gain(self, shares: float) -> bool:
+        """Whether the step would gain more than so many shares, and more than rounding."""
+        return not criteria.gains_little(self.step.gain, self.point.share, self.rounding, shares)
 
     def fault(self, start: np.ndarray, ftol: float) -> Fault | None:
         """The test itself. `start` serves as one more place to compare the slopes with."""
@@ -61,10 +59,11 @@ class Candidate:
             return Fault("the residuals are not finite. Give bounds that keep them so.")
 
         loosened = min(ftol * point.cost / point.share, 1) if point.share else 0
-        if self.could_gain(max(ALLOWED_GAIN, loosened)) or self._runs_off():
+        if self.could_gain(max(criteria.ALLOWED_GAIN, loosened)) or self._runs_off():
             return self._describe_the_step()
 
-        if fault := self._is_on_a_ridge(start):
+        fault = self._fault_of_a_ridge(start)
+        if fault:
             return fault
         if self._hides_a_gain() or self._cancels_its_digits():
             return Fault(
@@ -90,21 +89,20 @@ class Candidate:
         change = np.linalg.norm(self._change_on_moving_to(self.step.end))
         return not change <= 2 * np.sqrt(max(self.step.gain, 0)) + self.slight
 
-    def _is_on_a_ridge(self, start: np.ndarray) -> Fault | None:
+    def _fault_of_a_ridge(self, start: np.ndarray) -> Fault | None:
         """The slopes are zero at a maximum or a saddle too, so each entry is moved a little.
 
         No descent leads to such a point, so a large fit tries the entries that have moved least.
         """
-        point, axes = self.point, self.point.quadratic.axes
-        root = axes.units[:, None] * axes.directions[axes.is_seen].T / axes.strengths[axes.is_seen]
+        point = self.point
+        root = point.quadratic.axes.root
         errors = np.linalg.norm(root, axis=1)
         noise = 2 * np.sqrt(point.cost) * self.rounding + self.rounding**2
         noticeable = point.share / 100 + 2 * self.step.gain + noise
         for entry in np.argsort(abs(point.vector - start) / errors)[:_MAX_RIDGE_ENTRIES]:
             if not errors[entry]:
                 continue
-            # A third of the entry's standard error, with the others following as the data ask.
-            move = root @ root[entry] / errors[entry] * np.sqrt(point.share) / 3
+            move = criteria.third_of_an_error(root, entry, np.asarray(point.share))
             for end in (point.vector + move, point.vector - move):
                 end = self.problem.within_bounds(end)
                 cost = self.problem.loss.cost(self.problem.probe(end, point.vector))
@@ -115,7 +113,8 @@ class Candidate:
 
     def _hides_a_gain(self) -> bool:
         """Whether a direction that is too weak to step along would gain more than noise can."""
-        axes, offsets = self.point.quadratic.axes, self.point.quadratic.offsets
+        axes = self.point.quadratic.axes
+        offsets = self.point.quadratic.offsets
         if not self.point.quadratic.norms.all():  # that is for the test of a plateau to judge
             return False
         is_blind = ~axes.is_seen
@@ -127,7 +126,8 @@ class Candidate:
 
     def _cancels_its_digits(self) -> bool:
         """Whether huge terms cancel, so that their rounding would pass for an exact fit."""
-        vector, quadratic = self.point.vector, self.point.quadratic
+        vector = self.point.vector
+        quadratic = self.point.quadratic
         if self.rounding <= _SLIGHT * np.linalg.norm(quadratic.matrix @ vector):
             return False
         # The terms of a ratio, or of a unit vector, cancel too, but are no larger than the model.
@@ -155,9 +155,10 @@ class Candidate:
         The step finds terms that no parameter has, such as a large fixed offset.
         """
         eps = self.problem.model.eps
-        vector, quadratic = self.point.vector, self.point.quadratic
+        vector = self.point.vector
+        quadratic = self.point.quadratic
         sizes = self.problem.sizes(vector)
-        terms = np.linalg.norm(sizes * quadratic.norms)
+        terms = criteria.size_of_terms(sizes, quadratic.norms)
 
         nudge = np.fmin(eps**0.75 * sizes, 3 * np.sqrt(self.point.share) / quadratic.norms)
         nudged = self.problem.within_bounds(vector + nudge)
@@ -172,8 +173,11 @@ class Candidate:
 
         The slope of `exp(-t / tau)` by a tiny `tau` is not zero, but no step can make use of it.
         """
-        vector, norm = self.point.vector, self.point.quadratic.norms[entry]
-        if norm == 0 or self.point.cost == 0 or self.slight <= _SLIGHT * abs(vector[entry]) * norm:
+        vector = self.point.vector
+        norm = self.point.quadratic.norms[entry]
+        if norm == 0 or self.point.cost == 0:
+            return False
+        if self.slight <= _SLIGHT * abs(vector[entry]) * norm:  # a tiny part of its value is enough
             return False
         is_entry = np.arange(len(vector)) == entry
         for size in self._slight_sizes(entry):
@@ -200,5 +204,7 @@ class Candidate:
         return np.array([np.max(sizes, where=row != 0, initial=0) for row in slopes])
 
     def _change_on_moving_to(self, vector: np.ndarray) -> np.ndarray:
-        change: np.ndarray = self.problem.probe(vector, self.point.vector) - self.point.residuals
-        return change * self.point.weights  # type: ignore[no-any-return]
+        """The change of the weighted residuals."""
+        residuals = self.problem.probe(vector, self.point.vector)
+        change: np.ndarray = (residuals - self.point.residuals) * self.point.weights
+        return change

@@ -21,7 +21,7 @@ def refuse_tracers(*trees: Any) -> None:
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees)):
         raise TypeError(
             "a fit got a traced value, but it cannot run under jit, vmap or grad. Call it from a "
-            "Python loop: it compiles the residuals itself, and only once."
+            "Python loop; or for many fits at once, call least_squares_batch."
         )
 
 

@@ -20,7 +20,7 @@ class Data:
     """
 
     def __init__(self, args: Sequence[Any]) -> None:
-        pairs, self._treedef = jax.tree.flatten_with_path(args, is_leaf=_is_list_of_numbers)
+        pairs, self._treedef = jax.tree.flatten_with_path(args, is_leaf=is_list_of_numbers)
         self.arrays: dict[int, jax.Array] = {}
         self._leaves = []
         self._notes = []
@@ -28,11 +28,11 @@ class Data:
             place = f"args at {jax.tree_util.keystr(path, simple=True, separator='.')!r}"
             if isinstance(leaf, list):
                 # It is not traced, so that the function can still branch on its items.
-                leaf = _as_array(leaf, place)
-            elif isinstance(leaf, jax.Array) and not _may_overflow(leaf):
+                leaf = as_array(leaf, place)
+            elif is_ready(leaf):
                 self.arrays[position] = leaf
             elif hasattr(leaf, "dtype") and np.asarray(leaf).dtype.kind in "biufc":
-                self.arrays[position] = jnp.asarray(_as_array(leaf, place))
+                self.arrays[position] = jnp.asarray(as_array(leaf, place))
             elif hasattr(leaf, "dtype"):
                 self._notes.append(
                     f"{place} has dtype {leaf.dtype}, which JAX cannot compute with. If it holds "
@@ -62,13 +62,18 @@ class Data:
             raise
 
 
-def _is_list_of_numbers(node: Any) -> bool:
+def is_list_of_numbers(node: Any) -> bool:
     """Whether it is a list of numbers, or a list of such lists that all have one shape."""
     if type(node) is not list or not node:
         return False
     if all(isinstance(item, numbers.Complex) for item in node):
         return True
-    return all(map(_is_list_of_numbers, node)) and len({np.shape(item) for item in node}) == 1
+    return all(map(is_list_of_numbers, node)) and len({np.shape(item) for item in node}) == 1
+
+
+def is_ready(leaf: Any) -> bool:
+    """Whether it is an array of JAX that needs no conversion."""
+    return isinstance(leaf, jax.Array) and not _may_overflow(leaf)
 
 
 def _may_overflow(array: jax.Array) -> bool:
@@ -78,7 +83,7 @@ def _may_overflow(array: jax.Array) -> bool:
     return is_short or (jnp.issubdtype(array.dtype, jnp.unsignedinteger) and not is_raw_key)
 
 
-def _as_array(given: Any, place: str) -> np.ndarray:
+def as_array(given: Any, place: str) -> np.ndarray:
     """In JAX's widest dtype of its kind. Integers stay integers, since they may be indices."""
     if np.ma.is_masked(given):
         raise ValueError(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,16 +17,17 @@ from ._result import Fit, fit_at
 from ._search import ConvergenceError as ConvergenceError  # pickles look for it here
 from ._search import search
 from ._solver import Solver
+from ._types import Constraints, PyTree, Residuals, Selector
 
 T = TypeVar("T")
 
 
 def least_squares(
-    residuals: Callable[..., Any],
+    residuals: Residuals,
     params: T,
     *args: Any,
-    wrt: Any = None,
-    constraints: Any = None,
+    wrt: Selector | None = None,
+    constraints: Constraints | None = None,
     absolute_sigma: bool = False,
     allow_float32: bool = False,
     **options: Any,
@@ -61,19 +62,32 @@ def least_squares(
     """
     loss = Loss(options.pop("loss", "linear"), options.pop("f_scale", 1.0))
     solver = Solver(options)
-    _checks.refuse_tracers(params, args)
-    _checks.refuse_integer_starts(params, wrt)
-    if not allow_float32:
-        _checks.require_x64()
-
-    selection = {"wrt": wrt, "constraints": {} if constraints is None else constraints}
     with np.errstate(all="ignore"):  # trial points may overflow, and are then passed over
-        problem = Problem(residuals, params, Data(args), loss, selection)
-        _checks.require_precision(problem.model, jds.split(params, wrt=wrt)[0], allow_float32)
-        _checks.require_enough_residuals(problem.model, problem.names, problem.count)
+        problem = checked_problem(residuals, params, args, wrt, constraints, loss, allow_float32)
         _checks.require_finite_start(problem.model, problem.names, problem.start)
         try:
             problem.point(problem.start)
         except SlopeError as error:
             raise ValueError(f"at the start, {error}") from None
         return fit_at(search(problem, solver), absolute_sigma)
+
+
+def checked_problem(
+    residuals: Residuals,
+    params: PyTree,
+    args: Sequence[PyTree],
+    wrt: Selector | None,
+    constraints: Constraints | None,
+    loss: Loss,
+    allow_float32: bool,
+) -> Problem:
+    """The problem, after each check that needs no value of the residuals."""
+    _checks.refuse_tracers(params, args)
+    _checks.refuse_integer_starts(params, wrt)
+    if not allow_float32:
+        _checks.require_x64()
+    selection = {"wrt": wrt, "constraints": {} if constraints is None else constraints}
+    problem = Problem(residuals, params, Data(args), loss, selection)
+    _checks.require_precision(problem.model, jds.split(params, wrt=wrt)[0], allow_float32)
+    _checks.require_enough_residuals(problem.model, problem.names, problem.count)
+    return problem

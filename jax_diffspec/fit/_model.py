@@ -13,6 +13,7 @@ import numpy as np
 
 from ._data import Data
 from ._programs import Program
+from ._types import Unravel
 
 # The Jacobian is built in blocks, for each of which no array has more entries than this.
 _BLOCK_ENTRIES = 2**21
@@ -34,19 +35,21 @@ class Model:
 
     Attributes:
         form: the tree that the function gives, with a shape and a dtype for each array.
+        dtype: that of the vector.
         size: the length of the result.
         coarsest: the least precise dtype of all the floats that depend on the vector.
         eps: its relative rounding error.
+        widest: the number of entries in the largest of those arrays.
         may_loop: whether its time depends on its input, as that of an adaptive ODE solver does.
     """
 
     def __init__(
-        self, function: Callable[..., Any], unravel: Any, vector: Any, data: Data | None = None
+        self, function: Callable[..., Any], unravel: Unravel, vector: Any, data: Data | None = None
     ) -> None:
         self._function = function
         self._unravel = unravel
         self._data = data or Data(())
-        self._dtype = vector.dtype
+        self.dtype = vector.dtype
         self._blocks: _Blocks | None = None
         with self._data.explaining_errors():
             self._value = Program(self._flat, np.asarray(vector), self._data.arrays)
@@ -57,19 +60,19 @@ class Model:
         self.coarsest = max((array.dtype for array in moving), key=_eps)
         self.eps = _eps(self.coarsest)
         self.may_loop = _has_a_while_loop(jaxpr)
-        self._widest = max(1, *(array.size for array in moving))
+        self.widest = max(1, *(array.size for array in moving))
         self._slopes = np.empty((len(vector), self.size))
 
     def __call__(self, vector: np.ndarray) -> np.ndarray:
-        return np.array(self._value(vector.astype(self._dtype), self._data.arrays), float)
+        return np.array(self._value(vector.astype(self.dtype), self._data.arrays), float)
 
     def rounded(self, vector: np.ndarray) -> np.ndarray:
         """The vector as the function sees it."""
-        return vector.astype(self._dtype).astype(float)
+        return vector.astype(self.dtype).astype(float)
 
     def slopes(self, vector: np.ndarray) -> np.ndarray:
         """The transposed Jacobian: a row for each entry. The next call overwrites it."""
-        point = vector.astype(self._dtype)
+        point = vector.astype(self.dtype)
         if self._blocks is None:
             self._blocks = self._choose_blocks(point)
         program, size, is_transposed = self._blocks
@@ -101,33 +104,35 @@ class Model:
         result = self._function(self._unravel(vector), *self._data.arguments(arrays))
         result = jax.tree.map(jnp.asarray, result)
         self.form = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), result)
-        pieces = [_as_reals(array) for array in jax.tree.leaves(result)]
-        return jnp.concatenate(pieces or [np.zeros(0)], dtype=vector.dtype)
+        return as_one_vector(result, vector.dtype)
 
     def _choose_blocks(self, point: np.ndarray) -> _Blocks:
         """The cheapest way to differentiate that the function allows."""
         if len(point) <= self.size:
             # A `custom_vjp` has no forward mode, and a loop in its backward rule has no transpose.
-            for mode in (_forward, _transposed_reverse):
+            for mode in (forward_mode, transposed_reverse_mode):
                 with contextlib.suppress(Exception):
                     return self._blocks_by(mode, point)
         try:
-            return self._blocks_by(_reverse, point)
+            return self._blocks_by(reverse_mode, point)
         except ValueError:  # a `while_loop` has no reverse mode
-            return self._blocks_by(_forward, point)
+            return self._blocks_by(forward_mode, point)
 
     def _blocks_by(self, mode: Mode, point: np.ndarray) -> _Blocks:
-        is_transposed = mode is not _reverse
+        is_transposed = mode is not reverse_mode
         rows = len(point) if is_transposed else self.size
-        count = math.ceil(rows * self._widest / _BLOCK_ENTRIES)
+        count = math.ceil(rows * self.widest / _BLOCK_ENTRIES)
         size = math.ceil(rows / count) if rows else 1
 
         def block(first: jax.Array, vector: jax.Array, arrays: dict[int, jax.Array]) -> jax.Array:
             linear = mode(lambda vector: self._flat(vector, arrays), vector)
-            basis = jax.nn.one_hot(first + jnp.arange(size, dtype="int32"), rows, dtype=self._dtype)
+            basis = jax.nn.one_hot(first + jnp.arange(size, dtype="int32"), rows, dtype=self.dtype)
             return jax.vmap(linear)(basis)
 
-        return _Blocks(Program(block, np.int32(0), point, self._data.arrays), size, is_transposed)
+        arguments = np.int32(0), point, self._data.arrays
+        program = Program(block, *arguments)
+        program.compile(*arguments)
+        return _Blocks(program, size, is_transposed)
 
     def _fill_in_by_differences(self, slopes: np.ndarray, vector: np.ndarray) -> None:
         """Autodiff gives `0 * inf` for `(t / s) ** b` at `t = 0`, though the slope there is 0.
@@ -149,28 +154,37 @@ class Model:
             np.copyto(slopes[entry], short, where=is_settled & ~np.isfinite(slopes[entry]))
 
 
+def as_one_vector(tree: Any, dtype: Any) -> jax.Array:
+    """All the numbers in a tree of arrays. A complex one takes two places."""
+    pieces = [_as_reals(jnp.asarray(array)) for array in jax.tree.leaves(tree)]
+    return jnp.concatenate(pieces or [np.zeros(0)], dtype=dtype)
+
+
 def split_like(vector: np.ndarray, likes: Iterable[Any]) -> list[Any]:
-    """An array in the shape of each of these. A complex entry takes two places of the vector."""
+    """An array in the shape of each of these. A complex entry takes two places of the vector.
+
+    The axes of a batch, in front of the vector's own, stay in front.
+    """
     arrays = []
     for like in likes:
         is_complex = jnp.issubdtype(like.dtype, jnp.complexfloating)
-        piece, vector = np.split(vector, [like.size * (2 if is_complex else 1)])
+        piece, vector = np.split(vector, [like.size * (2 if is_complex else 1)], axis=-1)
         if is_complex:
             piece = piece.copy().view(complex)
-        arrays.append(piece.reshape(like.shape)[()])
+        arrays.append(piece.reshape((*piece.shape[:-1], *like.shape))[()])
     return arrays
 
 
-def _forward(function: VectorFunction, vector: jax.Array) -> VectorFunction:
+def forward_mode(function: VectorFunction, vector: jax.Array) -> VectorFunction:
     return lambda direction: jax.jvp(function, (vector,), (direction,))[1]
 
 
-def _reverse(function: VectorFunction, vector: jax.Array) -> VectorFunction:
+def reverse_mode(function: VectorFunction, vector: jax.Array) -> VectorFunction:
     pullback = jax.vjp(function, vector)[1]
     return lambda weights: pullback(weights)[0]
 
 
-def _transposed_reverse(function: VectorFunction, vector: jax.Array) -> VectorFunction:
+def transposed_reverse_mode(function: VectorFunction, vector: jax.Array) -> VectorFunction:
     value, pullback = jax.vjp(function, vector)
     return lambda direction: jax.linear_transpose(pullback, value)((direction,))[0]
 

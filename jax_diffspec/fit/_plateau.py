@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from . import _criteria as criteria
 from ._kinks import is_at_a_vertex
 from ._losses import Loss
 from ._problem import SAFE_FACTOR, Point, Problem
@@ -23,8 +24,6 @@ _MIN_TRIALS, _MAX_TRIALS = 16, 256
 _JACOBIAN_ENTRIES_IN_ALL_TRIALS = 10**7
 # Noise alone seldom lets a parameter gain this many shares of the cost: it is four sigma.
 SIGNIFICANT = 16
-# An error of this many times its value says nothing, not even the order of size.
-_DWARFING = 100
 _MAX_VERTICES = 20  # how many entries with no slope are searched for a minimum of second order
 
 
@@ -35,56 +34,108 @@ class Plateau(NamedTuple):
     way_out: np.ndarray
 
 
+class _Entries(NamedTuple):
+    """What is known of each entry of the vector at the point that is tested.
+
+    Attributes:
+        is_blind: it takes part in a direction that does not change the residuals.
+        is_flat: it has no slope by itself.
+        is_vertex: it has no slope, but is at a minimum all the same. It then counts as neither.
+        is_held: the data put it at zero or at a bound, as they may the height of an absent peak.
+            That is a good reason for others, such as the centre, to be blind.
+        is_loose: its error dwarfs its value.
+    """
+
+    is_blind: np.ndarray
+    is_flat: np.ndarray
+    is_vertex: np.ndarray
+    is_held: np.ndarray
+    is_loose: np.ndarray
+
+
+class _WayOut(NamedTuple):
+    """A vector at which an entry has an effect again, and the cost that it promises."""
+
+    cost: float
+    vector: np.ndarray
+
+
 def find_plateau(
     problem: Problem, point: Point, start: np.ndarray, slight: float
 ) -> Plateau | None:
     """`slight` is the length of a change in the residuals that does not matter."""
-    axes = point.quadratic.axes
-    sizes = problem.sizes(point.vector)
-    is_blind = np.linalg.norm(axes.directions[~axes.is_seen], axis=0) > np.sqrt(problem.model.eps)
-    is_flat = point.quadratic.norms == 0
-    is_vertex = np.zeros(len(sizes), bool)
-    for entry in np.flatnonzero(is_flat)[:_MAX_VERTICES]:
-        is_vertex[entry] = is_at_a_vertex(problem, point, entry, slight)
-    is_blind &= ~is_vertex
-    is_flat &= ~is_vertex
-
-    # A height that the data put at zero or at a bound is a good reason for a blind centre.
-    is_at_bound = (point.vector == problem.low) | (point.vector == problem.high)
-    is_held = (is_at_bound | (sizes * point.quadratic.norms <= slight)) & ~is_blind
-
-    ways_out = []
-    if is_blind.any():
-        for trial in _trials(problem, point.vector, ~is_held, start):
-            if _rank(problem, trial, is_held, is_vertex) > axes.is_seen.sum():
-                ways_out.append((problem.loss.cost(trial.residuals), trial.vector))
-
-    # The place of a step, as in `where(x > c, a, b)`, has an effect but no slope anywhere.
-    if is_flat.any() and not ways_out:
-        for trial in _trials(problem, point.vector, is_flat, start):
-            if np.linalg.norm(trial.residuals - point.residuals) > np.sqrt(point.share) + slight:
-                ways_out.append((problem.loss.cost(trial.residuals), trial.vector))
-
-    # The centre of a peak of no height can move at no cost, perhaps to where there is a peak. So
-    # can the parameters of a peak that lies far outside the data, whose errors dwarf them.
-    is_loose = (_errors(point, is_held) > _DWARFING * sizes) & ~is_held
-    if is_loose.any() or (is_blind.any() and is_held.any()):
-        for trial in _trials(problem, point.vector, is_blind | is_loose, start):
-            gain = _gain_at_no_cost(problem, point, trial)
-            if gain > SIGNIFICANT * point.share + slight**2:
-                ways_out.append((point.cost - gain, trial.vector))
-
+    entries = _classify(problem, point, slight)
+    ways_out = list(_where_a_direction_comes_back(problem, point, start, entries))
+    if not ways_out:
+        ways_out += _where_a_flat_entry_acts(problem, point, start, entries, slight)
+    ways_out += _where_a_free_move_gains(problem, point, start, entries, slight)
     if not ways_out:
         return None
-    _, best = min(ways_out, key=lambda way: way[0])
-    return Plateau(np.flatnonzero(is_blind | is_loose), best)
+    best = min(ways_out, key=lambda way: way.cost)
+    return Plateau(np.flatnonzero(entries.is_blind | entries.is_loose), best.vector)
+
+
+def _classify(problem: Problem, point: Point, slight: float) -> _Entries:
+    axes = point.quadratic.axes
+    norms = point.quadratic.norms
+    sizes = problem.sizes(point.vector)
+
+    is_vertex = np.zeros(len(sizes), bool)
+    for entry in np.flatnonzero(norms == 0)[:_MAX_VERTICES]:
+        is_vertex[entry] = is_at_a_vertex(problem, point, entry, slight)
+    is_flat = (norms == 0) & ~is_vertex
+    part_in_blind_directions = np.linalg.norm(axes.directions[~axes.is_seen], axis=0)
+    is_blind = (part_in_blind_directions > np.sqrt(problem.model.eps)) & ~is_vertex
+
+    is_at_bound = (point.vector == problem.low) | (point.vector == problem.high)
+    is_held = (is_at_bound | (sizes * norms <= slight)) & ~is_blind
+    is_loose = criteria.is_loose(_errors(point, is_held), sizes) & ~is_held
+    return _Entries(is_blind, is_flat, is_vertex, is_held, is_loose)
+
+
+def _where_a_direction_comes_back(
+    problem: Problem, point: Point, start: np.ndarray, entries: _Entries
+) -> Iterator[_WayOut]:
+    """As that of a time constant does, when it is brought back from zero or from infinity."""
+    if not entries.is_blind.any():
+        return
+    rank_here = point.quadratic.axes.is_seen.sum()
+    for trial in _trials(problem, point.vector, ~entries.is_held, start):
+        if _rank(problem, trial, entries.is_held, entries.is_vertex) > rank_here:
+            yield _WayOut(problem.loss.cost(trial.residuals), trial.vector)
+
+
+def _where_a_flat_entry_acts(
+    problem: Problem, point: Point, start: np.ndarray, entries: _Entries, slight: float
+) -> Iterator[_WayOut]:
+    """The place of a step, as in `where(x > c, a, b)`, has an effect but no slope anywhere."""
+    if not entries.is_flat.any():
+        return
+    for trial in _trials(problem, point.vector, entries.is_flat, start):
+        if np.linalg.norm(trial.residuals - point.residuals) > np.sqrt(point.share) + slight:
+            yield _WayOut(problem.loss.cost(trial.residuals), trial.vector)
+
+
+def _where_a_free_move_gains(
+    problem: Problem, point: Point, start: np.ndarray, entries: _Entries, slight: float
+) -> Iterator[_WayOut]:
+    """The centre of a peak of no height can move at no cost, perhaps to where there is a peak.
+
+    So can the parameters of a peak that lies far outside the data, which are all loose.
+    """
+    may_move = entries.is_blind.any() and entries.is_held.any()
+    if not may_move and not criteria.are_several(entries.is_loose):
+        return
+    for trial in _trials(problem, point.vector, entries.is_blind | entries.is_loose, start):
+        gain = _gain_at_no_cost(problem, point, trial)
+        if gain > SIGNIFICANT * point.share + slight**2:
+            yield _WayOut(point.cost - gain, trial.vector)
 
 
 def _errors(point: Point, is_held: np.ndarray) -> np.ndarray:
     """The standard error of each entry, if the held ones stay where they are."""
-    axes = point.quadratic.without(is_held).axes if is_held.any() else point.quadratic.axes
-    spans = axes.directions[axes.is_seen] / axes.strengths[axes.is_seen, None]
-    errors: np.ndarray = np.sqrt(point.share) * axes.units * np.linalg.norm(spans, axis=0)
+    quadratic = point.quadratic.without(is_held) if is_held.any() else point.quadratic
+    errors: np.ndarray = np.sqrt(point.share) * np.linalg.norm(quadratic.axes.root, axis=1)
     return errors
 
 

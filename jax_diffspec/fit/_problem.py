@@ -13,6 +13,7 @@ import numpy as np
 
 import jax_diffspec as jds
 
+from ._criteria import share_of
 from ._data import Data
 from ._losses import Loss
 from ._model import Model
@@ -78,11 +79,11 @@ class Problem:
         self.model = Model(function, self.unravel, start, data)
         self.count = len(start) - len(self.unravel.linearize(self.start).idle)
         self._latest: tuple[Any, Point] | None = None  # a run begins where the last one ended
-        self._has_tangent_space = any(map(_has_tangent, jax.tree.leaves(params, _has_tangent)))
+        self.has_tangent_space = any(map(_has_tangent, jax.tree.leaves(params, _has_tangent)))
 
     def measured_from(self, vector: np.ndarray) -> tuple[Problem, np.ndarray]:
         """The same problem and point, with each tangent space's tangent taken at that point."""
-        if not self._has_tangent_space:
+        if not self.has_tangent_space:
             return self, vector
         problem = self._with_params(self.unravel(vector))
         return problem, problem.start
@@ -99,7 +100,7 @@ class Problem:
 
     def sizes(self, vector: np.ndarray) -> np.ndarray:
         """How large each entry is. A tangent is zero wherever its point is, and counts as 1."""
-        return np.where(self._has_tangent_space & (self.start == 0), 1.0, abs(vector))
+        return np.where(self.has_tangent_space & (self.start == 0), 1.0, abs(vector))
 
     def cost(self, vector: np.ndarray) -> float:
         return self.loss.cost(self.model(vector))
@@ -128,7 +129,7 @@ class Problem:
         is_datum = residuals != 0
         is_datum[~is_datum] = slopes[:, ~is_datum].any(axis=0)
         weights = loss.weights(residuals)
-        share = np.sum((weights * residuals) ** 2) / max(is_datum.sum(), 1)
+        share = share_of(weights, residuals, is_datum.sum())
 
         roots = np.sqrt(weights)
         if loss.is_robust:

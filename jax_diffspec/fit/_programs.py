@@ -36,12 +36,20 @@ class Program:
             traced, result = jax.make_jaxpr(function, return_shape=True)(*args)
             self.jaxpr = _with_constants_as_inputs(traced.jaxpr)
             self._constants = [jnp.asarray(constant) for constant in traced.consts]
-            self._compiled = _compile(self.jaxpr, self._inputs(args))
         self._result = jax.tree.structure(result)
+        self._compiled: jax.stages.Compiled | None = None
+
+    def compile(self, *args: Any) -> jax.stages.Compiled:
+        """The first call does this too. A rule that is missing may show only here."""
+        if self._compiled is None:
+            with jax.disable_jit(False), jax.default_matmul_precision("highest"):
+                self._compiled = _compile(self.jaxpr, self._inputs(args))
+        return self._compiled
 
     def __call__(self, *args: Any) -> Any:
         with jax.disable_jit(False):
-            return jax.tree.unflatten(self._result, self._compiled(*self._inputs(args)))
+            results = self.compile(*args)(*self._inputs(args))
+        return jax.tree.unflatten(self._result, results)
 
     def _inputs(self, args: Sequence[Any]) -> list[Any]:
         return [*jax.tree.leaves(args), *self._constants]

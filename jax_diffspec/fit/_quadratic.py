@@ -95,6 +95,13 @@ class Axes:
         self.noise = max(8 * eps, 1e-13) * np.max(self.strengths, initial=1)
         self.is_seen = self.strengths > self.noise
 
+    @property
+    def root(self) -> np.ndarray:
+        """`root @ root.T` is the inverse of `J.T @ J`, in the directions that are seen."""
+        seen = self.directions[self.is_seen] / self.strengths[self.is_seen, None]
+        root: np.ndarray = seen.T * self.units[:, None]
+        return root
+
 
 def triangle_of(
     slopes: np.ndarray, residuals: np.ndarray, norms: np.ndarray

@@ -11,6 +11,8 @@ import numpy as np
 
 import jax_diffspec as jds
 
+from ._types import Unravel
+
 _STRONG = 0.8  # the least correlation that is shown
 _MAX_LISTED = 10
 
@@ -27,7 +29,7 @@ def fitted_rows(entries: Any, covariance: np.ndarray, notes: dict[str, str]) -> 
     return [Row(name, value, error, notes.get(name, "")) for name, value, error in columns]
 
 
-def bounds_notes(unravel: Any, vector: np.ndarray, entries: Any) -> dict[str, str]:
+def bounds_notes(unravel: Unravel, vector: np.ndarray, entries: Any) -> dict[str, str]:
     """For each entry of the vector, by name, its bounds and whether it is at one."""
     values = dict(zip(entries.names, entries.values, strict=True))
     notes = {}

@@ -15,6 +15,7 @@ from . import _report
 from ._answer import Candidate
 from ._losses import Loss
 from ._model import Model, split_like
+from ._types import Unravel
 from ._uncertainty import Uncertainty
 
 T = TypeVar("T")
@@ -47,7 +48,7 @@ class Fit(Generic[T]):
 
     def __init__(
         self,
-        unravel: Any,
+        unravel: Unravel,
         vector: np.ndarray,
         selection: dict[str, Any],
         *,
@@ -129,9 +130,12 @@ class Fit(Generic[T]):
 
 def fit_at(answer: Candidate, absolute_sigma: bool) -> Fit[Any]:
     """The result for a point that has passed the test."""
-    problem, point = answer.problem, answer.point
+    problem = answer.problem
+    point = answer.point
     freedom = max(int(point.is_datum.sum()) - problem.count, 0)
-    variance = problem.loss.variance(point.residuals[point.is_datum], freedom, absolute_sigma)
+    variance = problem.loss.variance(
+        point.cost, freedom, absolute_sigma, point.residuals, point.is_datum
+    )
 
     quadratic = point.quadratic
     if problem.loss.is_robust:  # its variance goes with the Jacobian that has no weights
@@ -141,9 +145,9 @@ def fit_at(answer: Candidate, absolute_sigma: bool) -> Fit[Any]:
         point.vector,
         problem.selection,
         residuals=problem.model.in_its_form(point.residuals),
-        chi_square=point.cost,
+        chi_square=float(point.cost),
         degrees_of_freedom=freedom,
-        uncertainty=Uncertainty(quadratic.axes, variance),
+        uncertainty=Uncertainty(quadratic.axes, float(variance)),
     )
 
 

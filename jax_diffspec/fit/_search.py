@@ -8,16 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from ._answer import ALLOWED_GAIN, Candidate, Fault
+from ._answer import Candidate, Fault
+from ._criteria import ALLOWED_GAIN, WORTH_GOING_ON
 from ._kinks import sides_of_a_kink
 from ._problem import Problem, SlopeError
 from ._solver import Solver
 
 _MAX_RUNS = 6  # for each way from the start
 _MAX_FULL_STEPS = 30
-# Parts of one residual's share of the cost. A gain of g is a step of sqrt(g) standard errors.
-_WORTH_A_RUN = 1e-6
-_WORTH_A_STEP = 1e-14
+_WORTH_A_STEP = 1e-14  # the least gain of a full step, in shares of the cost
 
 
 class ConvergenceError(RuntimeError):
@@ -142,10 +141,10 @@ def _run_on(
         if problem is not reached.problem:
             reached = Candidate(problem, vector)
 
-        has_advanced = reached.point.cost < earlier_cost - _WORTH_A_RUN * reached.point.share
+        has_advanced = reached.point.cost < earlier_cost - WORTH_GOING_ON * reached.point.share
         earlier_cost = reached.point.cost
         may_go_on = has_advanced and runs_left and not solver.stopped
-        if may_go_on and reached.could_gain(_WORTH_A_RUN):
+        if may_go_on and reached.could_gain(WORTH_GOING_ON):
             continue
 
         fault = reached.fault(start, solver.ftol)
@@ -180,7 +179,7 @@ def _after_full_steps(candidate: Candidate) -> Candidate:
         except SlopeError:
             break
         is_closer = after.step.gain < candidate.step.gain
-        if not is_closer and (not lands or after.could_gain(_WORTH_A_RUN)):
+        if not is_closer and (not lands or after.could_gain(WORTH_GOING_ON)):
             break
         candidate = after
     return candidate

@@ -37,10 +37,23 @@ class Uncertainty:
         return np.where(is_blind, np.inf, errors)
 
     def errors_of(self, slopes: np.ndarray) -> np.ndarray:
-        return self.errors(lambda matrix: np.linalg.norm(slopes @ matrix, axis=1))
+        return self.errors(lambda matrix: errors_from_root(slopes, matrix))
 
     def covariance_of(self, slopes: np.ndarray) -> np.ndarray:
         """One that is not determined has an infinite variance, and no covariance with another."""
         is_blind = np.isinf(self.errors_of(slopes))
         root = np.where(is_blind[:, None], 0, slopes @ self.root)
-        return root @ root.T + np.diag(np.where(is_blind, np.inf, 0))  # type: ignore[no-any-return]
+        covariance: np.ndarray = covariance_from_root(root) + np.diag(np.where(is_blind, np.inf, 0))
+        return covariance
+
+
+def errors_from_root(slopes: np.ndarray, root: np.ndarray) -> np.ndarray:
+    """The standard errors of quantities with these slopes, for one fit or for a batch."""
+    spread = slopes @ root
+    errors: np.ndarray = np.sqrt(np.einsum("...ij,...ij->...i", spread, spread))
+    return errors
+
+
+def covariance_from_root(root: np.ndarray) -> np.ndarray:
+    covariance: np.ndarray = root @ root.swapaxes(-1, -2)
+    return covariance
