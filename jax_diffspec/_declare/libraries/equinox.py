@@ -1,13 +1,16 @@
-"""Equinox, paramax and Parax: the floats that are no parameters, and the form of updates."""
+"""Equinox, paramax and Parax: which of the floats in their classes are no parameters.
+
+A class is known by its package and its name, so that none of the three has to be imported.
+"""
 
 import functools
 from collections.abc import Iterable
-from typing import Any
 
 from ..field_roles import EVERY_FIELD
 from ..specs import Spec
+from ..types import AnyLeaf
 
-_CONSTANTS = {
+_CONSTANT_FIELDS = {
     ("equinox", "Dropout"): ("p",),
     ("equinox", "Pool"): ("init",),
     ("equinox", "State"): (EVERY_FIELD,),
@@ -16,46 +19,58 @@ _CONSTANTS = {
     ("paramax", "RealToIncreasingOnInterval"): ("interval", "min_width"),
     ("parax", "AbstractConstant"): (EVERY_FIELD,),
 }
-# They hold the arguments of a function. As for `filter_grad`, only arrays are parameters there.
-_OF_ARGUMENTS = {
+_LAYERS_WITH_SETTINGS = {("equinox", "Dropout"), ("equinox", "Pool"), ("equinox", "StateIndex")}
+# These hold the arguments of a function. As for `filter_grad`, only arrays are parameters there.
+_ARGUMENT_HOLDERS = {
     ("equinox", "Partial"),
     ("paramax", "Parameterize"),
     ("parax", "Parameterize"),
     ("parax", "Apply"),
 }
+# `unwrap` replaces each wrapper with a value. A transparent one gives its arrays as they are.
 _WRAPPERS = {("paramax", "AbstractUnwrappable"), ("parax", "AbstractUnwrappable")}
-_TRANSPARENT = {("parax", "Annotate"), ("parax", "Combine"), ("parax", "Tie")}
+_TRANSPARENT_WRAPPERS = {("parax", "Annotate"), ("parax", "Combine"), ("parax", "Tie")}
 
 
-def _name(cls: type) -> tuple[str, str]:
-    return str(cls.__module__).partition(".")[0], cls.__name__
+def _package_and_name(cls: type) -> tuple[str, str]:
+    package, _, _ = str(cls.__module__).partition(".")
+    return package, cls.__name__
+
+
+def _derives_from(cls: type, classes: set[tuple[str, str]]) -> bool:
+    return not classes.isdisjoint(map(_package_and_name, cls.__mro__))
 
 
 def spec(cls: type) -> Spec | None:
-    constants = _CONSTANTS.get(_name(cls))
-    return Spec(None, constant=constants) if constants else None
+    """The declaration that the class comes with, if it has one."""
+    constants = _CONSTANT_FIELDS.get(_package_and_name(cls))
+    if constants is None:
+        return None
+    return Spec(tangent=None, constant=constants)
 
 
 def is_state(cls: type) -> bool:
-    return _name(cls) == ("equinox", "State")
+    return _package_and_name(cls) == ("equinox", "State")
 
 
 def is_layer_with_settings(cls: type) -> bool:
-    """Whether it is a stock layer whose floats, such as a dropout rate, are set by the user."""
-    layers = {("equinox", "Dropout"), ("equinox", "Pool"), ("equinox", "StateIndex")}
-    return not layers.isdisjoint(map(_name, cls.__mro__))
+    """Whether it is a layer of Equinox whose floats, such as a dropout rate, the user sets."""
+    return _derives_from(cls, _LAYERS_WITH_SETTINGS)
 
 
-def why_fixed(leaf: Any, inside: Iterable[type]) -> str | None:
-    """For a float with no declared role, in nodes of these classes."""
-    if type(leaf) in (float, complex):
-        names = (_name(base) for cls in inside for base in cls.__mro__)
-        return None if _OF_ARGUMENTS.isdisjoint(names) else "a Python number given to a function"
+def why_fixed(leaf: AnyLeaf, inside: Iterable[type]) -> str | None:
+    """Why a float with no declared role is constant, or `None` if it is not.
+
+    `inside` has the classes of the nodes around the leaf.
+    """
+    if type(leaf) not in (float, complex):
+        return None
+    if any(_derives_from(cls, _ARGUMENT_HOLDERS) for cls in inside):
+        return "a Python number given to a function"
     return None
 
 
 @functools.lru_cache(maxsize=1024)
 def hides_its_value(cls: type) -> bool:
     """Whether it is a wrapper from whose arrays `unwrap` computes what the model reads."""
-    names = set(map(_name, cls.__mro__))
-    return not names.isdisjoint(_WRAPPERS) and names.isdisjoint(_TRANSPARENT)
+    return _derives_from(cls, _WRAPPERS) and not _derives_from(cls, _TRANSPARENT_WRAPPERS)

@@ -4,20 +4,34 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from ..types import PyTree
+
 
 def register_like(
-    subclass: type, base: type, plain: Callable[[Any], Any], like: Callable[[Any, Any], Any]
+    subclass: type,
+    base: type,
+    plain: Callable[[PyTree], PyTree],
+    like: Callable[[PyTree, PyTree], PyTree],
 ) -> None:
-    """`plain(node)` is an instance of the base, and `like(that, node)` one of the subclass."""
-    serialization: Any = sys.modules.get("flax.serialization")
+    """Has Flax save and restore the subclass as it does the base, if Flax has been imported.
+
+    Args:
+        subclass: the class that Flax does not know.
+        base: the class that it derives from.
+        plain: `plain(node)` copies an instance of the subclass as one of the base.
+        like: `like(restored, node)` copies an instance of the base as one of the class of `node`.
+    """
+    serialization = sys.modules.get("flax.serialization")
     if serialization is None:
         return
 
-    def save(obj: Any) -> Any:
-        return serialization.to_state_dict(plain(obj))
+    def save(node: PyTree) -> Any:
+        return serialization.to_state_dict(plain(node))
 
-    def restore(obj: Any, state: Any) -> Any:
-        restored = serialization.from_state_dict(plain(obj), state)
-        return like(restored, obj) if type(restored) is base else restored
+    def restore(node: PyTree, state: Any) -> PyTree:
+        restored = serialization.from_state_dict(plain(node), state)
+        if type(restored) is not base:
+            return restored
+        return like(restored, node)
 
     serialization.register_serialization_state(subclass, save, restore, override=True)

@@ -4,4 +4,7 @@ import sys
 
 
 def is_box(cls: type) -> bool:
-    return issubclass(cls, getattr(sys.modules.get("flax.core.meta"), "AxisMetadata", ()))
+    # No box can exist before the user has imported this module of Flax.
+    meta = sys.modules.get("flax.core.meta")
+    box_class = getattr(meta, "AxisMetadata", None)
+    return box_class is not None and issubclass(cls, box_class)

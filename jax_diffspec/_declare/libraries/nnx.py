@@ -1,4 +1,7 @@
-"""Flax NNX: which arrays are parameters, and keeping what a function changes in a module."""
+"""Flax NNX: recognising its Variables and modules, and which of their arrays are parameters.
+
+A class is known by its module and its name, so that Flax does not have to be imported.
+"""
 
 from __future__ import annotations
 
@@ -10,64 +13,82 @@ from typing import Any
 import jax
 
 from ..specs import Spec
+from ..types import KeyPath, PyTree, Selector
 
-_STATE = ("BatchStat", "Cache", "Intermediate", "MetricState", "RngState", "OptState")
-_SPECS = dict.fromkeys(_STATE, Spec(None, constant=("value",)))
-_SPECS["Perturbation"] = Spec(None)  # an `Intermediate` whose only purpose is its gradient
+# The classes of the Variables that hold state, and not parameters.
+STATE_VARIABLES = ("BatchStat", "Cache", "Intermediate", "MetricState", "RngState", "OptState")
+
+_SPECS = dict.fromkeys(STATE_VARIABLES, Spec(tangent=None, constant=("value",)))
+# A `Perturbation` derives from `Intermediate`, but its only purpose is to get a gradient.
+_SPECS["Perturbation"] = Spec(tangent=None)
 
 
-def _is_theirs(cls: type) -> bool:
+def _is_from_nnx(cls: type) -> bool:
     return str(cls.__module__).startswith("flax.nnx")
 
 
 @functools.lru_cache(maxsize=1024)
-def _derives_from(cls: Any, *names: str) -> bool:
-    return any(base.__name__ in names and _is_theirs(base) for base in cls.__mro__)
+def derives_from(cls: type, *names: str) -> bool:
+    """Whether the class, or one of its bases, is a class of NNX with one of these names."""
+    return any(base.__name__ in names and _is_from_nnx(base) for base in cls.__mro__)
 
 
 def is_object(cls: type) -> bool:
     """Whether it is the class of a Variable or a module."""
-    return _derives_from(cls, "Variable", "Pytree")
+    return derives_from(cls, "Variable", "Pytree")
 
 
 def is_variable(obj: Any) -> bool:
-    return _derives_from(obj.__class__, "Variable")
-
-
-def spec(cls: type) -> Spec | None:
-    return _SPECS.get(cls.__name__) if _is_theirs(cls) else None
-
-
-def why_fixed(inside: Sequence[type]) -> str | None:
-    """For a float with no declared role, in nodes of these classes. `nnx.grad` leaves it too."""
-    holder = next(filter(is_object, reversed(inside)), None)
-    return "in no NNX Variable" if holder and not _derives_from(holder, "Variable") else None
+    return derives_from(obj.__class__, "Variable")
 
 
 def is_module(cls: type) -> bool:
-    return _derives_from(cls, "Pytree")
+    return derives_from(cls, "Pytree")  # `nnx.Pytree` is the base of `nnx.Module` and `nnx.Rngs`.
 
 
 def is_list(cls: type) -> bool:
-    return _derives_from(cls, "List")
+    return derives_from(cls, "List")
 
 
 def is_statistic(cls: type) -> bool:
-    return _derives_from(cls, "BatchStat")
+    return derives_from(cls, "BatchStat")
 
 
-def is_filter(selector: Any) -> bool:
+def spec(cls: type) -> Spec | None:
+    """The declaration that the class comes with, if it has one."""
+    if not _is_from_nnx(cls):
+        return None
+    return _SPECS.get(cls.__name__)
+
+
+def why_fixed(inside: Sequence[type]) -> str | None:
+    """Why a float with no declared role is constant, or `None` if it is not.
+
+    `inside` has the classes of the nodes around the float, outermost first. Like `nnx.grad`, this
+    library does not differentiate a float that a module holds outside any Variable.
+    """
+    for cls in reversed(inside):
+        if is_object(cls):
+            return "in no NNX Variable" if not derives_from(cls, "Variable") else None
+    return None
+
+
+def is_filter(selector: Selector) -> bool:
     """Whether it is a class of Variables, or one of Flax's filter objects."""
     if isinstance(selector, type):
-        return _derives_from(selector, "Variable")
+        return derives_from(selector, "Variable")
     return type(selector).__module__ == "flax.nnx.filterlib"
 
 
-def as_predicate(selector: Any) -> Callable[[tuple[Any, ...], Any], Any]:
-    return sys.modules["flax.nnx"].filterlib.to_predicate(selector)  # type: ignore[no-any-return]
+def as_predicate(selector: Selector) -> Callable[[KeyPath, Any], Any]:
+    """One of Flax's filters, as a function of a path and a Variable."""
+    filterlib = sys.modules["flax.nnx"].filterlib
+    predicate: Callable[[KeyPath, Any], Any] = filterlib.to_predicate(selector)
+    return predicate
 
 
 def refuse_a_constraint(cls: type, name: str) -> None:
+    """Raises an error if the class, whose field `name` has a constraint, is one of NNX."""
     if is_object(cls):
         raise TypeError(
             f"the field {name!r} of {cls.__name__} declares a constraint, which nnx.Optimizer "
@@ -76,12 +97,21 @@ def refuse_a_constraint(cls: type, name: str) -> None:
         )
 
 
-def _objects(trees: Any) -> list[Any]:
-    """The outermost Variables and modules."""
-    nodes = jax.tree.leaves(trees, lambda node: is_object(type(node)))
+def outermost_objects(trees: PyTree) -> list[Any]:
+    """The Variables and modules in the trees that are not inside another one."""
+    nodes = jax.tree.leaves(trees, is_leaf=lambda node: is_object(type(node)))
     return [node for node in nodes if is_object(type(node))]
 
 
-def variables_in(tree: Any) -> dict[int, Any]:
-    nodes = sys.modules["flax.nnx"].iter_graph(objects) if (objects := _objects(tree)) else ()
-    return {id(node): node for _, node in nodes if is_variable(node)}
+def variables_in(tree: PyTree) -> dict[int, Any]:
+    """Every Variable in the tree, at any depth, by its `id`."""
+    objects = outermost_objects(tree)
+    if not objects:
+        return {}
+    graph = sys.modules["flax.nnx"].iter_graph(objects)
+    return {id(node): node for _, node in graph if is_variable(node)}
+
+
+_STATE = STATE_VARIABLES
+_derives_from = derives_from
+_objects = outermost_objects
