@@ -24,7 +24,9 @@ def place(label: str, path: str) -> str:
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the known name nearest to a wrong one."""
     nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.0)
-    return f"Did you mean {nearest[0]!r}?" if nearest else "There is none to choose from."
+    if not nearest:
+        return "There is none to choose from."
+    return f"Did you mean {nearest[0]!r}?"
 
 
 def unknown_field(cls: type, name: str, known: Iterable[str]) -> ValueError:

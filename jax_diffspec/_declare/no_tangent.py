@@ -23,16 +23,21 @@ _MOVES_A_FIXED_BUFFER = (
 
 
 class _Explaining(type):
+    """Puts the advice in the `repr` of the class, which is all that JAX prints in a refusal."""
+
     def __repr__(cls) -> str:
-        # The type is all that JAX prints of an argument or a node that it refuses.
         return f"<class {cls.__name__!r}: {_NOT_AN_ARRAY}>"
 
 
 class NoTangentType(metaclass=_Explaining):
-    """It swallows scaling and vanishes when added, so `p - rate * NoTangent` is `p` itself."""
+    """The class of `NoTangent`, which is its only instance.
+
+    Scaling `NoTangent` gives `NoTangent`, and adding it to a parameter or subtracting it from one
+    gives the parameter. So `p - rate * NoTangent` is `p` itself.
+    """
 
     __slots__ = ()
-    __array_ufunc__ = None  # makes NumPy defer to the reflected operators
+    __array_ufunc__ = None  # This makes NumPy's operators defer to `__radd__` and the like.
 
     def __new__(cls) -> NoTangentType:
         return NoTangent
