@@ -10,7 +10,8 @@ from ._declare import declarations
 from ._declare.attributes import is_pytree_class
 from ._declare.field_roles import CONSTRAINT, MARKER, Role
 from ._declare.libraries import nnx
-from ._declare.specs import NameOrNames, Spec, TangentSpace, as_names
+from ._declare.specs import Instance, NameOrNames, Spec, TangentSpace, as_names
+from ._declare.types import Buffer, Names, PyTree
 
 T = TypeVar("T")
 
@@ -18,7 +19,7 @@ T = TypeVar("T")
 def field(
     role: Literal["tangent", "structure", "constant", "static"] = "tangent",
     *,
-    constraint: Any = None,
+    constraint: object = None,
     **options: Any,
 ) -> Any:
     """`dataclasses.field` with a role, for a dataclass, an `equinox.Module` or a `flax.struct`.
@@ -52,18 +53,22 @@ def field(
             f"field got the constraint {constraint!r} with the role {role!r}, which never moves. "
             "Drop one of the two."
         )
-    metadata = {**(options.pop("metadata", None) or {}), MARKER: role}
+    metadata = dict(options.pop("metadata", None) or {})
+    metadata[MARKER] = role
     if constraint is not None:
         metadata[CONSTRAINT] = constraint
     if role == "static":
-        metadata |= {"static": True, "pytree_node": False}  # for JAX and Equinox, and for Flax
-    made = dataclasses.field(metadata=metadata, **options)
+        metadata["static"] = True  # JAX and Equinox read this key.
+        metadata["pytree_node"] = False  # Flax reads this one.
+    new_field = dataclasses.field(metadata=metadata, **options)
     if constraint is not None:
-        made.__class__ = _ConstrainedField
-    return made
+        new_field.__class__ = _ConstrainedField
+    return new_field
 
 
 class _ConstrainedField(dataclasses.Field[Any]):
+    """A field with a constraint. It raises an error as soon as an NNX class is defined with it."""
+
     __slots__ = ()
 
     def __set_name__(self, owner: type, name: str) -> None:
@@ -88,8 +93,10 @@ def spec_of(cls: type) -> Spec | TangentSpace | None:
     if not isinstance(cls, type):
         raise TypeError(f"spec_of takes a class, not a {type(cls).__name__}. Pass type(obj).")
     declaration = declarations.declaration_of(cls)
-    if declaration is None or (declaration.inferred and not is_pytree_class(cls)):
+    if declaration is None:
         return None
+    if declaration.inferred and not is_pytree_class(cls):
+        return None  # Markers and bases have no effect on a class that JAX takes for a leaf.
     return declaration.spec
 
 
@@ -97,34 +104,34 @@ def spec_of(cls: type) -> Spec | TangentSpace | None:
 def register(
     cls: type[T],
     *,
-    tangent: NameOrNames | Callable[[Any], NameOrNames] | None = None,
+    tangent: NameOrNames | Callable[[Instance], NameOrNames] | None = None,
     structure: NameOrNames = (),
     constant: NameOrNames = (),
     static: NameOrNames = (),
-    coordinates: Callable[[Any], Any] | None = None,
+    coordinates: Callable[[Instance], Buffer] | None = None,
     replace: bool = False,
 ) -> type[T]: ...
 @overload
 def register(
     cls: None = None,
     *,
-    tangent: NameOrNames | Callable[[Any], NameOrNames] | None = None,
+    tangent: NameOrNames | Callable[[Instance], NameOrNames] | None = None,
     structure: NameOrNames = (),
     constant: NameOrNames = (),
     static: NameOrNames = (),
-    coordinates: Callable[[Any], Any] | None = None,
+    coordinates: Callable[[Instance], Buffer] | None = None,
     replace: bool = False,
 ) -> Callable[[type[T]], type[T]]: ...
 def register(
     cls: type | None = None,
     *,
-    tangent: NameOrNames | Callable[[Any], NameOrNames] | None = None,
+    tangent: NameOrNames | Callable[[Instance], NameOrNames] | None = None,
     structure: NameOrNames = (),
     constant: NameOrNames = (),
     static: NameOrNames = (),
-    coordinates: Callable[[Any], Any] | None = None,
+    coordinates: Callable[[Instance], Buffer] | None = None,
     replace: bool = False,
-) -> Any:
+) -> type | Callable[[Any], type]:
     """Declares which fields of a class carry tangents. A decorator, or a plain call.
 
     A class that is not yet a pytree becomes one. In the *open* form, with no `tangent=`, a field's
@@ -161,15 +168,20 @@ def register(
 
     def declare(cls: type) -> type:
         _require_class(cls)
+        tangent_fields: Names | Callable[[Instance], NameOrNames] | None
+        if tangent is None or callable(tangent):
+            tangent_fields = tangent
+        else:
+            tangent_fields = as_names(cls, "tangent", tangent)
         spec = Spec(
-            tangent if tangent is None or callable(tangent) else as_names(cls, "tangent", tangent),
-            as_names(cls, "structure", structure),
-            as_names(cls, "static", static),
-            coordinates,
-            as_names(cls, "constant", constant),
+            tangent=tangent_fields,
+            structure=as_names(cls, "structure", structure),
+            static=as_names(cls, "static", static),
+            coordinates=coordinates,
+            constant=as_names(cls, "constant", constant),
         )
         if coordinates is not None:
-            _require_functions(cls, coordinates=coordinates)
+            _require_function(cls, "coordinates", coordinates)
         declarations.declare(cls, spec, replace)
         return cls
 
@@ -180,11 +192,11 @@ def register(
 def register_tangent_space(
     cls: type[T],
     *,
-    zero: Callable[[Any], Any],
-    retract: Callable[[Any, Any], Any],
-    perturb: Callable[[Any, Any], Any] | None = None,
-    local: Callable[[Any, Any], Any] | None = None,
-    batch_shape: Callable[[Any], Sequence[int]] | None = None,
+    zero: Callable[[Instance], PyTree],
+    retract: Callable[[Instance, PyTree], Instance],
+    perturb: Callable[[Instance, PyTree], Instance] | None = None,
+    local: Callable[[Instance, Instance], PyTree] | None = None,
+    batch_shape: Callable[[Instance], Sequence[int]] | None = None,
     static: NameOrNames = (),
     replace: bool = False,
 ) -> type[T]: ...
@@ -192,25 +204,25 @@ def register_tangent_space(
 def register_tangent_space(
     cls: None = None,
     *,
-    zero: Callable[[Any], Any],
-    retract: Callable[[Any, Any], Any],
-    perturb: Callable[[Any, Any], Any] | None = None,
-    local: Callable[[Any, Any], Any] | None = None,
-    batch_shape: Callable[[Any], Sequence[int]] | None = None,
+    zero: Callable[[Instance], PyTree],
+    retract: Callable[[Instance, PyTree], Instance],
+    perturb: Callable[[Instance, PyTree], Instance] | None = None,
+    local: Callable[[Instance, Instance], PyTree] | None = None,
+    batch_shape: Callable[[Instance], Sequence[int]] | None = None,
     static: NameOrNames = (),
     replace: bool = False,
 ) -> Callable[[type[T]], type[T]]: ...
 def register_tangent_space(
     cls: type | None = None,
     *,
-    zero: Callable[[Any], Any],
-    retract: Callable[[Any, Any], Any],
-    perturb: Callable[[Any, Any], Any] | None = None,
-    local: Callable[[Any, Any], Any] | None = None,
-    batch_shape: Callable[[Any], Sequence[int]] | None = None,
+    zero: Callable[[Instance], PyTree],
+    retract: Callable[[Instance, PyTree], Instance],
+    perturb: Callable[[Instance, PyTree], Instance] | None = None,
+    local: Callable[[Instance, Instance], PyTree] | None = None,
+    batch_shape: Callable[[Instance], Sequence[int]] | None = None,
     static: NameOrNames = (),
     replace: bool = False,
-) -> Any:
+) -> type | Callable[[Any], type]:
     """Declares a class whose tangent is not its buffers. A decorator, or a plain call.
 
     Args:
@@ -242,21 +254,27 @@ def register_tangent_space(
 
     def declare(cls: type) -> type:
         _require_class(cls)
-        move = retract if perturb is None else perturb
-        _require_functions(cls, zero=zero, retract=retract, perturb=move)
-        if local is not None:
-            _require_functions(cls, local=local)
-        if batch_shape is not None:
-            _require_functions(cls, batch_shape=batch_shape)
-        names = as_names(cls, "static", static)
-        space = TangentSpace(zero, retract, move, local, names, batch_shape)
+        _require_function(cls, "zero", zero)
+        _require_function(cls, "retract", retract)
+        optional = {"perturb": perturb, "local": local, "batch_shape": batch_shape}
+        for option, function in optional.items():
+            if function is not None:
+                _require_function(cls, option, function)
+        space = TangentSpace(
+            zero=zero,
+            retract=retract,
+            perturb=retract if perturb is None else perturb,
+            local=local,
+            static=as_names(cls, "static", static),
+            batch_shape=batch_shape,
+        )
         declarations.declare(cls, space, replace)
         return cls
 
     return declare if cls is None else declare(cls)
 
 
-def _require_class(cls: Any) -> None:
+def _require_class(cls: object) -> None:
     if not isinstance(cls, type):
         raise TypeError(
             f"only a class can be registered, not {cls!r}. Pass the class, and name its fields "
@@ -264,7 +282,6 @@ def _require_class(cls: Any) -> None:
         )
 
 
-def _require_functions(cls: type, **options: Any) -> None:
-    for option, value in options.items():
-        if not callable(value):
-            raise TypeError(f"{option}= of {cls.__name__} is {value!r}. Pass a function.")
+def _require_function(cls: type, option: str, value: object) -> None:
+    if not callable(value):
+        raise TypeError(f"{option}= of {cls.__name__} is {value!r}. Pass a function.")

@@ -11,6 +11,9 @@ from typing import Any, TypeVar
 
 import jax
 
+from .specs import Instance
+from .types import Names
+
 T = TypeVar("T")
 
 
@@ -18,85 +21,108 @@ def is_namedtuple(cls: type) -> bool:
     return issubclass(cls, tuple) and hasattr(cls, "_fields")
 
 
-def declared_fields(cls: type) -> tuple[str, ...] | None:
+def declared_fields(cls: type) -> Names | None:
     """The stored fields of a dataclass, attrs class or namedtuple, in order; else `None`."""
     if is_namedtuple(cls):
         return tuple(cls._fields)  # type: ignore[attr-defined]
-    fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else None
-    fields = getattr(cls, "__attrs_attrs__", fields)
-    if fields is None:
+    if hasattr(cls, "__attrs_attrs__"):
+        fields = cls.__attrs_attrs__
+    elif dataclasses.is_dataclass(cls):
+        fields = dataclasses.fields(cls)
+    else:
         return None
     return tuple(field.name for field in fields if not _is_computed(cls, field.name))
 
 
-def known_fields(cls: type) -> tuple[str, ...] | None:
-    """The declared fields, or the slots of a class that has nothing else; otherwise `None`."""
+def known_fields(cls: type) -> Names | None:
+    """The fields that the class lists, or `None` if only an instance can tell what it stores.
+
+    A class lists its fields by declaring them, or by having slots and no `__dict__`.
+    """
     fields = declared_fields(cls)
-    return slot_names(cls) if fields is None and not cls.__dictoffset__ else fields
+    if fields is not None:
+        return fields
+    has_dict = bool(cls.__dictoffset__)
+    return None if has_dict else slot_names(cls)
 
 
 def _is_computed(cls: type, name: str) -> bool:
+    """Whether a property or the like takes the field's place, so that no instance stores it."""
     member = inspect.getattr_static(cls, name, None)
-    is_storage = name in slot_names(cls) or isinstance(member, functools.cached_property)
-    return inspect.isdatadescriptor(member) and not is_storage
+    if name in slot_names(cls) or isinstance(member, functools.cached_property):
+        return False
+    return inspect.isdatadescriptor(member)
 
 
 @functools.lru_cache(maxsize=1024)
-def slot_names(cls: type) -> tuple[str, ...]:
-    members = (item for base in cls.__mro__[::-1] for item in vars(base).items())
-    slots = (name for name, kind in members if type(kind) is MemberDescriptorType)
-    return tuple(name for name in dict.fromkeys(slots) if not name.startswith("__"))
+def slot_names(cls: type) -> Names:
+    """The slots of the class and of its bases, with those of the bases first."""
+    names = []
+    for base in reversed(cls.__mro__):
+        for name, member in vars(base).items():
+            is_slot = type(member) is MemberDescriptorType and not name.startswith("__")
+            if is_slot and name not in names:
+                names.append(name)
+    return tuple(names)
 
 
-def stored(obj: Any) -> dict[str, Any]:
-    """Every attribute that the instance holds, less dunders and what is cached."""
+def stored(obj: Instance) -> dict[str, Any]:
+    """Every attribute that the instance holds, except dunders and cached properties."""
     cls: type = type(obj)
-    found = {name: getattr(obj, name) for name in slot_names(cls) if hasattr(obj, name)}
+    attributes = {name: getattr(obj, name) for name in slot_names(cls) if hasattr(obj, name)}
     for name, value in getattr(obj, "__dict__", {}).items():
         is_cache = isinstance(getattr(cls, name, None), functools.cached_property)
         if not name.startswith("__") and not is_cache:
-            found[name] = value
-    return found
+            attributes[name] = value
+    return attributes
 
 
 def assemble(cls: type[T], attributes: Iterable[tuple[str, Any]]) -> T:
     """An instance with these attributes; neither `__init__` nor `__setattr__` runs."""
+    # `object.__new__` refuses to make a `SimpleNamespace`.
     obj = cls.__new__(cls) if cls is SimpleNamespace else object.__new__(cls)
     for name, value in attributes:
         object.__setattr__(obj, name, value)
     return obj
 
 
-def recast(obj: Any, cls: type, key: Callable[[Any], Any] = lambda key: key) -> Any:
+def recast(obj: Instance, cls: type, key: Callable[[Any], Any] = lambda key: key) -> Instance:
     """A shallow copy as an instance of `cls`, a subclass or a base with the same storage.
 
-    `key` converts the keys of a dict.
+    If `obj` is a dict, then `key` converts each of its keys.
     """
+    copy: Instance
     if isinstance(obj, tuple):
-        new: Any = tuple.__new__(cls, obj)
+        copy = tuple.__new__(cls, obj)
     elif isinstance(obj, dict):
+        # An `OrderedDict` tracks its order apart, so only its own methods may fill it.
         builtin: Any = collections.OrderedDict if isinstance(obj, collections.OrderedDict) else dict
-        new = builtin.__new__(cls)
+        copy = builtin.__new__(cls)
         for name, value in obj.items():
-            builtin.__setitem__(new, key(name), value)
+            builtin.__setitem__(copy, key(name), value)
     elif isinstance(obj, list):
-        new = list.__new__(cls)
-        list.extend(new, obj)
+        copy = list.__new__(cls)
+        list.extend(copy, obj)
     else:
-        new = object.__new__(cls)
+        copy = object.__new__(cls)
+
     for name in slot_names(cls):
-        with contextlib.suppress(AttributeError):  # an empty slot
-            object.__setattr__(new, name, object.__getattribute__(obj, name))
+        with contextlib.suppress(AttributeError):  # An empty slot stays empty.
+            object.__setattr__(copy, name, object.__getattribute__(obj, name))
     if cls.__dictoffset__:
-        vars(new).update(vars(obj))
-    return new
+        copy.__dict__.update(vars(obj))
+    return copy
 
 
 def is_pytree_class(cls: type) -> bool:
+    """Whether JAX takes instances of the class for nodes.
+
+    JAX answers that only for an instance, so it is shown a blank one, which it does not flatten.
+    """
     if is_namedtuple(cls):
         return True
     try:
-        blank: Any = object.__new__(cls)
-    except TypeError:  # abstract or built in, so that no field of ours is stored in it
+        blank: Instance = object.__new__(cls)
+    except TypeError:  # The class is abstract or built in, so no instance stores declared fields.
         return False
     return not jax.tree_util.all_leaves([blank])

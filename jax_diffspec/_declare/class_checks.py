@@ -1,21 +1,21 @@
-"""What can be told of a declaration from its class alone. The rest is checked on each instance."""
+"""The checks of a declaration that need only the class, and so run when it is registered.
+
+What needs an instance is checked in `generated_flatten.py` and `own_flatten.py`.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import dis
 import functools
 import inspect
-import itertools
 from collections.abc import Mapping
 from typing import Any
 
-import jax
-
 from . import errors
-from .attributes import assemble, declared_fields, is_namedtuple, known_fields
-from .field_roles import MARKER, Role, hidden_by_closing, resolve
+from .attributes import declared_fields, is_namedtuple, known_fields
+from .bytecode import assigned_attributes
+from .field_roles import MARKER, Role, hidden_by_closing, names_by_role, resolve, without_spaces
+from .own_flatten import gives_as_child
 from .specs import Spec, TangentSpace, refuse_two_roles
 
 
@@ -25,70 +25,89 @@ def check_declaration(
     bases: Mapping[type, Spec | TangentSpace],
     flattens_itself: bool,
 ) -> None:
-    options = {role.value: getattr(spec, role.value, ()) for role in Role}
-    _check_fields(cls, {role: x for role, x in options.items() if isinstance(x, tuple)})
+    """Raises an error if `spec` does not fit the class, or the declarations of its `bases`."""
+    _check_field_names(cls, spec)
     if not flattens_itself:
         _refuse_assigned_caches(cls)
-    specs = {base: x for base, x in bases.items() if isinstance(x, Spec)}
+
+    base_specs = without_spaces(bases)
     if isinstance(spec, TangentSpace):
-        _refuse_roles_in_a_space(cls, spec, specs, flattens_itself)
+        _refuse_roles_in_a_space(cls, spec, base_specs, flattens_itself)
         return
-    _check_markers(cls, spec)
-    specs = {cls: spec} | specs
+
+    _refuse_unread_markers(cls, spec)
+    specs = {cls: spec} | base_specs
     if spec.tangent is None:
-        _check_open(cls, bases, specs)
-        return
-    hidden = hidden_by_closing(cls, specs)
-    # A class's own flatten keeps its static fields, whatever is declared.
-    hidden = {x: y for x, y in hidden.items() if y.role is not Role.STATIC or not flattens_itself}
-    if hidden:
-        listed = ", ".join(f"{name!r} ({y.role}, {y.why})" for name, y in hidden.items())
-        raise TypeError(
-            f"{cls.__name__} is registered with tangent=, so each field that no keyword names "
-            f"would be constant, and so {listed} too. Drop tangent= to keep those roles, or name "
-            "each such field in a keyword, such as constant=."
-        )
+        _check_open_form(cls, bases, specs)
+    else:
+        _check_closed_form(cls, specs, flattens_itself)
 
 
-def _check_fields(cls: type, roles: dict[str, tuple[str, ...]]) -> None:
-    refuse_two_roles(cls, **roles)
+def _check_field_names(cls: type, spec: Spec | TangentSpace) -> None:
+    """Each name in the declaration must be a field of the class, and have one role."""
+    declared = names_by_role(spec)
+    refuse_two_roles(cls, declared)
     if is_namedtuple(cls):
-        if roles["static"]:
-            raise errors.static_is_a_child(cls, roles["static"][0])
+        if declared[Role.STATIC]:
+            raise errors.static_is_a_child(cls, declared[Role.STATIC][0])
     elif issubclass(cls, dict | list | tuple | set | str | int | float):
         raise TypeError(
             f"{cls.__name__} is a built-in container or scalar, whose contents are not fields. "
             "Register a class that holds it in a field."
         )
-    known = known_fields(cls)
-    for name in itertools.chain(*roles.values()):
-        if known is not None and name not in known:
-            raise errors.unknown_field(cls, name, known)
+
+    fields = known_fields(cls)
+    if fields is None:
+        return
+    for names in declared.values():
+        for name in names:
+            if name not in fields:
+                raise errors.unknown_field(cls, name, fields)
 
 
 def _refuse_assigned_caches(cls: type) -> None:
-    """What a `cached_property` holds must not outlive the buffers, so the flatten drops it."""
-    members = dict(inspect.getmembers_static(cls))
-    cached = {name for name, x in members.items() if isinstance(x, functools.cached_property)}
-    methods = filter(inspect.isfunction, members.values() if cached else ())
-    for step in itertools.chain.from_iterable(map(dis.get_instructions, methods)):
-        is_field = step.argval in (declared_fields(cls) or ())
-        if step.opname == "STORE_ATTR" and step.argval in cached and not is_field:
-            raise TypeError(
-                f"{cls.__name__} assigns to its cached_property {step.argval!r}, which a transform "
-                "would compute again. Store the given value under another name, and read that in "
-                "the property."
-            )
+    """Raises an error if a method assigns to a `cached_property` of the class.
+
+    A cached value must not outlive the buffers that it was computed from, so the flatten that
+    `register` writes drops it. An assigned value would be lost in the same way.
+    """
+    caches = set()
+    methods = []
+    for name, member in inspect.getmembers_static(cls):
+        if isinstance(member, functools.cached_property):
+            caches.add(name)
+        elif inspect.isfunction(member):
+            methods.append(member)
+    if not caches:
+        return
+
+    caches.difference_update(declared_fields(cls) or ())  # The flatten keeps a declared field.
+    for method in methods:
+        for name in assigned_attributes(method):
+            if name in caches:
+                raise TypeError(
+                    f"{cls.__name__} assigns to its cached_property {name!r}, which a transform "
+                    "would compute again. Store the given value under another name, and read that "
+                    "in the property."
+                )
 
 
 def _unread_markers(cls: type) -> dict[str, dataclasses.Field[Any]]:
-    """A marker that is still a default value was never read by `@dataclass`."""
-    defaults = {**vars(cls), **getattr(cls, "_field_defaults", {})}
-    defaults |= {field.name: field.default for field in getattr(cls, "__attrs_attrs__", ())}
-    return {name: x for name, x in defaults.items() if isinstance(x, dataclasses.Field)}
+    """The `field(...)` objects that still stand as default values, since no `@dataclass` ran."""
+    defaults = dict(vars(cls))
+    defaults.update(getattr(cls, "_field_defaults", {}))  # A namedtuple keeps its defaults here.
+    for attribute in getattr(cls, "__attrs_attrs__", ()):
+        defaults[attribute.name] = attribute.default
+
+    markers = {}
+    for name, default in defaults.items():
+        if isinstance(default, dataclasses.Field):
+            markers[name] = default
+    return markers
 
 
-def _check_markers(cls: type, spec: Spec) -> None:
+def _refuse_unread_markers(cls: type, spec: Spec) -> None:
+    """The open form reads any library's markers. In the closed form, only ours are a mistake."""
     for name, field in _unread_markers(cls).items():
         if spec.tangent is None or MARKER in field.metadata:
             raise TypeError(
@@ -100,11 +119,17 @@ def _check_markers(cls: type, spec: Spec) -> None:
 def _refuse_roles_in_a_space(
     cls: type, space: TangentSpace, bases: Mapping[type, Spec], flattens_itself: bool
 ) -> None:
-    """Only `static=` counts there. To honour a marker too would change the leaves users stored."""
-    roles = {x: field.metadata.get(MARKER) for x, field in _unread_markers(cls).items()}
-    for name, reason in resolve(cls, {**bases, cls: Spec(None)}).named.items():
+    """Raises an error if a marker or a base gives a role that the tangent space would ignore.
+
+    A tangent space reads only its own `static=`. To honour a static marker too would change the
+    leaves of the checkpoints that users have stored.
+    """
+    roles = {name: field.metadata.get(MARKER) for name, field in _unread_markers(cls).items()}
+    roles_if_open = resolve(cls, {**bases, cls: Spec(tangent=None)})
+    for name, reason in roles_if_open.named.items():
         if reason.role is Role.STATIC or not reason.inherited:
             roles[name] = reason.role
+
     for name, role in roles.items():
         if role is None or name in space.static:
             continue
@@ -112,27 +137,20 @@ def _refuse_roles_in_a_space(
             cure = "Remove the marker: zero= and retract= alone say what moves."
         elif not flattens_itself:
             cure = f"Pass static={name!r} too. That takes the field out of a checkpoint's leaves."
-        elif _is_child(cls, name):
+        elif gives_as_child(cls, name):
             cure = "Move the field into the aux data of the class's own flatten."
         else:
-            continue
+            continue  # The class's own flatten already keeps the field static.
         raise TypeError(
             f"the field {name!r} of {cls.__name__} is marked {role}, which register_tangent_space "
             f"does not read. {cure}"
         )
 
 
-def _is_child(cls: type, name: str) -> bool:
-    """Whether the class's own flatten gives this field as a child."""
-    with contextlib.suppress(Exception):  # a flatten may need real values
-        blank: Any = assemble(cls, ((field, field) for field in known_fields(cls) or ()))
-        return name in jax.tree.leaves(blank)
-    return False
-
-
-def _check_open(
+def _check_open_form(
     cls: type, bases: Mapping[type, Spec | TangentSpace], specs: Mapping[type, Spec]
 ) -> None:
+    """A declaration without `tangent=` must be able to inherit from each declared base."""
     for base, spec in bases.items():
         if isinstance(spec, TangentSpace):
             raise TypeError(
@@ -145,4 +163,20 @@ def _check_open(
             f"{cls.__name__} lists no fields, so its own attributes cannot be told from those that "
             f"tangent= makes constant in {closed_by.__name__}. Register that base with constant= "
             f"and no tangent=, or give {cls.__name__} tangent= too."
+        )
+
+
+def _check_closed_form(cls: type, specs: Mapping[type, Spec], flattens_itself: bool) -> None:
+    """A declaration with `tangent=` must not silently override a role from a marker or a base."""
+    overridden = []
+    for name, reason in hidden_by_closing(cls, specs).items():
+        if flattens_itself and reason.role is Role.STATIC:
+            continue  # A class's own flatten keeps its static fields, whatever is declared.
+        overridden.append(f"{name!r} ({reason.role}, {reason.why})")
+    if overridden:
+        listed = ", ".join(overridden)
+        raise TypeError(
+            f"{cls.__name__} is registered with tangent=, so each field that no keyword names "
+            f"would be constant, and so {listed} too. Drop tangent= to keep those roles, or name "
+            "each such field in a keyword, such as constant=."
         )

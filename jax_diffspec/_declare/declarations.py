@@ -1,4 +1,9 @@
-"""The table of declarations: adding to it, and finding the one that holds for a class."""
+"""The table of declarations: adding to it, and finding the one that holds for a class.
+
+A class gets a declaration in one of three ways. The user *registers* it. Or it belongs to another
+library, and has a *stock* declaration in `libraries/`. Or one is *inferred*, from the markers on
+its fields or from a base. The first two are called *stated*.
+"""
 
 from __future__ import annotations
 
@@ -13,60 +18,87 @@ from typing import Any
 import jax
 
 from .attributes import is_pytree_class
+from .bytecode import reads_alike
 from .class_checks import check_declaration
-from .field_roles import FieldRoles, Role, has_markers, resolve
+from .field_roles import FieldRoles, Role, has_markers, resolve, without_spaces
 from .generated_flatten import Flattener
 from .libraries import equinox, jax_sparse, nnx
-from .specs import Spec, TangentSpace, reads_alike
+from .specs import Spec, TangentSpace
 from .subclasses import original_type
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Declaration:
-    """What is known of one class."""
+    """What is known of one class.
+
+    Attributes:
+        spec: the options, with what an open declaration takes from markers and bases.
+        roles: the role of each field, and the reason for it.
+        flattens_itself: whether the class has no flatten from `register`.
+        inferred: whether all of this comes from markers or bases.
+        is_stock_layer: whether the only declaration is an open stock one, as for Equinox's
+            `Dropout` and its subclasses. Such a class is read as the pytree that it already is.
+    """
 
     spec: Spec | TangentSpace
     roles: FieldRoles
     flattens_itself: bool
-    inferred: bool  # from a base or from markers, with no call of `register`
-    # Only another library's layer has declared anything, so it stays the pytree that it was.
+    inferred: bool
     is_stock_layer: bool
 
 
-_given: dict[type, Spec | TangentSpace] = {}  # the options of each registration
+_registered: dict[type, Spec | TangentSpace] = {}  # The options, as the user gave them.
 _flatteners: dict[type, Flattener] = {}
-_in_use: weakref.WeakSet[type] = weakref.WeakSet()  # compiled code may depend on their roles
+# The classes that have been looked up, so that compiled code may depend on their roles.
+_in_use: weakref.WeakSet[type] = weakref.WeakSet()
 _lock = threading.RLock()
-PLANS: dict[Any, Any] = {}  # what was worked out from the declarations, for each treedef
+# The cache of `_tree/plan_cache.py`. It is kept here, since each new declaration must empty it.
+PLANS: dict[Any, Any] = {}
 
 
+@functools.lru_cache(maxsize=4096)
 def _look_up(cls: type) -> Declaration | None:
+    """The declaration that holds for a class, whether stated or inferred, or else `None`."""
     with _lock:
         _in_use.add(cls)
         if original_type(cls) is not cls:
             return declaration_of(original_type(cls))
-        stated = _stated(cls)
-        if stated is None and not _is_inferred(cls):
+        stated = _stated_spec(cls)
+        if stated is None and not _can_be_inferred(cls):
             return None
-        spec, roles = _resolved(cls, stated or Spec(None))
-        by_user = has_markers(cls) or any(base in _given for base in cls.__mro__)
-        is_stock_layer = not by_user and isinstance(spec, Spec) and spec.tangent is None
-        return Declaration(spec, roles, cls not in _flatteners, stated is None, is_stock_layer)
+        spec, roles = _resolve_spec(cls, stated or Spec(tangent=None))
+        is_by_user = has_markers(cls) or any(base in _registered for base in cls.__mro__)
+        return Declaration(
+            spec=spec,
+            roles=roles,
+            flattens_itself=cls not in _flatteners,
+            inferred=stated is None,
+            is_stock_layer=not is_by_user and _is_open(spec),
+        )
 
 
-_cache = functools.lru_cache(maxsize=4096)(_look_up)
-declaration_of: Callable[[type], Declaration | None] = _cache
+# The annotation gives type checkers the signature that `lru_cache` hides.
+declaration_of: Callable[[type], Declaration | None] = _look_up
 
 
 def declared_base(cls: type) -> type | None:
-    """The nearest base class that was registered, or comes declared."""
-    return next((base for base in cls.__mro__[1:-1] if _stated(base)), None)
+    """The nearest base class that is registered or has a stock declaration."""
+    for base in cls.__mro__[1:-1]:
+        if _stated_spec(base) is not None:
+            return base
+    return None
+
+
+def stock_spec(cls: type) -> Spec | None:
+    """The declaration that a class of another library comes with."""
+    return jax_sparse.spec(cls) or equinox.spec(cls) or nnx.spec(cls)
 
 
 def declare(cls: type, spec: Spec | TangentSpace, replace: bool) -> None:
+    """Checks and records a declaration, and makes the class a pytree if it is not yet one."""
     cls = original_type(cls)
     with _lock:
-        earlier = _given.get(cls)
+        earlier = _registered.get(cls)
         if earlier == spec:
             return
         if earlier is not None and not replace and not reads_alike(earlier, spec):
@@ -75,57 +107,96 @@ def declare(cls: type, spec: Spec | TangentSpace, replace: bool) -> None:
                 "overwrite that declaration."
             )
         flattens_itself = cls not in _flatteners and is_pytree_class(cls)
-        check_declaration(cls, spec, _lineage(cls, _given.get), flattens_itself)
+        check_declaration(cls, spec, _specs_of_bases(cls, _registered.get), flattens_itself)
+
         if cls not in _flatteners and not flattens_itself:
-            with contextlib.suppress(ValueError):  # an abstract class can be a pytree too
+            # `is_pytree_class` cannot tell for an abstract class. If that is a pytree already,
+            # JAX refuses to register it again, and it keeps its own flatten.
+            with contextlib.suppress(ValueError):
                 _flatteners[cls] = Flattener(cls, FieldRoles({}))
-        _given[cls] = spec
-        for heir in _flatteners.keys() & _family(cls):
-            _flatteners[heir].declare(_resolved(heir, _given[heir])[1])
-        _cache.cache_clear()
+        _registered[cls] = spec
+
+        # Subclasses inherit roles, so theirs change too.
+        family = _with_all_subclasses(cls)
+        for member in _flatteners.keys() & family:
+            _, roles = _resolve_spec(member, _registered[member])
+            _flatteners[member].set_roles(roles)
+        _look_up.cache_clear()
         PLANS.clear()
-        stale = earlier is not None or any(heir in _in_use for heir in _family(cls))
-    if stale:
-        jax.clear_caches()  # roles are not in the treedef, so `jit` would keep using the old ones
+        was_in_use = earlier is not None or any(member in _in_use for member in family)
+    if was_in_use:
+        jax.clear_caches()  # Roles are not in the treedef, so `jit` would keep using the old ones.
 
 
-def stock_spec(cls: type) -> Spec | None:
-    """The declaration that a class of another library comes with."""
-    return jax_sparse.spec(cls) or equinox.spec(cls) or nnx.spec(cls)
+def _stated_spec(cls: type) -> Spec | TangentSpace | None:
+    return _registered.get(cls) or stock_spec(cls)
 
 
-def _stated(cls: type) -> Spec | TangentSpace | None:
-    return _given.get(cls) or stock_spec(cls)
-
-
-def _is_inferred(cls: type) -> bool:
-    base = declared_base(cls)
-    if base is None:
-        return has_markers(cls)
-    spec = _stated(base)
+def _is_open(spec: Spec | TangentSpace | None) -> bool:
     return isinstance(spec, Spec) and spec.tangent is None
 
 
-def _lineage(cls: type, look_up: Callable[[type], Any]) -> dict[type, Any]:
-    """The declarations of the bases. A class that comes declared takes nothing from its own."""
-    replaced = {x for base in cls.__mro__ if stock_spec(base) for x in base.__mro__[1:]}
-    bases = (base for base in cls.__mro__[1:] if base in _given or base not in replaced)
-    return {base: spec for base in bases if (spec := look_up(base))}
+def _can_be_inferred(cls: type) -> bool:
+    """Whether the nearest declared base is open or, with no such base, the class has markers."""
+    base = declared_base(cls)
+    if base is None:
+        return has_markers(cls)
+    return _is_open(_stated_spec(base))
 
 
-def _family(cls: type) -> set[type]:
-    return {cls}.union(*map(_family, type.__subclasses__(cls)))
+def _specs_of_bases(
+    cls: type, spec_of: Callable[[type], Spec | TangentSpace | None]
+) -> dict[type, Spec | TangentSpace]:
+    """The declarations that `spec_of` finds for the bases of a class, nearest first.
+
+    A stock declaration overrides the stock ones of its own bases. NNX's `Perturbation`, for one,
+    is differentiated although it derives from the constant `Intermediate`.
+    """
+    overridden: set[type] = set()
+    for base in cls.__mro__:
+        if stock_spec(base) is not None:
+            overridden.update(base.__mro__[1:])
+
+    specs = {}
+    for base in cls.__mro__[1:]:
+        if base in overridden and base not in _registered:
+            continue
+        spec = spec_of(base)
+        if spec is not None:
+            specs[base] = spec
+    return specs
 
 
-def _resolved(cls: type, spec: Spec | TangentSpace) -> tuple[Spec | TangentSpace, FieldRoles]:
+def _with_all_subclasses(cls: type) -> set[type]:
+    family = {cls}
+    subclasses: list[type] = type.__subclasses__(cls)
+    for subclass in subclasses:
+        family |= _with_all_subclasses(subclass)
+    return family
+
+
+def _resolve_spec(cls: type, spec: Spec | TangentSpace) -> tuple[Spec | TangentSpace, FieldRoles]:
     """The declaration, with what an open one takes from markers and bases, and its roles."""
     if isinstance(spec, TangentSpace):
-        return spec, resolve(cls, {cls: Spec((), static=spec.static)})
-    bases = {base: x for base, x in _lineage(cls, _stated).items() if isinstance(x, Spec)}
-    specs = {cls: spec} | bases
+        only_static = Spec(tangent=(), static=spec.static)
+        return spec, resolve(cls, {cls: only_static})
+
+    specs = {cls: spec} | without_spaces(_specs_of_bases(cls, _stated_spec))
     roles = resolve(cls, specs)
-    if spec.tangent is None:
-        coordinates = next((x.coordinates for x in specs.values() if x.coordinates), None)
-        structure, static = roles.names(Role.STRUCTURE), roles.names(Role.STATIC)
-        spec = Spec(None, structure, static, coordinates, roles.names(Role.CONSTANT))
-    return spec, roles
+    if spec.tangent is not None:
+        return spec, roles
+    completed = Spec(
+        tangent=None,
+        structure=roles.names(Role.STRUCTURE),
+        static=roles.names(Role.STATIC),
+        coordinates=_nearest_coordinates(specs),
+        constant=roles.names(Role.CONSTANT),
+    )
+    return completed, roles
+
+
+def _nearest_coordinates(specs: dict[type, Spec]) -> Callable[[Any], Any] | None:
+    for spec in specs.values():
+        if spec.coordinates:
+            return spec.coordinates
+    return None

@@ -1,11 +1,14 @@
-"""Making a class a pytree, with named key paths and no call of its constructor."""
+"""The flatten and unflatten that `register` gives to a class that is not yet a pytree.
+
+Key paths hold the names of the fields, and unflattening never calls the class's constructor.
+"""
 
 from __future__ import annotations
 
 import functools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,147 +17,220 @@ import numpy as np
 from . import errors, subclasses
 from .attributes import assemble, declared_fields, slot_names, stored
 from .field_roles import FieldRoles, Role
+from .specs import Instance
+from .types import Names, PyTree
 
 
 class Layout(NamedTuple):
-    """The names in a treedef. A derivative has its primal's, so the two trees match."""
+    """The names of an instance's fields, as its treedef holds them.
 
-    children: tuple[str, ...]
-    static: tuple[str, ...]
-    # Only in a treedef of an early release: from the plain class to the one with its frozen marks.
+    A derivative has the layout of the instance that was differentiated, so the two trees match.
+    """
+
+    children: Names
+    static: Names
+    # This is set only in a treedef that an early release pickled. It is then a function from the
+    # plain class to the subclass that carries the instance's frozen marks.
     frozen: Callable[[type], type] | tuple[()] = ()
 
 
-Aux = tuple[Layout, tuple[Any, ...]]
+Aux: TypeAlias = tuple[Layout, tuple[Any, ...]]
+"""What a treedef holds of one instance: its layout, and the values of its static fields."""
 
 
 class Flattener:
-    """The flatten and unflatten of one class, and of its marked subclasses.
+    """The flatten and unflatten of one class, and of its subclasses that carry frozen marks.
 
-    Leaf order is a stored format: declared fields in their order, then other attributes by name.
+    Checkpoints depend on the order of the leaves, so it must never change: declared fields come in
+    their order, and then other attributes by name.
     """
 
     def __init__(self, cls: type, roles: FieldRoles) -> None:
-        self.cls, self.fields = cls, declared_fields(cls) or ()
-        self.slots, self.has_dict = slot_names(cls), bool(cls.__dictoffset__)
-        self.declare(roles)
+        self.cls = cls
+        self.fields = declared_fields(cls) or ()
+        self.slots = slot_names(cls)
+        self.has_dict = bool(cls.__dictoffset__)
+        self.set_roles(roles)
         self.register(cls)
         subclasses.flatten_with(cls, self.register)
 
     def register(self, cls: type) -> None:
+        """Tells JAX that the class, or one of its marked subclasses, is a pytree."""
         unflatten = functools.partial(self.unflatten, cls)
         jax.tree_util.register_pytree_with_keys(
             cls, self.flatten_with_keys, unflatten, self.flatten
         )
 
-    def declare(self, roles: FieldRoles) -> None:
+    def set_roles(self, roles: FieldRoles) -> None:
+        """JAX takes only one flatten for a class, so a new declaration changes this one."""
         self.roles = roles
-        # The attributes of the latest instance, its layout, how many children that has, a getter
-        # of all its values, and one of those that may be constant.
-        self.latest: Any = None
+        self.shortcut: Any = None  # `_make_shortcut` says what this holds.
 
-    def flatten(self, obj: Any) -> tuple[Sequence[Any], Aux]:
-        try:  # `jit` flattens its arguments on every call, and most are like the one before
-            attributes, layout, count, get_values, get_constants = self.latest
+    def flatten(self, obj: Instance) -> tuple[Sequence[PyTree], Aux]:
+        # `jit` flattens its arguments on every call, so this is written for speed. Most instances
+        # have the attributes of the one before, and then its layout serves again.
+        try:
+            attributes, layout, child_count, get_values, get_constants = self.shortcut
             if not self.has_dict or obj.__dict__.keys() == attributes:
                 values = get_values(obj)
-                hash(static := values[count:])  # no array has a hash
+                static = values[child_count:]
+                hash(static)  # This raises if a static field holds an array.
+                # A constant that is a leaf cannot be an alias of the kind that is refused.
                 if get_constants is None or jax.tree_util.all_leaves(get_constants(obj)):
-                    return values[:count], (layout, static)
+                    return values[:child_count], (layout, static)
         except (AttributeError, TypeError):
-            pass
-        return self._inspect(obj)
+            pass  # There is no shortcut yet, a slot is empty, or a static value has no hash.
+        return self._flatten_with_checks(obj)
 
-    def flatten_with_keys(self, obj: Any) -> tuple[list[tuple[Any, Any]], Aux]:
+    def flatten_with_keys(self, obj: Instance) -> tuple[list[tuple[Any, PyTree]], Aux]:
         children, aux = self.flatten(obj)
-        keys = map(jax.tree_util.GetAttrKey, aux[0].children)
+        layout, _ = aux
+        keys = map(jax.tree_util.GetAttrKey, layout.children)
         return list(zip(keys, children, strict=True)), aux
 
-    def _inspect(self, obj: Any) -> tuple[tuple[Any, ...], Aux]:
-        held, declared_static = stored(obj), self.roles.names(Role.STATIC)
-        names = [name for name in self.fields if hasattr(obj, name)]
-        names += sorted(held.keys() - names)
-        if unknown := {*self.roles.names(Role.STRUCTURE), *declared_static}.difference(names):
-            raise errors.unknown_field(self.cls, min(unknown), names)
-        children = tuple(name for name in names if name not in declared_static)
-        static = tuple(name for name in names if name in declared_static)
-        for name in static:
-            if holds_array(getattr(obj, name)):
-                raise errors.array_in_static(self.cls, f"the static field {name!r}")
-        # `jit` parts an alias before any transform can see it.
-        refuse_aliases(obj, {name: getattr(obj, name) for name in children}, self.roles)
-        layout = Layout(children, static)
-        if held.keys() >= set(self.slots):
-            attributes = frozenset(vars(obj) if self.has_dict else ())
-            reasons = {name: self.roles.of(name, ()) for name in children}
-            constants = tuple(x for x, why in reasons.items() if why and why.role is Role.CONSTANT)
-            get_constants = _getter(constants) if constants else None
-            get_values = _getter(children + static)
-            self.latest = attributes, layout, len(children), get_values, get_constants
-        return _getter(children)(obj), (layout, _getter(static)(obj))
-
-    def unflatten(self, cls: type, aux: Aux, children: Iterable[Any]) -> Any:
-        (names, static_names, frozen), static = aux
-        if frozen:
-            cls = frozen(cls)
-        names, values = names + static_names, (*children, *static)
+    def unflatten(self, cls: type, aux: Aux, children: Iterable[PyTree]) -> Instance:
+        # This too runs on every call of a jitted function, and is written for speed.
+        (child_names, static_names, add_frozen_marks), static = aux
+        if add_frozen_marks:
+            cls = add_frozen_marks(cls)
+        names = child_names + static_names
+        values = (*children, *static)
         if self.slots:
             return assemble(cls, zip(names, values, strict=True))
-        obj: Any = object.__new__(cls)
-        attributes = obj.__dict__ if names else {}
-        for n, name in enumerate(names):  # `zip` would double the time
-            attributes[name] = values[n]
+        obj: Instance = object.__new__(cls)
+        if not names:
+            return obj  # A class with empty `__slots__` has no `__dict__`.
+        attributes = obj.__dict__
+        for position, name in enumerate(names):  # A `zip` here would double the time.
+            attributes[name] = values[position]
         return obj
 
+    def _flatten_with_checks(self, obj: Instance) -> tuple[Sequence[PyTree], Aux]:
+        """Works out the layout of an instance, checks its fields, and prepares the shortcut."""
+        attributes = stored(obj)
+        layout = self._layout_of(obj, attributes)
+        for name in layout.static:
+            if holds_array(getattr(obj, name)):
+                raise errors.array_in_static(self.cls, f"the static field {name!r}")
+        # Inside `jit`, two fields that held one object hold two. A transform in there could no
+        # longer see the alias, so the flatten has to look for it.
+        children = {name: getattr(obj, name) for name in layout.children}
+        refuse_aliases(obj, children, self.roles)
+        # The shortcut would overlook a slot that is empty now and filled in a later instance.
+        if attributes.keys() >= set(self.slots):
+            self.shortcut = self._make_shortcut(obj, layout)
+        static = _getter(layout.static)(obj)
+        return tuple(children.values()), (layout, static)
 
-def refuse_aliases(obj: Any, fields: Mapping[str, Any], roles: FieldRoles) -> None:
-    """Of one object with floats in it, in both a constant field and a tangent one."""
+    def _layout_of(self, obj: Instance, attributes: Mapping[str, object]) -> Layout:
+        names = [name for name in self.fields if hasattr(obj, name)]
+        names += sorted(attributes.keys() - names)
+
+        declared_static = self.roles.names(Role.STATIC)
+        required = {*self.roles.names(Role.STRUCTURE), *declared_static}
+        missing = required.difference(names)
+        if missing:
+            raise errors.unknown_field(self.cls, min(missing), names)
+
+        children = tuple(name for name in names if name not in declared_static)
+        static = tuple(name for name in names if name in declared_static)
+        return Layout(children, static)
+
+    def _make_shortcut(self, obj: Instance, layout: Layout) -> tuple[Any, ...]:
+        """What `flatten` needs for another instance with the same attributes as this one.
+
+        It is a plain tuple, since a named one is slower to unpack.
+        """
+        attributes = frozenset(vars(obj)) if self.has_dict else frozenset()
+        get_values = _getter(layout.children + layout.static)
+        # With no chosen fields, each field that a `tangent=` function may leave out is constant.
+        constants = []
+        for name in layout.children:
+            if _role_of(name, self.roles, chosen=()) is Role.CONSTANT:
+                constants.append(name)
+        get_constants = _getter(tuple(constants)) if constants else None
+        return attributes, layout, len(layout.children), get_values, get_constants
+
+
+def refuse_aliases(obj: Instance, fields: Mapping[str, PyTree], roles: FieldRoles) -> None:
+    """Raises an error if a constant field and a tangent one share a container of floats."""
     chosen = roles.chosen(obj)
-    role = {x: reason.role if (reason := roles.of(x, chosen)) else Role.TANGENT for x in fields}
-    constants = {id(x): name for name, x in fields.items() if role[name] is Role.CONSTANT}
-    if jax.tree_util.all_leaves([fields[name] for name in constants.values()]):
+    tangents = {}
+    constant_name_by_id = {}
+    for name, value in fields.items():
+        role = _role_of(name, roles, chosen)
+        if role is Role.TANGENT:
+            tangents[name] = value
+        elif role is Role.CONSTANT:
+            constant_name_by_id[id(value)] = name
+
+    constants = [fields[name] for name in constant_name_by_id.values()]
+    if jax.tree_util.all_leaves(constants):
         return
-    tangents = {name: x for name, x in fields.items() if role[name] is Role.TANGENT}
-    for path, node in jax.tree.leaves_with_path(tangents, lambda x: id(x) in constants):
-        if id(node) in constants and _holds_floats_by_reference(node):
+
+    def is_constant(node: PyTree) -> bool:
+        return id(node) in constant_name_by_id
+
+    for path, node in jax.tree.leaves_with_path(tangents, is_leaf=is_constant):
+        if is_constant(node) and _is_container_of_floats(node):
+            name = constant_name_by_id[id(node)]
             where = jax.tree_util.keystr(path, simple=True, separator=".")
             raise ValueError(
-                f"the field {constants[id(node)]!r} of {type(obj).__name__} is constant, but holds "
+                f"the field {name!r} of {type(obj).__name__} is constant, but holds "
                 f"the same {type(node).__name__} as the tangent {where!r}. A transform parts the "
                 "two, so what reads the constant would add nothing to the derivative. Make it a "
                 "property; or, if it is meant to stay fixed, store a copy."
             )
 
 
-def _holds_floats_by_reference(node: Any) -> bool:
+def _role_of(name: str, roles: FieldRoles, chosen: Names) -> Role:
+    """A field with no declared role counts as tangent, since the floats in it are."""
+    reason = roles.of(name, chosen)
+    return Role.TANGENT if reason is None else reason.role
+
+
+def _is_container_of_floats(node: PyTree) -> bool:
     if jax.tree_util.all_leaves([node]):
         return False
-    scalars = () if type(node) is tuple else (float, complex)  # Python shares equal literals
-    return any(
-        isinstance(leaf, scalars) or jnp.issubdtype(getattr(leaf, "dtype", bool), jnp.inexact)
-        for leaf in jax.tree.leaves(node)
-    )
+    # Python makes one object of two equal literals such as `(1.0, 2.0)`. A shared tuple of Python
+    # numbers is therefore no sign that the user meant an alias.
+    counts_python_numbers = type(node) is not tuple
+    for leaf in jax.tree.leaves(node):
+        if counts_python_numbers and isinstance(leaf, float | complex):
+            return True
+        if jnp.issubdtype(getattr(leaf, "dtype", bool), jnp.inexact):
+            return True
+    return False
 
 
-def holds_array(static: Any) -> bool:
+def holds_array(static: object) -> bool:
     """Whether static data is an array, or a tuple, list or dict with one inside."""
     try:
-        hash(static)  # no array has one
-        return False
+        hash(static)
     except TypeError:
-        pending, seen = [static], set()
+        pass
+    else:
+        return False  # An array has no hash, and neither has a tuple that holds one.
+
+    pending = [static]
+    seen: set[int] = set()  # A list or a dict can contain itself.
     while pending:
         value = pending.pop()
         if isinstance(value, tuple | list | dict):
             if id(value) not in seen:
                 seen.add(id(value))
-                pending.extend(value.values() if isinstance(value, dict) else value)
+                contents = value.values() if isinstance(value, dict) else value
+                pending.extend(contents)
         elif isinstance(value, jax.Array | np.ndarray):
             return True
     return False
 
 
-def _getter(names: tuple[str, ...]) -> Callable[[Any], tuple[Any, ...]]:
-    if len(names) > 1:
-        return operator.attrgetter(*names)
-    return (lambda obj: (getattr(obj, names[0]),)) if names else (lambda obj: ())
+def _getter(names: Names) -> Callable[[Instance], tuple[Any, ...]]:
+    """Like `operator.attrgetter`, but it gives a tuple for one name or for none too."""
+    if not names:
+        return lambda obj: ()
+    if len(names) == 1:
+        (name,) = names
+        return lambda obj: (getattr(obj, name),)
+    return operator.attrgetter(*names)

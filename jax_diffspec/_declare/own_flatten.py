@@ -1,28 +1,38 @@
-"""Opening one node, and finding the declared fields of a class that brings its own flatten."""
+"""Classes that bring their own flatten: which child is which field, and does it fit the roles?
+
+Such a flatten is any code at all, and often gives its children no names. JAX has no way to ask
+about it, so the only way to learn what it does is to run it on made-up values. All such probes are
+in this file, and each says what follows when the class cannot bear those values.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
 from . import errors
-from .attributes import assemble, stored
+from .attributes import assemble, known_fields, stored
 from .field_roles import FieldRoles, Role
 from .generated_flatten import holds_array
 from .leaf_kinds import Kind, kind_of, same_values, shape_of
 from .nodes import one_level
-from .types import Names
+from .specs import Instance
+from .types import Names, PyTree, PyTreeDef
 
 
-def own_names(node: Any, roles: FieldRoles, chosen: Names) -> Names:
-    """The name of each child, once the class's flatten is known to agree with its declaration."""
-    cls, constants = type(node), roles.names(Role.CONSTANT)
+def own_names(node: Instance, roles: FieldRoles, chosen: Names) -> Names:
+    """The name of each child. It raises an error if the flatten disagrees with the declaration."""
+    cls = type(node)
     buffers = chosen + roles.names(Role.TANGENT) + roles.names(Role.STRUCTURE)
-    names = _find_fields(node, buffers + constants)
-    if holds_array(one_level(node)[2].node_data()[1]):
+    constants = roles.names(Role.CONSTANT)
+    names = _name_children(node, buffers + constants)
+
+    _, _, treedef = one_level(node)
+    _, aux_data = treedef.node_data()
+    if holds_array(aux_data):
         raise errors.array_in_static(cls, "the static part of the flatten")
     for name in (*chosen, *roles.named):
         if name not in names and not hasattr(node, name):
@@ -30,8 +40,11 @@ def own_names(node: Any, roles: FieldRoles, chosen: Names) -> Names:
     for name in roles.names(Role.STATIC):
         if name in names and not roles.named[name].inherited:
             raise errors.static_is_a_child(cls, name)
-    # An unnamed child is tangent in the open form, so a constant must not go unrecognised either.
-    for name in (*buffers, *(x for x in constants if holds_array(getattr(node, x, None)))):
+
+    # A constant array must be found among the children too. If it were there under no name, a
+    # declaration without `tangent=` would differentiate it.
+    constant_arrays = [name for name in constants if holds_array(getattr(node, name, None))]
+    for name in (*buffers, *constant_arrays):
         if name not in names and getattr(node, name) is not None:
             raise ValueError(
                 f"{cls.__name__} declares the field {name!r} as a buffer, but its own flatten does "
@@ -40,59 +53,109 @@ def own_names(node: Any, roles: FieldRoles, chosen: Names) -> Names:
     return names
 
 
-def changes_values(treedef: Any, children: list[Any], number: int) -> bool:
-    """Whether an unflatten changes one child, as it then would in a derivative."""
+def changes_values(treedef: PyTreeDef, children: list[PyTree], number: int) -> bool:
+    """Whether the unflatten alters the values of `children[number]`, as by clipping them.
+
+    A derivative is built with the same unflatten, so its values would be altered too.
+    """
     child = children[number]
+
+    def after_round_trip(value: PyTree) -> PyTree:
+        node = treedef.unflatten([*children[:number], value, *children[number + 1 :]])
+        _, new_children, _ = one_level(node)
+        return new_children[number]
+
     try:
-        if (
-            kind_of(child) is not Kind.FLOAT
-            or one_level(treedef.unflatten(children))[1][number] is child
-        ):
+        if kind_of(child) is not Kind.FLOAT:
             return False
-        with jax.ensure_compile_time_eval():  # a copy or a conversion is another array too
-            probe = jnp.resize(jnp.array([-1.5, 4.0], jnp.result_type(child)), shape_of(child))
-            node = treedef.unflatten([*children[:number], probe, *children[number + 1 :]])
-            return same_values(one_level(node)[1][number], probe) is False
-    except Exception:  # it refuses such numbers, which is not silent
+        if after_round_trip(child) is child:
+            return False
+        # A harmless copy or conversion gives another object too, so values must be compared. The
+        # child may be traced or already in range, so a negative and a large number take its place.
+        with jax.ensure_compile_time_eval():
+            numbers = jnp.array([-1.5, 4.0], jnp.result_type(child))
+            probe = jnp.resize(numbers, shape_of(child))
+            return same_values(after_round_trip(probe), probe) is False
+    except Exception:
+        # An unflatten that refuses such numbers raises for a derivative too, and so is not silent.
         return False
 
 
-class _Tag:
-    """Stands in for one child, so that two fields which hold the same array can be told apart."""
+def gives_as_child(cls: type, name: str) -> bool:
+    """Whether the class's own flatten gives this field as a child.
 
-    def __init__(self, value: Any, source: str | None) -> None:
-        self._value, self._source = value, source
+    There is no instance yet, so this flattens one in which each field holds its own name.
+    """
+    try:
+        fields = known_fields(cls) or ()
+        probe: Instance = assemble(cls, [(field, field) for field in fields])
+        return name in jax.tree.leaves(probe)
+    except Exception:
+        return False  # The flatten needs real values, so the class has the benefit of the doubt.
+
+
+class _Tag:
+    """Stands in for one child, so that two fields which hold the same array can be told apart.
+
+    It passes on the child's attributes, such as `shape`. Its own begin with an underscore, so that
+    they hide none of those.
+    """
+
+    def __init__(self, child: PyTree, attribute: str | None) -> None:
+        self._value = child
+        self._source = attribute  # The attribute that held the child, if that is known.
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._value, name)
 
 
-def _find_fields(node: Any, fields: Names) -> Names:
-    given, children, treedef = one_level(node)
+_Probe: TypeAlias = Callable[[], tuple[Instance, list[PyTree]]]
+"""Makes a copy of a node that holds tags, and gives that copy and its children."""
 
-    def by_flattening() -> tuple[Any, list[Any]]:  # this runs no constructor
-        attributes, held = stored(node), {id(child) for child in children if child is not None}
-        tags = {name: _Tag(value, name) for name, value in attributes.items() if id(value) in held}
-        tagged = assemble(type(node), (attributes | tags).items())
-        return tagged, one_level(tagged)[1]
 
-    def by_unflattening() -> tuple[Any, list[Any]]:
+def _name_children(node: Instance, fields: Names) -> Names:
+    """The name of each child: its key in the flatten, unless that leaves one of `fields` out.
+
+    In that case tags are sent through the flatten, and then if need be through the unflatten.
+    """
+    keys, children, treedef = one_level(node)
+
+    def tag_attributes() -> tuple[Instance, list[PyTree]]:
+        child_ids = {id(child) for child in children if child is not None}
+        attributes = stored(node)
+        for name, value in attributes.items():
+            if id(value) in child_ids:
+                attributes[name] = _Tag(value, name)
+        tagged = assemble(type(node), attributes.items())
+        _, tagged_children, _ = one_level(tagged)
+        return tagged, tagged_children
+
+    def tag_children() -> tuple[Instance, list[PyTree]]:
         tags = [_Tag(child, None) for child in children]
         return treedef.unflatten(tags), tags
 
-    names = dict(enumerate(given))
-    for probe in (by_flattening, by_unflattening):
-        if not set(fields).issubset(names.values()):
-            names |= _names_of_tags(probe, fields)
-    return tuple(names[n] for n in range(len(given)))
+    name_at = dict(enumerate(keys))
+    for probe in (tag_attributes, tag_children):  # The first is safer: it runs no constructor.
+        if set(fields).issubset(name_at.values()):
+            break
+        name_at |= _names_of_tags(probe, fields)
+    return tuple(name_at[position] for position in range(len(keys)))
 
 
-def _names_of_tags(probe: Callable[[], tuple[Any, list[Any]]], fields: Names) -> dict[int, str]:
-    """For each tagged child, the declared field that shows it, or the attribute that it was in."""
+def _names_of_tags(probe: _Probe, fields: Names) -> dict[int, str]:
+    """By position, the declared field that shows each tag, or else the attribute that it was in."""
     try:
-        tagged, tags = probe()
-        field_of = {id(getattr(tagged, name, None)): name for name in fields}
-    except Exception:  # the class cannot bear tags; the caller says which field was not found
+        tagged, children = probe()
+        field_by_id = {id(getattr(tagged, name, None)): name for name in fields}
+    except Exception:
+        # The class cannot bear tags. `own_names` then raises for the field that was not found.
         return {}
-    found = ((n, field_of.get(id(x), x._source)) for n, x in enumerate(tags) if isinstance(x, _Tag))
-    return {n: name for n, name in found if name}
+
+    name_at = {}
+    for position, child in enumerate(children):
+        if not isinstance(child, _Tag):
+            continue
+        name = field_by_id.get(id(child), child._source)
+        if name:
+            name_at[position] = name
+    return name_at

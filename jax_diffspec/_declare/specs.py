@@ -1,13 +1,17 @@
-"""What a class can declare about its autodiff."""
+"""The two kinds of declaration, `Spec` and `TangentSpace`, and checks of the names in them."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
-from types import CodeType
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
-NameOrNames = str | Iterable[str]
+from .types import Buffer, Names, PyTree
+
+NameOrNames: TypeAlias = str | Iterable[str]
+
+Instance: TypeAlias = Any
+"""An instance of the class that is being declared."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,11 +25,11 @@ class Spec:
         ('indices',)
     """
 
-    tangent: tuple[str, ...] | Callable[[Any], NameOrNames] | None
-    structure: tuple[str, ...] = ()
-    static: tuple[str, ...] = ()
-    coordinates: Callable[[Any], Any] | None = None
-    constant: tuple[str, ...] = ()
+    tangent: Names | Callable[[Instance], NameOrNames] | None
+    structure: Names = ()
+    static: Names = ()
+    coordinates: Callable[[Instance], Buffer] | None = None
+    constant: Names = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,48 +43,36 @@ class TangentSpace:
         0.0
     """
 
-    zero: Callable[[Any], Any]
-    retract: Callable[[Any, Any], Any]
-    perturb: Callable[[Any, Any], Any]
-    local: Callable[[Any, Any], Any] | None = None
-    static: tuple[str, ...] = ()
-    batch_shape: Callable[[Any], Sequence[int]] | None = None
+    zero: Callable[[Instance], PyTree]
+    retract: Callable[[Instance, PyTree], Instance]
+    perturb: Callable[[Instance, PyTree], Instance]
+    local: Callable[[Instance, Instance], PyTree] | None = None
+    static: Names = ()
+    batch_shape: Callable[[Instance], Sequence[int]] | None = None
 
 
-def as_names(cls: type, option: str, names: Any) -> tuple[str, ...]:
-    given = tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
-    if not all(isinstance(name, str) for name in given):
+def as_names(cls: type, option: str, names: NameOrNames) -> Names:
+    """What the user gave for an option, one name or several, as a tuple without repeats."""
+    if isinstance(names, Iterable) and not isinstance(names, str):
+        listed = tuple(names)
+    else:
+        listed = (names,)
+    if not all(isinstance(name, str) for name in listed):
         raise TypeError(
             f"{option}= of {cls.__name__} gives {names!r}, which is not made of field names. "
             "Give one name, or a sequence of names, as strings."
         )
-    return tuple(dict.fromkeys(given))
+    return tuple(dict.fromkeys(listed))
 
 
-def refuse_two_roles(cls: type, **roles: tuple[str, ...]) -> None:
-    seen: dict[str, str] = {}
-    for role, names in roles.items():
+def refuse_two_roles(cls: type, names_by_role: Mapping[Any, Names]) -> None:
+    """Raises an error if a field is listed under more than one role."""
+    role_by_name: dict[str, str] = {}
+    for role, names in names_by_role.items():
         for name in names:
-            if seen.setdefault(name, role) != role:
+            first_role = role_by_name.setdefault(name, role)
+            if first_role != role:
                 raise ValueError(
-                    f"{cls.__name__} declares the field {name!r} as both {seen[name]} and {role}. "
+                    f"{cls.__name__} declares the field {name!r} as both {first_role} and {role}. "
                     "A field has one role: remove it from one of the two."
                 )
-
-
-def reads_alike(a: Spec | TangentSpace, b: Spec | TangentSpace) -> bool:
-    """Whether `b` looks like `a` run again, as in a notebook, so that it needs no `replace=True`.
-
-    No result depends on this guess: a declaration that is accepted always takes the place of `a`.
-    """
-    names = [field.name for field in dataclasses.fields(a)]
-    return type(a) is type(b) and all(_look(getattr(a, x)) == _look(getattr(b, x)) for x in names)
-
-
-def _look(option: Any) -> Any:
-    if isinstance(option, tuple):
-        return set(option)
-    code = getattr(option, "__code__", option)
-    if isinstance(code, CodeType):
-        return code.co_code, code.co_names, [_look(value) for value in code.co_consts]
-    return option
