@@ -1,0 +1,287 @@
+"""Making the plan of a tree: one walk from the root, which gives each leaf its role.
+
+A role passes down the tree. Only a node that is tangent can give a field another role, by its
+declaration or by a mark. A leaf that is reached as tangent stays so if it is a float.
+`plans.py` explains the words position, span, point and repeat.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from .._declare import errors
+from .._declare.declarations import Declaration, declaration_of, declared_base
+from .._declare.field_roles import Reason, Role
+from .._declare.generated_flatten import refuse_aliases
+from .._declare.leaf_kinds import Kind
+from .._declare.libraries import equinox, nnx
+from .._declare.nodes import is_leaf, one_level
+from .._declare.own_flatten import changes_values, own_names
+from .._declare.specs import TangentSpace
+from .._declare.subclasses import frozen_names
+from .._declare.types import AnyLeaf, Names, PyTree
+from .frozen_keys import was_frozen
+from .marks import unmarked
+from .plans import Branch, Leaf, Node, Plan, StrayMark, stands_for_a_buffer
+from .spaces.space import Chart, Space
+from .unknown_leaves import kind_with_refusals, subclass_refusal
+
+_FROZEN = Reason(Role.CONSTANT, "frozen")
+
+
+def make_plan(tree: PyTree, role: Role, ignore_marks: bool) -> Plan:
+    """The plan of a tree whose root has this role. With `ignore_marks`, nothing is frozen."""
+    walk = _Walk(ignore_marks)
+    root = walk.visit(tree, "", Reason(role, ""), is_named=False, inside=())
+    walk.train_each_shared_leaf_once()
+    return Plan(
+        root,
+        role,
+        leaves=walk.leaves,
+        branches=walk.branches,
+        faults=walk.faults,
+        lost_marks=walk.lost_marks,
+        stray_marks=walk.stray_marks,
+        may_hold_aliases=walk.may_hold_aliases,
+    )
+
+
+class _Walk:
+    """Collects what becomes the attributes of the same names in a `Plan`."""
+
+    def __init__(self, ignore_marks: bool) -> None:
+        self.ignore_marks = ignore_marks
+        self.leaves: list[Leaf] = []
+        self.branches: list[Branch] = []
+        self.faults: list[tuple[Node, str]] = []
+        self.lost_marks: list[Node] = []
+        self.stray_marks: list[StrayMark] = []
+        self.may_hold_aliases: set[type] = set()
+        # Each NNX object by its id, with its first node. It is held so that no other gets that id.
+        self._nnx_objects: dict[int, tuple[object, Branch]] = {}
+
+    def visit(
+        self, value: PyTree, path: str, reason: Reason, is_named: bool, inside: tuple[type, ...]
+    ) -> Node:
+        """The node for a value, with all nodes under it.
+
+        It calls itself directly, so that a deep tree takes only one Python frame for each level.
+
+        Args:
+            value: a subtree or a leaf.
+            path: where it stands.
+            reason: the role that it gets from above, and why.
+            is_named: whether it stands directly in a field that was given that role.
+            inside: the classes of the nodes above it, from the root down.
+        """
+        if is_leaf(value):
+            return self._add_leaf(value, path, reason, is_named, inside)
+        chart = None
+        if type(value) is Chart:  # `take_apart` has paired a point with its zero tangent.
+            chart = value
+            value = chart.point
+
+        branch, children, field_reasons = self._add_branch(value, path, reason.role)
+        if branch.space:
+            reason = Reason(Role.CONSTANT, f"moved by {branch.cls.__name__}'s retract")
+        start = len(self.leaves)
+        inside = (*inside, branch.cls)
+        for name, child, field_reason in zip(branch.names, children, field_reasons, strict=True):
+            child_path = f"{path}.{name}" if path else name
+            if branch.role is Role.TANGENT and field_reason is not None:
+                node = self.visit(child, child_path, field_reason, is_named=True, inside=inside)
+            else:
+                node = self.visit(child, child_path, reason, is_named=False, inside=inside)
+            branch.children.append(node)
+        if chart:
+            in_space = Reason(Role.TANGENT, f"tangent space of {branch.cls.__name__}")
+            branch.tangent = self.visit(chart.zero, path, in_space, is_named=False, inside=())
+        branch.span = range(start, len(self.leaves))
+
+        if not branch.marks:
+            self._note_lost_marks(branch, value)
+        elif branch.role is Role.TANGENT:
+            self._note_stray_marks(branch, type(value))
+        self._note_possible_aliases(branch)
+        return branch
+
+    def _add_leaf(
+        self, value: AnyLeaf, path: str, reason: Reason, is_named: bool, inside: tuple[type, ...]
+    ) -> Leaf:
+        kind = kind_with_refusals(value)
+        role = reason.role
+        why = reason.why  # It is empty where nothing but the leaf's kind explains the role.
+        if role is Role.TANGENT and _is_constant_by_kind(kind, is_named):
+            role = Role.CONSTANT
+            why = ""
+        elif role is Role.TANGENT and not is_named:
+            why_its_library_fixes_it = equinox.why_fixed(value, inside) or nnx.why_fixed(inside)
+            if why_its_library_fixes_it:
+                role = Role.CONSTANT
+                why = why_its_library_fixes_it
+
+        position = len(self.leaves)
+        span = range(position, position + 1)
+        is_fixed_by_its_dtype = kind is Kind.INTEGER and not why
+        leaf = Leaf(path, span, role, why or kind.value, kind, is_fixed_by_its_dtype)
+        self.leaves.append(leaf)
+        return leaf
+
+    def _add_branch(
+        self, value: PyTree, path: str, role: Role
+    ) -> tuple[Branch, list[PyTree], list[Reason | None]]:
+        """A node, the values of its fields, and the role that its class or a mark gives each."""
+        plain = unmarked(value)
+        cls = type(plain)
+        names, children, treedef = one_level(plain)
+        declaration = declaration_of(cls)
+        branch = Branch(path, role, cls, treedef, names, frozen_names(type(value)), declaration)
+        self.branches.append(branch)
+        if nnx.is_object(cls):
+            _, first = self._nnx_objects.setdefault(id(value), (value, branch))
+            if first is not branch:
+                branch.first = first
+
+        frozen_fields = set() if self.ignore_marks else set(branch.frozen)
+        reasons: list[Reason | None] = [None] * len(names)
+        if declaration is None:
+            if role is Role.TANGENT and declared_base(cls):
+                self.faults.append((branch, str(subclass_refusal(cls))))
+        elif isinstance(declaration.spec, TangentSpace):
+            if role is Role.TANGENT and not frozen_fields:
+                # The point's own leaves are constant. Its zero tangent is differentiated instead.
+                branch.role = Role.CONSTANT
+                branch.space = Space(cls.__name__, declaration.spec)
+        else:
+            reasons = self._declared_reasons(branch, declaration, plain, children)
+
+        for index, (name, reason) in enumerate(zip(branch.names, reasons, strict=True)):
+            if name in frozen_fields and _may_be_tangent(reason):
+                reasons[index] = _FROZEN
+        return branch, children, reasons
+
+    def _declared_reasons(
+        self, branch: Branch, declaration: Declaration, value: PyTree, children: list[PyTree]
+    ) -> list[Reason | None]:
+        """The role that a declaration gives each field, or `None` where it gives none."""
+        roles = declaration.roles
+        chosen = roles.chosen(value)
+        if not declaration.flattens_itself:
+            constant = branch.spec.constant if branch.spec else ()
+            _require_fields(branch, (*chosen, *roles.names(Role.TANGENT), *constant))
+        elif branch.is_declared_by_user:
+            # The class's own flatten may only number its children, but roles go by name.
+            branch.names = own_names(value, roles, chosen)
+        reasons = [roles.of(name, chosen) for name in branch.names]
+
+        if branch.role is Role.TANGENT and branch.is_declared_by_user:
+            refuse_aliases(value, dict(zip(branch.names, children, strict=True)), roles)
+            if declaration.flattens_itself:
+                self._note_changes_by_unflatten(branch, children, reasons)
+        return [_static_as_constant(reason) for reason in reasons]
+
+    def _note_changes_by_unflatten(
+        self, branch: Branch, children: list[PyTree], reasons: list[Reason | None]
+    ) -> None:
+        for index, reason in enumerate(reasons):
+            if _may_be_tangent(reason) and changes_values(branch.treedef, children, index):
+                self.faults.append((branch, _changed_by_unflatten(branch, branch.names[index])))
+
+    def _note_lost_marks(self, branch: Branch, value: PyTree) -> None:
+        """A dict that is built anew from a marked one has no mark, but has its frozen keys."""
+        if not isinstance(value, Mapping):
+            return
+        once_frozen = {str(key) for key in value if was_frozen(key)}
+        for name, field in branch.fields:
+            if name in once_frozen:
+                self.lost_marks.append(field)
+
+    def _note_stray_marks(self, branch: Branch, marked_class: type) -> None:
+        """Finds the frozen buffers that were removed, or replaced by a subtree."""
+        fields = dict(branch.fields)
+        for mark, name in zip(branch.marks, branch.frozen, strict=True):
+            field = fields.get(name)
+            if field is None:
+                change = f"has lost its frozen buffer {name!r}, which may now train elsewhere"
+                self.stray_marks.append(StrayMark(branch, change, None))
+                continue
+            was_a_buffer = mark == name  # The mark of a subtree ends in `WHOLE_FIELD`.
+            if not was_a_buffer or isinstance(field, Leaf) or stands_for_a_buffer(field):
+                continue
+            if self._holds_floats(field):
+                change = f"was a frozen buffer, and is now a {field.cls.__name__}"
+                self.stray_marks.append(StrayMark(field, change, marked_class))
+
+    def _note_possible_aliases(self, branch: Branch) -> None:
+        """Finds the classes to check again on each call, since a treedef shows no alias."""
+        declaration = branch.declaration
+        if not (declaration and declaration.flattens_itself and branch.is_declared_by_user):
+            return
+        for child in branch.children:
+            is_constant_subtree = isinstance(child, Branch) and child.role is Role.CONSTANT
+            if is_constant_subtree and self._holds_floats(child):
+                self.may_hold_aliases.add(branch.cls)
+
+    def _holds_floats(self, node: Node) -> bool:
+        return any(self.leaves[position].kind is Kind.FLOAT for position in node.span)
+
+    def train_each_shared_leaf_once(self) -> None:
+        """Makes the leaves of each repeat constant, so that they train where they first stand."""
+        was_tangent = [leaf.role is Role.TANGENT for leaf in self.leaves]
+        for repeat in reversed(self.branches):
+            first = repeat.first
+            if first is None:
+                continue
+            tangent_here = [was_tangent[position] for position in repeat.span]
+            tangent_there = [was_tangent[position] for position in first.span]
+            if tangent_here != tangent_there:
+                self.faults.append((repeat, _both_fixed_and_trained(first)))
+            for position in repeat.span:
+                if was_tangent[position]:
+                    self.leaves[position].role = Role.CONSTANT
+                    self.leaves[position].why = f"shared with {first.path}"
+
+
+def _is_constant_by_kind(kind: Kind, is_named: bool) -> bool:
+    """Whether a leaf in a tangent's place passes as a constant without an error.
+
+    Any other that is no float stays tangent, so that `Parts.checked` refuses it unless `wrt=`
+    leaves it out.
+    """
+    if kind in (Kind.FLOAT, Kind.REFUSED, Kind.OTHER_JAX_TYPE):
+        return False
+    if kind in (Kind.INTEGER, Kind.KEY):
+        return not is_named
+    return True
+
+
+def _may_be_tangent(reason: Reason | None) -> bool:
+    return reason is None or reason.role is Role.TANGENT
+
+
+def _static_as_constant(reason: Reason | None) -> Reason | None:
+    """A static field that a class's own flatten gives as a child has leaves, which are constant."""
+    if reason is not None and reason.role is Role.STATIC:
+        return reason._replace(role=Role.CONSTANT)
+    return reason
+
+
+def _require_fields(branch: Branch, declared: Names) -> None:
+    unknown = [name for name in declared if name not in branch.names]
+    if unknown:
+        raise errors.unknown_field(branch.cls, unknown[0], branch.names)
+
+
+def _changed_by_unflatten(branch: Branch, name: str) -> str:
+    return (
+        f"is a {branch.cls.__name__}, whose unflatten changes the values in {name!r}, and so would "
+        "change a derivative. Move that step out of the constructor, or let jax_diffspec.register "
+        "flatten the class."
+    )
+
+
+def _both_fixed_and_trained(first: Branch) -> str:
+    return (
+        f"is the same {first.cls.__name__} as at {first.path!r}, but is fixed in only one of the "
+        "two places. Hold it fixed in both, or put an nnx.clone of it in one."
+    )
