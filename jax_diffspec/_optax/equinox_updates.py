@@ -4,37 +4,44 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from .._declare.leaf_kinds import is_stand_in
 from .._declare.no_tangent import NoTangent
+from .._declare.types import AnyLeaf, PyTree, PyTreeDef
 
 
-def as_updates(updates: Any, gradient: Any, classes: Iterable[type]) -> Any:
-    """An optimizer's updates. For a gradient from `filter_grad`, they take its form.
+def as_updates(updates: PyTree, gradient: PyTree, classes: Iterable[type]) -> PyTree:
+    """An optimizer's updates. For a gradient from `equinox.filter_grad`, they take its form.
+
+    `classes` are those of the nodes in the parameters. Only a tree with an Equinox module changes.
 
     `equinox.apply_updates` refuses `NoTangent`, and optax's refuses `None` for an array, so a fixed
     array gets zeros. They are negative, since adding +0.0 would change a weight of -0.0.
     """
-    module = getattr(sys.modules.get("equinox"), "Module", ())
-    if not any(issubclass(cls, module) for cls in classes):
+    # If Equinox was never imported this is `()`, of which no class is a subclass.
+    module_class = getattr(sys.modules.get("equinox"), "Module", ())
+    if not any(issubclass(cls, module_class) for cls in classes):
         return updates
-    slots, treedef = jax.tree.flatten(updates, _is_a_slot)
-    given, its_treedef = jax.tree.flatten(gradient, _is_a_slot)
-    if treedef != its_treedef or any(slot is NoTangent for slot in given):  # type: ignore[operator]
+
+    treedef: PyTreeDef
+    update_slots, treedef = jax.tree.flatten(updates, _is_a_slot)
+    gradient_slots, gradient_treedef = jax.tree.flatten(gradient, _is_a_slot)
+    # `filter_grad` has `None` wherever this library's gradients have `NoTangent`.
+    if treedef != gradient_treedef or any(slot is NoTangent for slot in gradient_slots):
         return updates
-    return jax.tree.unflatten(treedef, map(_in_the_gradients_form, slots, given))
+    return jax.tree.unflatten(treedef, map(_in_the_gradients_form, update_slots, gradient_slots))
 
 
-def _is_a_slot(slot: Any) -> bool:
+def _is_a_slot(slot: PyTree) -> bool:
     return slot is None or slot is NoTangent or is_stand_in(slot)
 
 
-def _in_the_gradients_form(update: Any, gradient: Any) -> Any:
-    if hasattr(update, "remainder"):  # `equinox.apply_updates` takes only arrays
+def _in_the_gradients_form(update: AnyLeaf, gradient: AnyLeaf) -> AnyLeaf:
+    if hasattr(update, "remainder"):
+        # It is an `ExactUpdate`, but `equinox.apply_updates` takes only arrays.
         return update.change
     if update is not NoTangent:
         return update

@@ -6,18 +6,26 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
 from .._declare.libraries import nnx
+from .._declare.types import AnyLeaf, KeyPath, PyTree
 
-KeyPath = tuple[Any, ...]
-StatePath = tuple[str, ...]
+OptState: TypeAlias = PyTree
+"""The state of an optax transformation."""
+
+StatePath: TypeAlias = tuple[str, ...]
+"""The way to a leaf of a state, with each key as a string."""
+
+Update: TypeAlias = Callable[..., tuple[PyTree, OptState]]
+"""An optimizer's `update(gradient, state, params)`."""
 
 
 def library() -> Any:
+    """The module `optax`. It is optional, so it is imported only when it is needed."""
     try:
         import optax
     except ModuleNotFoundError as error:
@@ -27,21 +35,26 @@ def library() -> Any:
     return optax
 
 
-def halves(params: Any) -> list[Any]:
+def halves(params: PyTree) -> list[PyTree]:
     """The parameters; for `lookahead`, the fast ones, which have a gradient, and the slow."""
-    return list(params) if isinstance(params, library().LookaheadParams) else [params]
+    if isinstance(params, library().LookaheadParams):
+        return list(params)
+    return [params]
 
 
-def joined(trees: list[Any]) -> Any:
+def joined(trees: list[PyTree]) -> PyTree:
     """Undoes `halves`."""
-    return trees[0] if len(trees) == 1 else library().LookaheadParams(*trees)
+    if len(trees) == 1:
+        return trees[0]
+    return library().LookaheadParams(*trees)
 
 
-def refuse_shared_halves(params: Any) -> None:
+def refuse_shared_halves(params: PyTree) -> None:
     if not isinstance(params, library().LookaheadParams):
         return
-    fast, slow = (nnx.variables_in(half).keys() for half in params)
-    if fast & slow:
+    fast = nnx.variables_in(params.fast)
+    slow = nnx.variables_in(params.slow)
+    if fast.keys() & slow.keys():
         raise ValueError(
             "the fast and the slow parameters share NNX Variables, so they could never differ. "
             "Give LookaheadParams(model, nnx.clone(model))."
@@ -51,17 +64,17 @@ def refuse_shared_halves(params: Any) -> None:
 def extra_argument(
     name: str,
     value: Any,
-    to_params: Callable[[Any], Any],
-    to_free_gradient: Callable[..., Any],
+    to_params: Callable[[PyTree], PyTree],
+    to_free_gradient: Callable[..., PyTree],
 ) -> Any:
-    """An extra argument of `update`, written for the user's parameters, for the free tree."""
+    """Translates an extra argument of `update` from the user's parameters to the free tree."""
     if name == "grad":
         return to_free_gradient(value, "grad=")
     if name not in ("value_fn", "obj_fn", "grad_fn") or value is None:
         return value
 
     @functools.wraps(value, updated=())  # a line search reads the signature
-    def of_free_tree(free: Any, *args: Any, **kwargs: Any) -> Any:
+    def of_free_tree(free: PyTree, *args: Any, **kwargs: Any) -> Any:
         result = value(to_params(free), *args, **kwargs)
         if name == "grad_fn":
             return to_free_gradient(result, "the result of grad_fn", at=free)
@@ -70,13 +83,16 @@ def extra_argument(
     return of_free_tree
 
 
-def stored_parameters(state: Any) -> list[Any]:
-    """The copies that only `update` stores, which `init` therefore does not reveal."""
+def stored_parameters(state: OptState) -> list[Any]:
+    """The copies of the parameters that L-BFGS stores in `update`, and not yet in `init`."""
     return [node.params for node in _nodes(state, library().ScaleByLBFGSState)]
 
 
-def without_stored_value(state: Any) -> Any:
-    """With an infinite value, `value_and_grad_from_state` computes the gradient afresh."""
+def without_stored_value(state: OptState) -> OptState:
+    """The state, with the loss that a line search has stored set to infinity.
+
+    That makes `optax.value_and_grad_from_state` compute the gradient afresh, not reuse its own.
+    """
     optax = library()
     searches = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
 
@@ -88,106 +104,157 @@ def without_stored_value(state: Any) -> Any:
     return jax.tree.map(forgotten, state, is_leaf=lambda node: isinstance(node, searches))
 
 
-def names_of_history(state: Any) -> set[StatePath]:
+def names_of_history(state: OptState) -> set[StatePath]:
     """The leaves that describe the loss as a function of all the coordinates together."""
     optax = library()
     types = optax.ScaleByLBFGSState, optax.contrib.MomoState, optax.contrib.MomoAdamState
-    return {name for name, _ in _inside(state, *types)}
+    return {name for name, _ in _leaves_inside(state, *types)}
 
 
-def names_of_moments(state: Any) -> set[StatePath]:
+def names_of_moments(state: OptState) -> set[StatePath]:
     """The leaves that average each entry's own past gradients, and so can wait for the next."""
-    return {name for name, _ in _inside(state, *_types_of_moments())}
+    return {name for name, _ in _leaves_inside(state, *_types_of_moments())}
 
 
 @functools.cache
 def _types_of_moments() -> list[type]:
-    """By example, since optax does not export them all."""
+    """The classes of the states with moments, found by making one of each: some are private."""
     optax = library()
-    kinds = ["adadelta", "adam", "amsgrad", "belief", "lion", "rms", "rss", "stddev"]
-    steps = [optax.trace(0.9), *(getattr(optax, f"scale_by_{kind}")() for kind in kinds)]
-    steps += [f(bias_correction=True) for f in (optax.scale_by_rms, optax.scale_by_stddev)]
-    return [type(jax.eval_shape(step.init, ())) for step in steps]
+    transformations = [
+        optax.trace(0.9),
+        optax.scale_by_adadelta(),
+        optax.scale_by_adam(),
+        optax.scale_by_amsgrad(),
+        optax.scale_by_belief(),
+        optax.scale_by_lion(),
+        optax.scale_by_rms(),
+        optax.scale_by_rss(),
+        optax.scale_by_stddev(),
+        optax.scale_by_rms(bias_correction=True),
+        optax.scale_by_stddev(bias_correction=True),
+    ]
+    return [type(jax.eval_shape(each.init, ())) for each in transformations]
 
 
-def names_of_options(state: Any) -> set[StatePath]:
+def names_of_options(state: OptState) -> set[StatePath]:
     """The leaves that hold what the optimizer was made with."""
     optax = library()
     types = optax.InjectStatefulHyperparamsState, optax.contrib.ScheduleFreeState
-    return {name for name, field in _inside(state, *types) if field in ("hyperparams", "b1")}
+    leaves = _leaves_inside(state, *types)
+    return {name for name, field in leaves if field in ("hyperparams", "b1")}
 
 
-def _inside(state: Any, *types: type) -> Iterator[tuple[StatePath, str]]:
-    """Each leaf under a node of these types, and the field of that node which holds it."""
-    for path, node in jax.tree.leaves_with_path(state, lambda node: isinstance(node, types)):
-        for field in node._fields if isinstance(node, types) else ():  # type: ignore[attr-defined]
-            prefix, value = (*names(path), field), getattr(node, field)
-            yield from (((*prefix, *name), field) for name in by_name(value))
-            yield from (((*prefix, *name), inner) for name, inner in _inside(value, *types))
+def _leaves_inside(state: OptState, *types: type) -> Iterator[tuple[StatePath, str]]:
+    """Each leaf under a named tuple of these types, and the field of that tuple which holds it.
+
+    A leaf under several such tuples comes once for each.
+    """
+
+    def is_wanted(node: PyTree) -> bool:
+        return isinstance(node, types)
+
+    for path, node in jax.tree.leaves_with_path(state, is_wanted):
+        if not is_wanted(node):
+            continue
+        for field in node._fields:
+            prefix = (*names(path), field)
+            value = getattr(node, field)
+            for name in by_name(value):
+                yield (*prefix, *name), field
+            for name, inner_field in _leaves_inside(value, *types):
+                yield (*prefix, *name), inner_field
 
 
-def is_placeholder(params: Any) -> bool:
-    """Whether it is what `optax.tree_map_params` gives `init`, to learn the form of the state."""
+def is_placeholder(params: PyTree) -> bool:
+    """Whether `params` is what `optax.tree_map_params` gives `init`, to learn a state's form.
+
+    Its class is private, so it is known by being optax's own and having no leaves.
+    """
     return type(params).__module__.startswith("optax.") and not jax.tree.leaves(params)
 
 
-def accepted(update: Callable[..., Any], extra: dict[str, Any]) -> dict[str, Any]:
-    """The extra arguments that it takes. The type of `MultiSteps` does not tell."""
-    parameters = inspect.signature(update).parameters if extra else {}
-    takes_any = any(x.kind is x.VAR_KEYWORD for x in parameters.values())
-    return {name: value for name, value in extra.items() if takes_any or name in parameters}
+def accepted(update: Update, extra: dict[str, Any]) -> dict[str, Any]:
+    """The extra arguments that `update` takes, by its signature.
+
+    The optimizer's type would not tell, for `MultiSteps`.
+    """
+    if not extra:
+        return {}
+    parameters = inspect.signature(update).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return dict(extra)
+    return {name: value for name, value in extra.items() if name in parameters}
 
 
-def tied_to_past_parameters(state: Any) -> list[Any]:
+def tied_to_past_parameters(state: OptState) -> list[Any]:
     """The states that depend on past parameters in a way that no shift of them can mend."""
     optax = library()
     return _nodes(state, optax.LookaheadState, optax.contrib.MomoState, optax.contrib.MomoAdamState)
 
 
-def with_a_learned_step_size(state: Any) -> str | None:
+def with_a_learned_step_size(state: OptState) -> str | None:
     """The name of a part of the state that sets the step size from the distance travelled."""
     contrib = library().contrib
-    found = _nodes(state, contrib.DAdaptAdamWState, contrib.ProdigyState, contrib.MechanicState)
-    return type(found[0]).__name__ if found else None
+    nodes = _nodes(state, contrib.DAdaptAdamWState, contrib.ProdigyState, contrib.MechanicState)
+    return type(nodes[0]).__name__ if nodes else None
 
 
-def _nodes(state: Any, *types: type) -> list[Any]:
+def _nodes(state: OptState, *types: type) -> list[Any]:
+    """The outermost nodes of these types in a state."""
     nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, types))
     return [node for node in nodes if isinstance(node, types)]
 
 
 def owners(paths: list[KeyPath], buffers: dict[KeyPath, int]) -> dict[KeyPath, int]:
-    """The number of the buffer for each of these paths that lies in a copy of the free tree."""
+    """For each of a state's leaves that lies in a copy of the free tree, its buffer's number.
+
+    Args:
+        paths: the key paths of all the state's leaves, in order.
+        buffers: the number of the buffer at each key path of the free tree.
+    """
     return _owners(paths, buffers, depth=0)
 
 
 def _owners(paths: list[KeyPath], buffers: dict[KeyPath, int], depth: int) -> dict[KeyPath, int]:
-    def owner(path: KeyPath) -> int | None:
-        # `sm3` keeps a list for each buffer.
-        in_list = 0 < depth < len(path) and isinstance(path[-1], jax.tree_util.SequenceKey)
-        return buffers.get(path[depth:], buffers.get(path[depth:-1]) if in_list else None)
+    """`owners` for the leaves under one node of the state, which is `depth` keys down."""
+    numbers = {}
+    for path in paths:
+        number = _owner(path, buffers, depth)
+        if number is not None:
+            numbers[path] = number
+    if len(numbers) == len(paths):  # so this node is a copy of the free tree
+        return numbers
 
-    found = {path: number for path in paths if (number := owner(path)) is not None}
-    if len(found) == len(paths):
-        return found
-    found = {}
-    deeper = (path for path in paths if len(path) > depth)
-    for _, group in itertools.groupby(deeper, key=lambda path: path[depth]):
-        found |= _owners(list(group), buffers, depth + 1)
-    return found
+    in_children: dict[KeyPath, int] = {}
+    deeper = [path for path in paths if len(path) > depth]
+    for _, of_one_child in itertools.groupby(deeper, key=lambda path: path[depth]):
+        in_children |= _owners(list(of_one_child), buffers, depth + 1)
+    return in_children
 
 
-def by_name(state: Any) -> dict[tuple[str, ...], Any]:
-    """The leaves by the names of their steps, which a checkpoint keeps where it loses types."""
+def _owner(path: KeyPath, buffers: dict[KeyPath, int], depth: int) -> int | None:
+    """The buffer that a leaf is about, if a copy of the free tree starts `depth` keys down."""
+    number = buffers.get(path[depth:])
+    if number is not None:
+        return number
+    # `optax.sm3` keeps a list for each buffer.
+    if 0 < depth < len(path) and isinstance(path[-1], jax.tree_util.SequenceKey):
+        return buffers.get(path[depth:-1])
+    return None
+
+
+def by_name(state: OptState) -> dict[StatePath, AnyLeaf]:
+    """A state's leaves by the names of their keys, which a checkpoint keeps if it loses types."""
     return {names(path): leaf for path, leaf in jax.tree_util.tree_leaves_with_path(state)}
 
 
-def names(path: KeyPath) -> tuple[str, ...]:
+def names(path: KeyPath) -> StatePath:
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
 
 
-def is_an_average(state: Any) -> bool:
+def is_an_average(state: OptState) -> bool:
     """Whether it is the state of `optax.ema` alone, which is given parameters, not gradients."""
-    if isinstance(state, tuple) and not hasattr(state, "_fields") and len(state) == 1:  # a chain
+    is_a_chain = isinstance(state, tuple) and not hasattr(state, "_fields")
+    if is_a_chain and len(state) == 1:
         return is_an_average(state[0])
     return isinstance(state, library().EmaState)

@@ -1,70 +1,119 @@
-"""Where a wrapped optimizer stands during one update, in free coordinates."""
+"""Where a wrapped optimizer stands during one update, in free coordinates.
+
+A buffer's `number` counts among the buffers that train. A constrained buffer has an `only`, which
+chooses the entries that move, and may also be kept in a set, such as the positive numbers.
+"""
 
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from .._constraints import checks, steps
 from .._declare.leaf_kinds import dtype_of, is_stand_in, shape_of
+from .._declare.types import Buffer, PyTree
 from .._free.coordinates import Coordinates
 from .._free.free_tree import FreeTree
 from .._jax_tools.devices import sharded_like
 from .equinox_updates import as_updates
 from .gradient_shapes import read_gradient
-from .state import kept
+from .state import coordinates_to_store
 
 
 class Position:
-    """`free` has the coordinates of the parameters: those that were kept, where they still hold."""
+    """The parameters in free coordinates. It takes a gradient there, and a step back.
 
-    def __init__(self, coordinates: Coordinates, kept: Any) -> None:
-        self.coordinates, self.parts = coordinates, coordinates.parts
+    Attributes:
+        coordinates: the maps between the buffers and their free coordinates.
+        parts: the parameters taken apart, with the buffers that the optimizer moves chosen.
+        with_followers: the same, with the buffers that follow others by a tie chosen too.
+        tree: the form of the free tree, which the inner optimizer sees.
+        free: the free coordinates of each buffer, by its number.
+    """
+
+    def __init__(self, coordinates: Coordinates, stored: PyTree) -> None:
+        """`stored` has the coordinates that the last update left in the state, or is `None`."""
+        self.coordinates = coordinates
+        self.parts = coordinates.parts
         self.tree = FreeTree(self.parts, attributes=True)
         self.with_followers = coordinates.ties.with_followers(self.parts)
+
         self.free = self.parts.buffers
-        for n, only in coordinates.constrained.items():
-            checks.refuse_outside(only, self.free[n], coordinates.place(n))
-            self.free[n] = coordinates.entries(n)
-        numbers = [n for n in self.tree.order if n in coordinates.sets]
-        arrays = jax.tree.leaves(kept)
-        if [shape_of(x) for x in arrays] != [coordinates.likes[n].shape for n in numbers]:
-            paths = self.parts.choosing([self.parts.chosen[n] for n in numbers]).paths
+        for number, only in coordinates.constrained.items():
+            checks.refuse_outside(only, self.free[number], coordinates.place(number))
+            self.free[number] = coordinates.entries(number)
+        self._resume_sets(stored)
+
+    def _resume_sets(self, stored: PyTree) -> None:
+        """Replaces the entries of each buffer that is kept in a set by their free coordinates.
+
+        Stored coordinates are finer than the value, so they are used while they still lead to it.
+        """
+        coordinates = self.coordinates
+        numbers = [number for number in self.tree.order if number in coordinates.sets]
+        arrays = jax.tree.leaves(stored)
+
+        stored_shapes = [shape_of(array) for array in arrays]
+        needed_shapes = [coordinates.likes[number].shape for number in numbers]
+        if stored_shapes != needed_shapes:
+            positions = [self.parts.chosen[number] for number in numbers]
+            paths = self.parts.choosing(positions).paths
             raise ValueError(
                 f"the state was made for other constraints than those that now hold, at {paths}. "
                 "Call init again, or refit it with jax_diffspec.transfer_state."
             )
-        for n, array in zip(numbers, arrays, strict=True):
-            stored = jnp.asarray(array, coordinates.likes[n].dtype)
-            self.free[n] = steps.resume(coordinates.sets[n], self.free[n], stored)
 
-    def params(self, free_tree: Any) -> Any:
+        for number, array in zip(numbers, arrays, strict=True):
+            previous = jnp.asarray(array, coordinates.likes[number].dtype)
+            self.free[number] = steps.resume(coordinates.sets[number], self.free[number], previous)
+
+    def free_params(self) -> PyTree:
+        """The free tree at this position."""
+        return self.tree.of_arrays(self.free)
+
+    def params(self, free_tree: PyTree) -> PyTree:
+        """The user's tree at any free tree, such as one that a line search tries."""
         return self.coordinates.params(self.tree.buffers(free_tree))
 
-    def free_gradient(self, given: Any, what: str, at: Any = None) -> Any:
-        """The chain rule, at the free tree `at` or else here."""
-        gradient = read_gradient(self.with_followers, given, what)
+    def free_gradient(self, gradient: PyTree, what: str, at: PyTree = None) -> PyTree:
+        """A gradient of the user's tree as one of the free tree, by the chain rule.
+
+        The rule is applied at the free tree `at`, or else here. Errors call the gradient `what`.
+        """
+        gradients = read_gradient(self.with_followers, gradient, what)
         free = self.free if at is None else self.tree.buffers(at)
-        if self.coordinates.ties.followers:
-            leaves = self.parts.leaves if at is None else self.coordinates.filled(free).leaves
-            gradient = self.coordinates.ties.gathered(self.parts.with_leaves(leaves), gradient)
-        result = list(gradient)
-        for n in self.coordinates.constrained:
-            if is_stand_in(gradient[n]):
-                raise ValueError(
-                    f"{self.coordinates.place(n)} has a constraint, but its gradient is a Rows. "
-                    "Leave it out of rows=, or apply the map to the rows that you look up."
-                )
-            natural = jnp.asarray(gradient[n])
-            pull = functools.partial(self._pulled_back, n, free[n])
-            by_example = natural.ndim > len(shape_of(self.coordinates.buffer(n)))
-            result[n] = jax.vmap(pull)(natural) if by_example else pull(natural)
-        return self.tree.of_arrays(result)
+
+        ties = self.coordinates.ties
+        if ties.followers:
+            # The gradient of a follower counts towards the buffers that it follows.
+            point = self.parts if at is None else self.coordinates.filled(free)
+            gradients = ties.gathered(self.parts.with_leaves(point.leaves), gradients)
+
+        free_gradients = list(gradients)
+        for number in self.coordinates.constrained:
+            free_gradients[number] = self._through_constraint(
+                number, free[number], gradients[number]
+            )
+        return self.tree.of_arrays(free_gradients)
+
+    def _through_constraint(self, number: int, free: jax.Array, gradient: Buffer) -> jax.Array:
+        """The free gradient of one constrained buffer, for each example if it has such an axis."""
+        if is_stand_in(gradient):
+            raise ValueError(
+                f"{self.coordinates.place(number)} has a constraint, but its gradient is a Rows. "
+                "Leave it out of rows=, or apply the map to the rows that you look up."
+            )
+        natural = jnp.asarray(gradient)
+        pull_back = functools.partial(self._pulled_back, number, free)
+        has_examples = natural.ndim > len(shape_of(self.coordinates.buffer(number)))
+        if has_examples:
+            return jax.vmap(pull_back)(natural)
+        return pull_back(natural)
 
     def _pulled_back(self, number: int, free: jax.Array, gradient: jax.Array) -> jax.Array:
+        """Picks the entries that move, and pulls their gradient back through the map to the set."""
         only = self.coordinates.constrained[number]
         if only.index:
             # Else the compiler would sum the whole gradient of a sharded table on every device.
@@ -72,22 +121,39 @@ class Position:
         gradient = only.of(gradient)
         if number not in self.coordinates.sets:
             return gradient
-        value, pull = jax.vjp(self.coordinates.sets[number].from_free, free)
-        result: jax.Array = pull(gradient.astype(value.dtype))[0]
-        return result
+        value, pull_back = jax.vjp(self.coordinates.sets[number].from_free, free)
+        free_gradient: jax.Array = pull_back(gradient.astype(value.dtype))[0]
+        return free_gradient
 
-    def after(self, step: Any, gradient: Any) -> tuple[Any, Any]:
-        """From a step of the free tree, the updates in natural units and the new coordinates."""
-        updates, free = self.tree.buffers(step), list(self.free)
-        for n, constraint in self.coordinates.sets.items():
-            entries = self.coordinates.entries(n)
-            updates[n], free[n] = steps.take(constraint, entries, free[n], updates[n])
-        for n, only in self.coordinates.constrained.items():
-            buffer = self.coordinates.buffer(n)
+    def after(self, step: PyTree, gradient: PyTree) -> tuple[PyTree, PyTree]:
+        """From a step of the free tree, the updates of the user's tree and coordinates to store.
+
+        The user's `gradient` only tells in which form Equinox needs the updates.
+        """
+        coordinates = self.coordinates
+        updates = self.tree.buffers(step)
+        new_free = list(self.free)
+
+        # In a set, a step of the coordinates becomes a change of the entries that move.
+        for number, constraint in coordinates.sets.items():
+            entries = coordinates.entries(number)
+            updates[number], new_free[number] = steps.take(
+                constraint, entries, self.free[number], updates[number]
+            )
+
+        # The entries that `only` leaves out get an update that changes nothing.
+        for number, only in coordinates.constrained.items():
+            buffer = coordinates.buffer(number)
+            change = updates[number].astype(dtype_of(buffer))
             # Adding +0.0 would turn a pruned weight of -0.0 into +0.0.
-            updates[n] = only.spread(updates[n].astype(dtype_of(buffer)), buffer, fill=-0.0)
-        coordinates = kept(self.coordinates, free) if self.coordinates.sets else None
-        if self.coordinates.ties.followers:
-            updates = self.coordinates.ties.updates(self.parts, updates)
-        tree = self.with_followers.derivative(updates, keep_structure=False)
-        return as_updates(tree, gradient, (x.cls for x in self.parts.plan.branches)), coordinates
+            updates[number] = only.spread(change, buffer, fill=-0.0)
+
+        to_store = None
+        if coordinates.sets:
+            to_store = coordinates_to_store(coordinates, new_free)
+        if coordinates.ties.followers:
+            updates = coordinates.ties.updates(self.parts, updates)
+
+        update_tree = self.with_followers.derivative(updates, keep_structure=False)
+        classes = (branch.cls for branch in self.parts.plan.branches)
+        return as_updates(update_tree, gradient, classes), to_store

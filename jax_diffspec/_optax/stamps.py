@@ -16,11 +16,13 @@ import jax
 
 from .._declare.attributes import recast
 from .._declare.libraries import flax_serialization
+from .._declare.types import PyTree, PyTreeDef
+from .optax_facts import OptState
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Stamp:
-    """Each field goes by the paths of buffers.
+    """What `init` records for `update` and `transfer_state`. It names buffers by their paths.
 
     Attributes:
         entries: for each `only`, a checksum of the entries that it chooses.
@@ -39,31 +41,35 @@ class Stamp:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Stamp):
             return False
-        return not (self.is_known and other.is_known) or vars(self) == vars(other)
+        if not self.is_known or not other.is_known:
+            return True
+        return vars(self) == vars(other)
 
     def __hash__(self) -> int:
-        return 0
+        return 0  # an unknown stamp equals every other, so all must hash alike
 
 
 UNKNOWN = Stamp(is_known=False)
 
 
 class _StampedType(type):
-    """A treedef pickles the class itself, and only its metaclass can say how."""
+    """The metaclass of stamped states. A treedef pickles their class, and only this can say how."""
 
 
-def stamped(state: Any, stamp: Stamp | None) -> Any:
-    """A state that is no tuple or dict, which optax does not make, goes without."""
+def stamped(state: OptState, stamp: Stamp | None) -> OptState:
+    """A copy of the state with this stamp. Optax makes tuples and dicts; others get no stamp."""
     if stamp is None or not isinstance(state, tuple | dict):
         return state
     cls = stamped_class(type(state))
-    flax_serialization.register_like(cls, type(state), _plain, _like)
+    flax_serialization.register_like(cls, type(state), _plain, _stamped_like)
+    # A named tuple's own constructor would take each field as an argument.
     copy = tuple.__new__(cls, state) if isinstance(state, tuple) else cls(state)
     vars(copy)["_stamp"] = stamp
     return copy
 
 
-def unstamped(state: Any) -> tuple[Any, Stamp | None]:
+def unstamped(state: OptState) -> tuple[OptState, Stamp | None]:
+    """The state in its own class, and its stamp if it had one."""
     if not isinstance(type(state), _StampedType):
         return state, None
     return _plain(state), state._stamp
@@ -71,6 +77,7 @@ def unstamped(state: Any) -> tuple[Any, Stamp | None]:
 
 @functools.cache
 def stamped_class(base: type) -> Any:
+    """The subclass of a state's class whose instances carry a stamp."""
     namespace = {
         "_stamp": UNKNOWN,  # for a copy that the base's own methods make
         "__module__": base.__module__,
@@ -84,20 +91,23 @@ def stamped_class(base: type) -> Any:
 copyreg.pickle(_StampedType, lambda cls: (stamped_class, (cls.__base__,)))
 
 
-def _plain(state: Any) -> Any:
-    return recast(state, type(state).__mro__[1])
+def _plain(state: OptState) -> OptState:
+    base = type(state).__mro__[1]
+    return recast(state, base)
 
 
-def _like(plain: Any, state: Any) -> Any:
+def _stamped_like(plain: OptState, state: OptState) -> OptState:
     return stamped(plain, state._stamp)
 
 
-def _flatten_with_keys(state: Any) -> tuple[list[tuple[Any, Any]], tuple[Any, Stamp]]:
+def _flatten_with_keys(state: OptState) -> tuple[list[tuple[Any, PyTree]], tuple[PyTreeDef, Stamp]]:
+    """Flattens one level, as the base class would, and adds the stamp to the static data."""
     plain = _plain(state)
     pairs, treedef = jax.tree.flatten_with_path(plain, lambda node: node is not plain)
-    return [(path[0], child) for path, child in pairs], (treedef, state._stamp)
+    children = [(path[0], child) for path, child in pairs]
+    return children, (treedef, state._stamp)
 
 
-def _unflatten(static: tuple[Any, Stamp], children: Iterable[Any]) -> Any:
+def _unflatten(static: tuple[PyTreeDef, Stamp], children: Iterable[PyTree]) -> OptState:
     treedef, stamp = static
     return stamped(treedef.unflatten(children), stamp)

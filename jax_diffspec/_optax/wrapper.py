@@ -1,4 +1,16 @@
-"""An optax transformation that sees tangent buffers only."""
+"""An optax transformation that sees tangent buffers only.
+
+The user's optimizer, called the inner one here, never sees the user's tree. It sees the free tree,
+which has one array of unconstrained coordinates for each buffer that trains. One update goes:
+
+1. `Wrapper._resume` finds the `Position` of the parameters in those coordinates.
+2. `Position.free_gradient` takes the user's gradient to them, by the chain rule.
+3. `Wrapper._step` runs the inner optimizer there.
+4. `Position.after` takes its step back to updates of the user's tree.
+
+Parameters come as a list of "halves". There is one, except under `optax.lookahead`, which has fast
+parameters and slow ones. The gradient belongs to the first half.
+"""
 
 from __future__ import annotations
 
@@ -6,31 +18,32 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import jax
 import jax.numpy as jnp
 
 from .._declare.leaf_kinds import Kind, is_array, is_stand_in, shape_and_dtype
 from .._declare.libraries import nnx
+from .._declare.types import Constraints, PyTree, Selector
 from .._free.assignment import names_a_set, names_entries_or_groups
 from .._free.coordinates import Coordinates
 from .._free.free_tree import FreeTree, with_plain_dicts
-from .._tree.parts import take_apart
+from .._tree.parts import Parts, take_apart
 from .._tree.read_tangent import check_shapes
 from .._tree.selectors import parameters
-from . import optax_facts as optax_support
+from . import nnx_optimizer, optax_facts
 from .gradient_shapes import check_state_kept_its_shapes, fits_only_by_example, shapes
-from .nnx_optimizer import is_state, with_variables
+from .optax_facts import OptState, Update
 from .position import Position
 from .recentring import recentred
 from .stamps import UNKNOWN, Stamp, stamped, unstamped
 from .state import (
     ConstrainedState,
+    coordinates_to_store,
     entries_of,
     groups_of,
     in_the_form_of,
-    kept,
     refuse_a_foreign_state,
 )
 from .step_by_rows import update_by_rows
@@ -40,7 +53,10 @@ if TYPE_CHECKING:
 
 
 def wrap_optimizer(
-    optimizer: optax.GradientTransformation, wrt: Any = None, *, constraints: Any = None
+    optimizer: optax.GradientTransformation,
+    wrt: Selector | None = None,
+    *,
+    constraints: Constraints | Literal[False] | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Makes an optax optimizer see, and keep state for, tangent buffers only.
 
@@ -70,184 +86,294 @@ def wrap_optimizer(
         >>> print(jds.apply_updates(A, updates).data)
         [0.75 0.75]
     """
-    optax = optax_support.library()
-    constraints = dict(constraints) if isinstance(constraints, Mapping) else constraints
+    optax = optax_facts.library()
+    if isinstance(constraints, Mapping):
+        constraints = dict(constraints)  # a copy, which the caller's later changes do not reach
     wrapper = Wrapper(optimizer, wrt, constraints)
     return optax.GradientTransformationExtraArgs(wrapper.init, wrapper.update)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Wrapper:
-    inner: Any
-    wrt: Any
-    constraints: Any = None
+    """The arguments of `wrap_optimizer`, whose result holds this object's `init` and `update`."""
 
-    def coordinates(
-        self, params: Any, label: str = "params", held: tuple[str, ...] | None = None
-    ) -> list[Coordinates]:
-        """Those of the parameters; for `lookahead`, of the fast ones and of the slow."""
-        return [self._coordinates(tree, label, held) for tree in optax_support.halves(params)]
+    inner: optax.GradientTransformation
+    wrt: Selector | None
+    constraints: Constraints | Literal[False] | None = None
 
-    def _coordinates(self, tree: Any, label: str, held: tuple[str, ...] | None) -> Coordinates:
-        named = with_variables(tree)
-        if named is not tree and held is not None and not nnx.variables_in(tree):
-            parts = parameters(named, label)
-            paths = set(held)
-            parts = parts.leaving_out(i for i in parts.chosen if parts.plan.leaves[i].path in paths)
-        else:
-            parts = parameters(named, label, self.wrt)
-        found = Coordinates.at(parts, self.constraints)
-        if named is tree:
-            return found
-        parts = take_apart(tree, label)
-        left_out = set(range(len(parts.leaves))).difference(found.parts.chosen)
-        return Coordinates(parts.leaving_out(left_out), found.constrained, found.ties)
-
-    def init(self, params: Any) -> Any:
-        if optax_support.is_placeholder(params):
+    def init(self, params: PyTree) -> OptState:
+        """The inner optimizer's state for the free tree, with what `update` needs beside it."""
+        if optax_facts.is_placeholder(params):
             return self._form_of_a_state(params)
-        optax_support.refuse_shared_halves(params)
-        starts = [(x, x.start()) for x in self.coordinates(params)]
-        trees = [FreeTree(x.parts, attributes=True).of_arrays(start) for x, start in starts]
+        optax_facts.refuse_shared_halves(params)
+        halves = self.coordinates(params)
+        starts = [half.start() for half in halves]
+
+        free_trees = []
+        for half, start in zip(halves, starts, strict=True):
+            free_trees.append(FreeTree(half.parts, attributes=True).of_arrays(start))
         try:
-            state = with_plain_dicts(self.inner.init(optax_support.joined(trees)))
+            state = with_plain_dicts(self.inner.init(optax_facts.joined(free_trees)))
         except ValueError as error:
             error.add_note("For a mask or labels, give a function, or use jax_diffspec.mask.")
             raise
-        coordinates = starts[0][0]
-        if coordinates.sets:
-            free = optax_support.joined([kept(x, start) for x, start in starts])
-            # A copy, since the optimizer may keep these arrays too, and none can be donated twice.
-            state = ConstrainedState(state, jax.tree.map(jnp.copy, free))
-        held = _held_paths(params, self.wrt) if is_state(params) else None
-        stamp = Stamp(entries_of(coordinates), groups_of(coordinates), held)
-        is_needed = stamp != Stamp() or names_entries_or_groups(self.constraints)
-        return stamped(state, stamp if is_needed else None)
 
-    def _form_of_a_state(self, placeholder: Any) -> Any:
-        """For `optax.tree_map_params`, which gives no parameters, so only the options tell."""
+        if halves[0].sets:
+            to_store = optax_facts.joined(list(map(coordinates_to_store, halves, starts)))
+            # A copy, since the optimizer may keep these arrays too, and none can be donated twice.
+            state = ConstrainedState(state, jax.tree.map(jnp.copy, to_store))
+        return stamped(state, self._stamp_for(params, halves[0]))
+
+    def update(
+        self, updates: PyTree, state: OptState, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, OptState]:
+        """One step. The gradient is called `updates`, as in every optax transformation."""
+        gradient = updates
+        if optax_facts.is_an_average(state):
+            _refuse_to_drop_buffers(gradient, self.wrt)
+        state, stamp = unstamped(state)
+        positions, inner_state = self._resume(gradient, state, stamp or UNKNOWN, params)
+        here = positions[0]
+
+        free_gradient = here.free_gradient(gradient, "the gradient")
+        if free_gradient is None:
+            # Nothing trains. The inner optimizer would take the empty free tree, which is `None`,
+            # for missing parameters, so it is not called.
+            free_steps = None
+        else:
+            free_trees = [position.free_params() for position in positions]
+            free_params = None if params is None else optax_facts.joined(free_trees)
+            free_steps, inner_state = self._step(
+                here, free_gradient, inner_state, free_params, extra
+            )
+
+        natural_updates, to_store = _after_steps(positions, free_steps, gradient)
+        new_state = _outer_state(here.coordinates, inner_state, to_store)
+        if here.parts.plan.has_nnx:
+            # NNX's `sow` and `eval` change the treedef of a model, but that of the state must stay.
+            new_state = in_the_form_of(state, new_state)
+        return natural_updates, stamped(new_state, stamp)
+
+    def _resume(
+        self, gradient: PyTree, state: OptState, stamp: Stamp, params: PyTree
+    ) -> tuple[list[Position], OptState]:
+        """The position of each half of the parameters, and the state of the inner optimizer."""
+        if params is None:
+            # The gradient has the form of the parameters, which is enough if none is constrained.
+            halves = self.coordinates(gradient, "the gradient")
+            _refuse_constraints_without_params(halves[0])
+        else:
+            halves = self.coordinates(params, held=stamp.held)
+        if stamp.held and self.wrt is None:
+            _refuse_gradients_of_held_buffers(gradient, stamp.held)
+        if stamp.entries:
+            _refuse_changed_entries(stamp, halves[0])
+
+        if not isinstance(state, ConstrainedState):
+            return [Position(half, None) for half in halves], state
+        stored_halves = optax_facts.halves(state.free_coordinates)
+        pairs = zip(halves, stored_halves, strict=True)
+        return [Position(half, stored) for half, stored in pairs], state.inner
+
+    def _step(
+        self,
+        here: Position,
+        gradient: PyTree,
+        state: OptState,
+        params: PyTree,
+        extra: dict[str, Any],
+    ) -> tuple[PyTree, OptState]:
+        """The inner optimizer's update. `gradient`, `params` and the steps are all free trees.
+
+        `params` is `None` if the user gave no parameters.
+        """
+        if params is None:
+            like_params = jax.tree.map(shape_and_dtype, gradient, is_leaf=is_stand_in)
+        else:
+            like_params = params
+
+        # A state stores a class's fields as a plain dict, and `nnx.Optimizer` makes a `State` of
+        # each dict. The inner optimizer needs the containers that its own `init` would make.
+        if here.tree.has_fields or here.parts.plan.has_nnx or nnx_optimizer.is_state(gradient):
+            state = in_the_form_of(jax.eval_shape(self.inner.init, like_params), state)
+
+        # A gradient may have a leading axis of examples, if the optimizer merges it as `dpsgd`
+        # does. Only the shapes of the results can show whether it did.
+        if params is None:
+            by_example = fits_only_by_example(self.inner, state, like_params)
+        else:
+            by_example = shapes(here.tree.buffers(gradient)) != shapes(here.free)
+
+        update = self._inner_update(here, gradient, extra)
+        try:
+            steps, new_state = update(gradient, state, params)
+        except (ValueError, TypeError, AttributeError):
+            refuse_a_foreign_state(jax.eval_shape(self.inner.init, like_params), state)
+            raise
+
+        first_step = optax_facts.halves(steps)[0]
+        if by_example:
+            if params is not None:
+                _check_step_has_no_examples(here, first_step)
+            check_state_kept_its_shapes(state, new_state)
+        if params is not None:
+            new_state = recentred(self.inner.init, here.tree, params, first_step, new_state)
+        if here.tree.has_fields:
+            new_state = with_plain_dicts(new_state)
+        return steps, new_state
+
+    def _inner_update(self, here: Position, gradient: PyTree, extra: dict[str, Any]) -> Update:
+        """The inner `update` with its extra arguments bound, and by rows if a gradient is so."""
+        free_extra = {}
+        for name, value in optax_facts.accepted(self.inner.update, extra).items():
+            free_extra[name] = optax_facts.extra_argument(
+                name, value, here.params, here.free_gradient
+            )
+        update = functools.partial(self.inner.update, **free_extra)
+
+        has_rows = any(map(is_stand_in, here.tree.buffers(gradient)))
+        if not has_rows:
+            return update
+        places = [here.parts.place(position) for position in here.parts.chosen]
+        return functools.partial(update_by_rows, update, here.tree.key_paths(), places)
+
+    def coordinates(
+        self, params: PyTree, label: str = "params", held: tuple[str, ...] | None = None
+    ) -> list[Coordinates]:
+        """The coordinates of each half of the parameters. `held` is `Stamp.held`."""
+        return [self._coordinates(half, label, held) for half in optax_facts.halves(params)]
+
+    def _coordinates(self, tree: PyTree, label: str, held: tuple[str, ...] | None) -> Coordinates:
+        if not nnx_optimizer.is_state(tree):
+            return Coordinates.at(parameters(tree, label, self.wrt), self.constraints)
+
+        # `nnx.Optimizer` may have taken the Variables out of this `State`. The user's patterns are
+        # for the paths that it had with them, so buffers are chosen on a tree that has those paths.
+        restored = nnx_optimizer.with_variables(tree)
+        if held is not None and not nnx.variables_in(tree):
+            # Bare arrays do not show what trains, so this goes by what `init` saw.
+            parts = _without_paths(parameters(restored, label), set(held))
+        else:
+            parts = parameters(restored, label, self.wrt)
+        of_restored = Coordinates.at(parts, self.constraints)
+
+        # Both trees have the same leaves in the same order, so the choice carries over.
+        parts = take_apart(tree, label)
+        left_out = set(range(len(parts.leaves))).difference(of_restored.parts.chosen)
+        return Coordinates(parts.leaving_out(left_out), of_restored.constrained, of_restored.ties)
+
+    def _stamp_for(self, params: PyTree, coordinates: Coordinates) -> Stamp | None:
+        """The stamp of a new state, or `None` if there is nothing to record."""
+        held = None
+        if nnx_optimizer.is_state(params):
+            held = _held_paths(params, self.wrt)
+        stamp = Stamp(entries_of(coordinates), groups_of(coordinates), held)
+        # Even an empty stamp is needed if `_form_of_a_state` gives one, since treedefs must match.
+        if stamp != Stamp() or names_entries_or_groups(self.constraints):
+            return stamp
+        return None
+
+    def _form_of_a_state(self, placeholder: PyTree) -> OptState:
+        """A state for `optax.tree_map_params`, which gives a placeholder for the parameters.
+
+        With no parameters to look at, only `constraints` can tell which form the state has.
+        """
         state = self.inner.init(placeholder)
         if names_a_set(self.constraints):
             state = ConstrainedState(state, placeholder)
-        return stamped(state, UNKNOWN if names_entries_or_groups(self.constraints) else None)
+        if names_entries_or_groups(self.constraints):
+            state = stamped(state, UNKNOWN)
+        return state
 
-    def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        if optax_support.is_an_average(state):
-            _refuse_to_drop_buffers(updates, self.wrt)
-        state, stamp = unstamped(state)
-        positions, inner_state = self._resume(updates, state, stamp or UNKNOWN, params)
-        here = positions[0]
-        gradient = here.free_gradient(updates, "the gradient")
-        steps = None
-        if gradient is not None:  # else nothing trains, which optax takes for missing parameters
-            free = optax_support.joined([x.tree.of_arrays(x.free) for x in positions])
-            given = None if params is None else free
-            steps, inner_state = self._step(here, gradient, inner_state, given, extra)
-        steps = steps if len(positions) > 1 and steps else [steps] * len(positions)
-        after = [x.after(step, updates) for x, step in zip(positions, steps, strict=True)]
-        moves, coordinates = map(list, zip(*after, strict=True))
 
-        if here.coordinates.constrained or here.coordinates.ties.followers:
-            inner_state = optax_support.without_stored_value(inner_state)
-        if here.coordinates.sets:
-            inner_state = ConstrainedState(inner_state, optax_support.joined(coordinates))
-        if here.parts.plan.has_nnx:  # `sow` and `eval` change the treedef of a model
-            inner_state = in_the_form_of(state, inner_state)
-        return optax_support.joined(moves), stamped(inner_state, stamp)
+def _after_steps(
+    positions: list[Position], free_steps: PyTree, gradient: PyTree
+) -> tuple[PyTree, PyTree]:
+    """The updates of the user's tree, and the coordinates to store, each with its halves joined."""
+    if len(positions) > 1 and free_steps:
+        step_of_each = free_steps  # `lookahead` gives a pair
+    else:
+        step_of_each = [free_steps] * len(positions)
 
-    def _resume(
-        self, updates: Any, state: Any, stamp: Stamp, params: Any
-    ) -> tuple[list[Position], Any]:
-        """The position of each half of the parameters, and the state of the inner optimizer."""
-        if params is not None:
-            halves = self.coordinates(params, held=stamp.held)
-        else:
-            halves = self.coordinates(updates, "the gradient")
-            parts, followers = halves[0].parts, halves[0].ties.followers
-            if bound := [parts.chosen[n] for n in halves[0].constrained] or followers:
-                raise ValueError(
-                    f"{parts.place(min(bound))} has a constraint, so update "
-                    "needs the parameters. Call update(gradient, state, params)."
-                )
-        if stamp.held and self.wrt is None:
-            _refuse_gradients_of_held_buffers(updates, stamp.held)
-        if stamp.entries and (changed := _changed_entries(stamp, halves[0])):
-            raise ValueError(
-                f"the state was made for other entries of {changed!r} than only now chooses. Call "
-                "init again, or refit it with jax_diffspec.transfer_state."
-            )
-        if not isinstance(state, ConstrainedState):
-            return [Position(x, None) for x in halves], state
-        pairs = zip(halves, optax_support.halves(state.free_coordinates), strict=True)
-        return [Position(x, its_own) for x, its_own in pairs], state.inner
+    all_updates = []
+    all_to_store = []
+    for position, step in zip(positions, step_of_each, strict=True):
+        updates, to_store = position.after(step, gradient)
+        all_updates.append(updates)
+        all_to_store.append(to_store)
+    return optax_facts.joined(all_updates), optax_facts.joined(all_to_store)
 
-    def _step(
-        self, here: Position, gradient: Any, state: Any, free: Any, extra: dict[str, Any]
-    ) -> tuple[Any, Any]:
-        """The inner optimizer's update, all in free coordinates."""
-        tree, parts = here.tree, here.parts
 
-        like = (
-            jax.tree.map(shape_and_dtype, gradient, is_leaf=is_stand_in) if free is None else free
+def _outer_state(coordinates: Coordinates, inner_state: OptState, to_store: PyTree) -> OptState:
+    """The wrapper's state around that of the inner optimizer, before it is stamped."""
+    if coordinates.constrained or coordinates.ties.followers:
+        # A line search stores a gradient in free coordinates, which the user must not get back.
+        inner_state = optax_facts.without_stored_value(inner_state)
+    if coordinates.sets:
+        return ConstrainedState(inner_state, to_store)
+    return inner_state
+
+
+def _without_paths(parts: Parts, paths: set[str]) -> Parts:
+    leaves = parts.plan.leaves
+    left_out = [position for position in parts.chosen if leaves[position].path in paths]
+    return parts.leaving_out(left_out)
+
+
+def _fixed_positions(parts: Parts) -> list[int]:
+    """The positions of the leaves that do not train, in order."""
+    return sorted(set(range(len(parts.leaves))).difference(parts.chosen))
+
+
+def _held_paths(params: PyTree, wrt: Selector | None) -> tuple[str, ...] | None:
+    """For the `State` of an NNX model, the paths of its floats that do not train."""
+    parts = parameters(nnx_optimizer.with_variables(params), "params", wrt)
+    fixed = [parts.plan.leaves[position] for position in _fixed_positions(parts)]
+    paths = tuple(leaf.path for leaf in fixed if leaf.kind is Kind.FLOAT)
+    if not paths and wrt is None:
+        return None
+    # Even an empty tuple tells `update` something: not to try `wrt` on bare arrays.
+    return paths
+
+
+def _check_step_has_no_examples(here: Position, step: PyTree) -> None:
+    """Refuses a step that kept the gradient's axis of examples, since it would be broadcast."""
+    of_step = here.parts.with_buffers(here.tree.buffers(step))
+    of_params = here.parts.with_buffers(here.free)
+    check_shapes(of_params, of_step.leaves, "the gradient")
+
+
+def _refuse_constraints_without_params(coordinates: Coordinates) -> None:
+    """The chain rule through a constraint or a tie needs the values of the parameters."""
+    parts = coordinates.parts
+    constrained = [parts.chosen[number] for number in coordinates.constrained]
+    positions = constrained or coordinates.ties.followers
+    if positions:
+        raise ValueError(
+            f"{parts.place(min(positions))} has a constraint, so update "
+            "needs the parameters. Call update(gradient, state, params)."
         )
 
-        def form() -> Any:
-            return jax.eval_shape(self.inner.init, like)
 
-        # The state stores fields as plain dicts, and `nnx.Optimizer` makes a `State` of each dict.
-        if tree.has_fields or parts.plan.has_nnx or is_state(gradient):
-            state = in_the_form_of(form(), state)
-        if free is None:
-            by_example = fits_only_by_example(self.inner, state, like)
-        else:
-            by_example = shapes(tree.buffers(gradient)) != shapes(here.free)
-        extra = optax_support.accepted(self.inner.update, extra)
-        for name, value in extra.items():
-            extra[name] = optax_support.extra_argument(name, value, here.params, here.free_gradient)
-        update = functools.partial(self.inner.update, **extra)
-        if any(map(is_stand_in, tree.buffers(gradient))):
-            places = [parts.place(position) for position in parts.chosen]
-            update = functools.partial(update_by_rows, update, tree.key_paths(), places)
-        try:
-            steps, new_state = update(gradient, state, free)
-        except (ValueError, TypeError, AttributeError):
-            refuse_a_foreign_state(form(), state)
-            raise
-
-        step = optax_support.halves(steps)[0]
-        if by_example:
-            if free is not None:
-                stepped = parts.with_buffers(tree.buffers(step))
-                check_shapes(parts.with_buffers(here.free), stepped.leaves, "the gradient")
-            check_state_kept_its_shapes(state, new_state)
-        if free is not None:
-            new_state = recentred(self.inner.init, tree, free, step, new_state)
-        return steps, with_plain_dicts(new_state) if tree.has_fields else new_state
-
-
-def _changed_entries(stamp: Stamp, coordinates: Coordinates) -> str | None:
-    """The path of a buffer whose `only` is not the one that the state was made for."""
+def _refuse_changed_entries(stamp: Stamp, coordinates: Coordinates) -> None:
+    """Refuses a buffer whose `only` chooses other entries than when the state was made."""
     pairs = itertools.zip_longest(stamp.entries, entries_of(coordinates), fillvalue=("", ""))
     for (old_path, old_checksum), (path, checksum) in pairs:
         # The paths may differ: `nnx.Optimizer` gives other ones to `init` than to `update`.
         if checksum != old_checksum:
-            return path or old_path or "the buffer"
-    return None
+            changed = path or old_path or "the buffer"
+            raise ValueError(
+                f"the state was made for other entries of {changed!r} than only now chooses. Call "
+                "init again, or refit it with jax_diffspec.transfer_state."
+            )
 
 
-def _held_paths(params: Any, wrt: Any) -> tuple[str, ...] | None:
-    """For the `State` of an NNX model, the paths of its floats that do not train."""
-    parts = parameters(with_variables(params), "params", wrt)
-    fixed = set(range(len(parts.leaves))).difference(parts.chosen)
-    leaves = [parts.plan.leaves[position] for position in sorted(fixed)]
-    paths = tuple(leaf.path for leaf in leaves if leaf.kind is Kind.FLOAT)
-    # With no `wrt` to be tried on bare arrays, and nothing held, there is nothing to tell `update`.
-    return paths if paths or wrt is not None else None
+def _refuse_gradients_of_held_buffers(gradient: PyTree, held: tuple[str, ...]) -> None:
+    """Refuses a gradient for a buffer that did not train when the `nnx.Optimizer` was made.
 
-
-def _refuse_gradients_of_held_buffers(gradient: Any, held: tuple[str, ...]) -> None:
-    """`nnx.Optimizer` hides the marks from `update`, which cannot tell if they have changed."""
-    parts = take_apart(with_variables(gradient), "the gradient")
+    That optimizer hides frozen marks from `update`, which so cannot tell if one has been lifted.
+    """
+    parts = take_apart(nnx_optimizer.with_variables(gradient), "the gradient")
     for position in parts.chosen:
         if parts.plan.leaves[position].path in held:
             raise ValueError(
@@ -257,9 +383,10 @@ def _refuse_gradients_of_held_buffers(gradient: Any, held: tuple[str, ...]) -> N
             )
 
 
-def _refuse_to_drop_buffers(tree: Any, wrt: Any) -> None:
+def _refuse_to_drop_buffers(tree: PyTree, wrt: Selector | None) -> None:
+    """`optax.ema` returns parameters, so its result would lack each array that does not train."""
     parts = parameters(tree, "the tree", wrt)
-    for position in sorted(set(range(len(parts.leaves))).difference(parts.chosen)):
+    for position in _fixed_positions(parts):
         if is_array(parts.leaves[position]):
             raise ValueError(
                 f"{parts.place(position)} does not train, so a wrapped optax.ema would leave it "
