@@ -1,16 +1,24 @@
-"""What every constraint provides."""
+"""What every constraint provides.
+
+A constraint is a set with two maps. `from_free` takes any free coordinates to a value in the set,
+and `to_free` goes back. A buffer may hold a batch of values, such as one simplex in each row.
+"""
 
 from __future__ import annotations
 
 import abc
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._declare.types import AnyLeaf, Buffer, DType, PyTree, PyTreeDef, Shape
 from .numerics import each_all, each_where, log_volume, rounded_to, with_slope_of, working_dtype
+
+IndexTuple: TypeAlias = tuple[Any, ...]
+"""A NumPy index as a tuple of ints, slices, arrays, `None` and `...`."""
 
 
 class Constraint(abc.ABC):
@@ -67,69 +75,98 @@ class Constraint(abc.ABC):
     def __repr__(self) -> str:
         return type(self).__name__
 
-    def _misfit(self, shape: tuple[int, ...], dtype: Any) -> str | None:
-        """Why no buffer of this shape can be in the set, with the cure."""
+    # The library calls the methods below. Its own sets override them, and a user's need not.
+
+    def _misfit(self, shape: Shape, dtype: DType) -> str | None:
+        """Why no buffer of this shape can be in the set, with the cure; `None` if one can."""
         like = jax.ShapeDtypeStruct(shape, working_dtype(dtype))
         try:
-            result = jax.eval_shape(lambda x: self.from_free(self.to_free(x)), like)
+            result = jax.eval_shape(lambda value: self.from_free(self.to_free(value)), like)
         except (TypeError, ValueError, IndexError, NotImplementedError) as error:
             return f"it fails on shape {shape}, with {error!r}. Give one that is made for it."
         if result.shape != shape:
             return f"it turns shape {shape} into {result.shape}. Give one that keeps the shape."
         return None
 
-    def _at(self, index: tuple[Any, ...], shape: tuple[int, ...]) -> Constraint | None:
-        """The constraint on `x[index]` that keeps all of `x` in the set, if one is known."""
+    def _at(self, index: IndexTuple, shape: Shape) -> Constraint | None:
+        """The constraint on `buffer[index]` that keeps the whole buffer in the set, if known."""
         return None
 
     def _resumed(self, kept: jax.Array, value: jax.Array, agrees: jax.Array) -> jax.Array:
-        """Coordinates of a value: the kept ones, where they lead to it. `agrees` is by entry."""
-        is_current = each_all(agrees, self.contains(value).ndim)
+        """The coordinates from which an optimizer takes its next step.
+
+        Args:
+            kept: the coordinates that the optimizer kept from its last step.
+            value: the buffer as it is now. The user may have changed it since.
+            agrees: for each entry of `value`, whether `kept` still leads to it.
+        """
+        batch_rank = self.contains(value).ndim
+        is_current = each_all(agrees, batch_rank)
         return each_where(is_current, kept, free_of(self, value))
 
     def _nudged(self, value: jax.Array) -> jax.Array:
         """A value that was rounded onto the edge of the set, moved back inside."""
         return value
 
-    def _limited(self, free: jax.Array, before: jax.Array, dtype: Any) -> jax.Array:
-        """The coordinates after a step, kept from running on where the value cannot follow."""
+    def _limited(self, free: jax.Array, before: jax.Array, dtype: DType) -> jax.Array:
+        """Holds back the coordinates of a step from `before` to `free`.
+
+        Near an edge, a buffer of this dtype can come no closer. Coordinates that ran on from there
+        would have all that way to come back before the value moved again.
+        """
         return free
 
 
 def free_of(constraint: Constraint, value: jax.Array) -> jax.Array:
+    """`to_free`, in at least single precision."""
     dtype = working_dtype(value.dtype)
     return constraint.to_free(value.astype(dtype)).astype(dtype)
 
 
-def value_of(constraint: Constraint, free: jax.Array, dtype: Any) -> jax.Array:
-    """`from_free`, as a buffer of this dtype stores it."""
-    value = rounded_to(constraint.from_free(free.astype(working_dtype(dtype))), dtype)
-    nudged: jax.Array = with_slope_of(constraint._nudged(jax.lax.stop_gradient(value)), value)
-    return nudged
+def value_of(constraint: Constraint, free: jax.Array, dtype: DType) -> jax.Array:
+    """`from_free`, as a buffer of this dtype stores it: rounded, and moved off the set's edge."""
+    wide = constraint.from_free(free.astype(working_dtype(dtype)))
+    rounded = rounded_to(wide, dtype)
+    nudged = constraint._nudged(jax.lax.stop_gradient(rounded))
+    value: jax.Array = with_slope_of(nudged, rounded)
+    return value
 
 
-def keeps_whole(index: tuple[Any, ...], shape: tuple[int, ...], rank: int) -> bool:
-    """Whether an index leaves the last `rank` axes as they are."""
-    numbers = np.arange(math.prod(shape[-rank:])).reshape(shape[-rank:])
+def keeps_whole(index: IndexTuple, shape: Shape, rank: int) -> bool:
+    """Whether an index leaves the last `rank` axes as they are.
+
+    It numbers the entries of one vector or matrix, and sees whether the index keeps them in order.
+    """
+    element_shape = shape[-rank:]
+    numbers = np.arange(math.prod(element_shape)).reshape(element_shape)
     chosen = np.broadcast_to(numbers, shape)[index]
     return chosen.shape[-rank:] == numbers.shape and bool(np.all(chosen == numbers))
 
 
-def same_options(first: Any, second: Any) -> bool:
+def options_of(constraint: Constraint | None) -> dict[str, Any]:
+    """The attributes of a constraint, such as its bounds, by name."""
+    return getattr(constraint, "__dict__", {})
+
+
+def same_options(first: PyTree, second: PyTree) -> bool:
     """Compares two trees by value. A traced array equals only itself."""
-    (ours, treedef), (theirs, other_treedef) = jax.tree.flatten(first), jax.tree.flatten(second)
-    return treedef == other_treedef and all(map(_same_leaf, ours, theirs))  # type: ignore[operator]
+    first_treedef: PyTreeDef
+    first_leaves, first_treedef = jax.tree.flatten(first)
+    second_leaves, second_treedef = jax.tree.flatten(second)
+    return first_treedef == second_treedef and all(map(_same_leaf, first_leaves, second_leaves))
 
 
-def _same_leaf(a: Any, b: Any) -> bool:
-    if a is b or isinstance(a, jax.core.Tracer) or isinstance(b, jax.core.Tracer):
-        return a is b
-    if hasattr(a, "dtype") and hasattr(b, "dtype"):
-        return a.dtype == b.dtype and np.array_equal(a, b)
-    return type(a) is type(b) and bool(a == b)
+def _same_leaf(first: AnyLeaf, second: AnyLeaf) -> bool:
+    if first is second:
+        return True
+    if isinstance(first, jax.core.Tracer) or isinstance(second, jax.core.Tracer):
+        return False
+    if hasattr(first, "dtype") and hasattr(second, "dtype"):
+        return first.dtype == second.dtype and np.array_equal(first, second)
+    return type(first) is type(second) and bool(first == second)
 
 
-def brief(array: Any) -> str:
+def brief(array: Buffer) -> str:
     """An array, in a few characters of a message."""
     if isinstance(array, jax.core.Tracer) or np.size(array) > 9:
         return f"<array {np.shape(array)}>"

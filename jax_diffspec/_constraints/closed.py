@@ -1,6 +1,7 @@
 """`simplex` and `ordered` with their edges, in coordinates for a solver that takes bounds.
 
-A logarithm reaches the edge only at infinity, and has no slope left to come back with.
+The usual coordinates of those sets are logarithms, which reach the edge only at infinity, and have
+no slope left to come back with. `ravel(bounds="all")` uses the coordinates here instead.
 """
 
 from __future__ import annotations
@@ -17,15 +18,15 @@ from .vectors import Ordered, Simplex
 
 
 class Closed(Constraint):
-    """A set whose coordinates have lower bounds."""
+    """A set that includes its edge. The solver must keep its coordinates within `limits`."""
 
     @abc.abstractmethod
     def limits(self, like: np.ndarray) -> np.ndarray:
-        """The low and the high bound of each coordinate."""
+        """Two rows, with the low and the high bound of each of the coordinates `like`."""
 
 
 class ClosedSimplex(Closed):
-    """The coordinates are weights that are not negative. Their sum is a spare coordinate."""
+    """The coordinates are weights that are not negative. Scaling them all changes no value."""
 
     def to_free(self, value: jax.Array) -> jax.Array:
         return value
@@ -39,7 +40,9 @@ class ClosedSimplex(Closed):
         return jnp.all(value >= 0, axis=-1) & sums_to_one
 
     def limits(self, like: np.ndarray) -> np.ndarray:
-        return np.array([np.zeros(like.size), np.full(like.size, np.inf)])
+        low = np.zeros(like.size)
+        high = np.full(like.size, np.inf)
+        return np.array([low, high])
 
     def __repr__(self) -> str:
         return "simplex"
@@ -55,12 +58,14 @@ class ClosedOrdered(Closed):
         return jnp.cumsum(free, axis=-1)
 
     def contains(self, value: jax.Array) -> jax.Array:
-        return jnp.all(jnp.diff(value) >= 0, axis=-1) & jnp.all(jnp.isfinite(value), axis=-1)
+        never_falls = jnp.all(jnp.diff(value) >= 0, axis=-1)
+        return never_falls & jnp.all(jnp.isfinite(value), axis=-1)
 
     def limits(self, like: np.ndarray) -> np.ndarray:
         low = np.zeros(like.shape)
-        low[..., 0] = -np.inf
-        return np.array([low.ravel(), np.full(like.size, np.inf)])
+        low[..., 0] = -np.inf  # the first entry is no gap, and may be negative
+        high = np.full(like.size, np.inf)
+        return np.array([low.ravel(), high])
 
     def __repr__(self) -> str:
         return "ordered"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -11,34 +11,50 @@ import jax.numpy as jnp
 _times = functools.partial(jnp.matmul, precision="highest")
 
 
-def _signed_svd(matrix: jax.Array, determinant: jax.Array) -> tuple[jax.Array, ...]:
-    """The least singular value changes sign where that gives `u @ vt` the determinant."""
+def _signed_svd(
+    matrix: jax.Array, determinant: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """An SVD in which `u @ vt` has this determinant. The least singular value may be negative."""
     u, values, vt = jnp.linalg.svd(matrix)
-    flip = jnp.linalg.slogdet(_times(u, vt))[0] * determinant
+    sign, _ = jnp.linalg.slogdet(_times(u, vt))
+    flip = sign * determinant
     signs = jnp.ones_like(values).at[..., -1].set(flip)
     return u * signs[..., None, :], values * signs, vt
 
 
 @jax.custom_jvp
 def nearest_orthogonal(matrix: jax.Array, determinant: jax.Array) -> jax.Array:
+    """The orthogonal matrix with this determinant, 1 or -1, that is nearest to `matrix`."""
     u, _, vt = _signed_svd(matrix, determinant)
     return _times(u, vt)
 
 
 @nearest_orthogonal.defjvp
-def _(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    # With matrix = Q P, the change is Q X, where P X + X P = Q.T dM - dM.T Q.
+def _nearest_orthogonal_jvp(
+    primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    """The derivative of an SVD divides by differences of singular values, and this by their sums.
+
+    Write the matrix as M = Q P, with P symmetric. A change dM then changes Q by Q X, where the
+    antisymmetric X solves P X + X P = Q.T dM - dM.T Q.
+    """
+    matrix, _ = primals
+    matrix_change, _ = tangents
     q = nearest_orthogonal(*primals)
-    p, turn = _times(q.mT, primals[0]), _times(q.mT, tangents[0])
+    p = _times(q.mT, matrix)
+    turn = _times(q.mT, matrix_change)
+    # Higher derivatives go through `left_side`, so the SVD needs none.
     _, values, vt = _signed_svd(*jax.lax.stop_gradient(primals))
     sums = values[..., :, None] + values[..., None, :]
 
-    def solve(_: Any, right: jax.Array) -> jax.Array:
-        rotated = _times(_times(vt, right), vt.mT)
+    def left_side(x: jax.Array) -> jax.Array:
+        return _times(p, x) + _times(x, p)
+
+    def solve(_: Callable[[jax.Array], jax.Array], right_side: jax.Array) -> jax.Array:
+        # In the basis of P's eigenvectors, the equation is a division of each entry.
+        rotated = _times(_times(vt, right_side), vt.mT)
         quotient = rotated * jnp.where(sums > 0, 1 / jnp.where(sums > 0, sums, 1), 0)
         return _times(_times(vt.mT, (quotient - quotient.mT) / 2), vt)
 
-    x = jax.lax.custom_linear_solve(
-        lambda x: _times(p, x) + _times(x, p), turn - turn.mT, solve, symmetric=True
-    )
+    x = jax.lax.custom_linear_solve(left_side, turn - turn.mT, solve, symmetric=True)
     return q, _times(q, x)

@@ -1,65 +1,89 @@
-"""Standard errors in natural units, from the covariance of free coordinates."""
+"""Standard errors in natural units, from the covariance of free coordinates.
+
+To first order, a map with the Jacobian J turns a covariance C into `J @ C @ J.T`. The standard
+errors are the roots of its diagonal.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._declare.types import DType, Shape
 from .base import Constraint
 from .closed import ClosedSimplex
 from .matrices import Orthogonal
+from .numerics import ArrayModule, NumPyOrJaxArray
 from .vectors import UnitNorm
 
-Map = Callable[[jax.Array], jax.Array]
+Map: TypeAlias = Callable[[jax.Array], jax.Array]
 
 
-def standard_errors(function: Map, free: jax.Array, covariance: Any) -> Any:
-    """Those of each entry of `function(free)`, to first order."""
+def standard_errors(function: Map, free: jax.Array, covariance: NumPyOrJaxArray) -> NumPyOrJaxArray:
+    """The standard error of each entry of `function(free)`.
+
+    Where the function maps each element of a batch by itself, its Jacobian is block diagonal, and
+    only those blocks are built.
+    """
     shape = jax.eval_shape(function, free).shape
-    batch = math.prod(free.shape[: _batch_rank(function, free, shape)])
-    size = free.size // max(batch, 1)
-    if not size:
+    batch_rank = _batch_rank(function, free, shape)
+    batch_size = math.prod(free.shape[:batch_rank])
+    element_size = free.size // max(batch_size, 1)
+    if not element_size:
         return jnp.zeros(shape, free.dtype)
 
-    def column(direction: jax.Array) -> jax.Array:  # of the Jacobian of every element at once
-        tangent = jnp.broadcast_to(direction, (batch, size)).reshape(free.shape)
-        return jnp.reshape(jax.jvp(function, (free,), (tangent,))[1], (batch, -1))
+    def column_of_every_block(direction: jax.Array) -> jax.Array:
+        tangent = jnp.broadcast_to(direction, (batch_size, element_size)).reshape(free.shape)
+        return jnp.reshape(_change(function, free, tangent), (batch_size, -1))
 
-    jacobians = jax.vmap(column, out_axes=2)(jnp.eye(size, dtype=free.dtype))
-    numbers = np.arange(free.size).reshape(batch, size)
-    blocks = covariance[numbers[:, :, None], numbers[:, None, :]]
-    return _in_numpy_if_known(jacobians, blocks).reshape(shape)
+    directions = jnp.eye(element_size, dtype=free.dtype)
+    jacobians = jax.vmap(column_of_every_block, out_axes=2)(directions)
+    indices = np.arange(free.size).reshape(batch_size, element_size)
+    blocks = covariance[indices[:, :, None], indices[:, None, :]]
+    return _propagated_in_numpy_if_known(jacobians, blocks).reshape(shape)
 
 
-def errors_of(function: Callable[[Any], jax.Array], pieces: list[Any], covariance: Any) -> Any:
-    """Those of the vector `function(pieces)`, whose every entry may read every coordinate."""
+def errors_of(
+    function: Callable[[list[jax.Array]], jax.Array],
+    pieces: list[jax.Array],
+    covariance: NumPyOrJaxArray,
+) -> NumPyOrJaxArray:
+    """The standard errors of the vector `function(pieces)`, which may mix all the coordinates."""
     is_tall = jax.eval_shape(function, pieces).size > len(covariance)
-    columns = (jax.jacfwd if is_tall else jax.jacrev)(function)(pieces)
-    return _in_numpy_if_known(jnp.hstack(columns)[None], covariance[None])[0]
+    differentiate = jax.jacfwd if is_tall else jax.jacrev
+    jacobian = jnp.hstack(differentiate(function)(pieces))
+    batch_of_one = _propagated_in_numpy_if_known(jacobian[None], covariance[None])
+    return batch_of_one[0]
 
 
-def deviations(covariance: Any) -> Any:
+def deviations(covariance: NumPyOrJaxArray) -> NumPyOrJaxArray:
+    """The standard errors of the coordinates themselves. A negative variance gives NaN."""
     with np.errstate(invalid="ignore"):
         return covariance.diagonal() ** 0.5
 
 
 def linearize(constraint: Constraint, free: jax.Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The value, its Jacobian, and a row for each direction in which it does not change."""
+    # These sets have more coordinates than dimensions, so some directions move nothing.
     has_spare_coordinates = isinstance(constraint, UnitNorm | Orthogonal | ClosedSimplex)
-    # A solver asks for these at each step. A user's own constraint may not be hashable.
+    # A solver asks for those directions at each step, so they are worth compiling. `jit` cannot
+    # serve every set, because a user's own constraint may not be hashable.
     evaluate = _compiled_value_and_slopes if has_spare_coordinates else _value_and_slopes
-    value, slopes = (np.asarray(x, float) for x in evaluate(constraint, free))
-    slopes = slopes.reshape(value.size, free.size)
-    idle = np.zeros((0, free.size))
-    if has_spare_coordinates and free.size:
-        _, stretches, directions = np.linalg.svd(slopes)
-        idle = directions[stretches * np.abs(free).max() < 1e-4]
-    return value, slopes, idle
+    jax_value, jax_slopes = evaluate(constraint, free)
+    value = np.asarray(jax_value, float)
+    slopes = np.asarray(jax_slopes, float).reshape(value.size, free.size)
+    if not has_spare_coordinates or not free.size:
+        return value, slopes, np.zeros((0, free.size))
+
+    _, stretches, directions = np.linalg.svd(slopes)
+    # Scaling the coordinates up scales the slopes down, so the test takes their product.
+    is_idle = stretches * np.abs(free).max() < 1e-4
+    return value, slopes, directions[is_idle]
 
 
 def _value_and_slopes(constraint: Constraint, free: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -69,52 +93,83 @@ def _value_and_slopes(constraint: Constraint, free: jax.Array) -> tuple[jax.Arra
 _compiled_value_and_slopes = jax.jit(_value_and_slopes, static_argnums=0)
 
 
-def _in_numpy_if_known(jacobians: jax.Array, blocks: Any) -> Any:
-    """NumPy has double precision, whatever JAX is set to."""
-    if isinstance(jacobians, jax.core.Tracer) or isinstance(blocks, jax.core.Tracer):
-        return _propagated(jnp, jacobians, blocks.astype(jacobians.dtype), jacobians.dtype)
-    with np.errstate(invalid="ignore"):
-        arrays = np.asarray(jacobians, float), np.asarray(blocks, float)
-        return _propagated(np, *arrays, jacobians.dtype)
+def _change(function: Map, point: jax.Array, direction: jax.Array) -> jax.Array:
+    """The derivative of a function along a direction."""
+    change: jax.Array = jax.jvp(function, (point,), (direction,))[1]
+    return change
 
 
-def _batch_rank(function: Map, free: jax.Array, shape: tuple[int, ...]) -> int:
-    """How many leading axes the function treats element by element, as a random trial shows."""
+def _batch_rank(function: Map, free: jax.Array, shape: Shape) -> int:
+    """How many leading axes the function treats element by element. Its result has this `shape`.
+
+    This is a guess from a random trial, because a user's constraint does not declare its batch.
+    If no element reads another, then scaling each element of a direction by a factor of its own
+    scales that element of the derivative alike. Where the trial fails or cannot be read, the
+    answer is 0, which costs a dense Jacobian and is always right.
+    """
     random = np.random.default_rng(0)
     with jax.ensure_compile_time_eval():
-        point, direction = (jnp.asarray(random.normal(size=free.shape), free.dtype) for _ in "ab")
-        change = jax.jvp(function, (point,), (direction,))[1]
+        point = jnp.asarray(random.normal(size=free.shape), free.dtype)
+        direction = jnp.asarray(random.normal(size=free.shape), free.dtype)
+        change = _change(function, point, direction)
+        if isinstance(change, jax.core.Tracer):
+            return 0
         for rank in range(free.ndim, 0, -1):
-            if free.shape[:rank] != shape[:rank] or isinstance(change, jax.core.Tracer):
+            if free.shape[:rank] != shape[:rank]:
                 continue
             factors = jnp.asarray(random.uniform(1, 2, free.shape[:rank]), free.dtype)
-            scaled = jax.jvp(function, (point,), (_each_times(direction, factors),))[1]
-            if np.allclose(scaled, _each_times(change, factors), rtol=1e-3, atol=1e-5):
+            scaled_change = _change(function, point, _each_times(direction, factors))
+            if np.allclose(scaled_change, _each_times(change, factors), rtol=1e-3, atol=1e-5):
                 return rank
     return 0
 
 
 def _each_times(array: jax.Array, factors: jax.Array) -> jax.Array:
+    """Scales each element of a batch by its own factor."""
     return array * jnp.expand_dims(factors, tuple(range(factors.ndim, array.ndim)))
 
 
-def _propagated(xp: Any, jacobians: Any, blocks: Any, dtype: Any) -> Any:
-    """The roots of the diagonal of `J @ C @ J.T`, for each element of a batch."""
+def _propagated_in_numpy_if_known(jacobians: jax.Array, blocks: NumPyOrJaxArray) -> NumPyOrJaxArray:
+    """`_propagated`. NumPy is preferred, since it has double precision whatever JAX is set to."""
+    dtype = jacobians.dtype
+    if isinstance(jacobians, jax.core.Tracer) or isinstance(blocks, jax.core.Tracer):
+        return _propagated(jnp, jacobians, blocks.astype(dtype), dtype)
+    with np.errstate(invalid="ignore"):
+        return _propagated(np, np.asarray(jacobians, float), np.asarray(blocks, float), dtype)
+
+
+def _propagated(
+    xp: ArrayModule, jacobians: NumPyOrJaxArray, blocks: NumPyOrJaxArray, dtype: DType
+) -> NumPyOrJaxArray:
+    """The roots of the diagonal of `J @ C @ J.T`, for each element of a batch.
+
+    Args:
+        xp: the module to compute with.
+        jacobians: each J, in the shape (batch, entries, coordinates).
+        blocks: each C, in the shape (batch, coordinates, coordinates).
+        dtype: that in which the Jacobians were computed, which sets their rounding.
+    """
+    # A coordinate whose variance is infinite or NaN is left out until the end. It would otherwise
+    # spoil the entries that do not depend on it, since zero times infinity is NaN.
     deviations = xp.sqrt(xp.diagonal(blocks, axis1=1, axis2=2))
     is_known = xp.isfinite(deviations)
     units = xp.where(is_known & (deviations > 0), deviations, 1)
     both_known = is_known[:, :, None] & is_known[:, None, :]
     correlations = xp.where(both_known, blocks / units[:, :, None] / units[:, None, :], 0)
 
-    # Each row is scaled to 1, so that no square underflows.
+    # Each row is scaled so that its largest entry is 1, and no square underflows.
     rows = jacobians * xp.where(is_known, units, 0)[:, None, :]
     scale = xp.max(xp.abs(rows), axis=2, keepdims=True)
     rows = rows / xp.where(scale > 0, scale, 1)
     variances = xp.sum(rows @ correlations * rows, axis=2)
 
-    # Terms can cancel to just below zero. Further below, the covariance is none, and NaN says so.
+    # Rounding can make the terms of a variance cancel to just below zero. A variance further below
+    # shows that the matrix is no covariance, and gives NaN.
     terms = xp.sum(xp.abs(rows) @ xp.abs(correlations) * xp.abs(rows), axis=2)
     rounding = (rows.shape[2] + 2) * float(jnp.finfo(dtype).eps) * terms
     errors = scale[..., 0] * xp.sqrt(xp.where(variances >= -rounding, abs(variances), xp.nan))
-    unknown = xp.where((jacobians != 0) & ~is_known[:, None, :], deviations[:, None, :], 0)
+
+    # An entry that depends on a coordinate which was left out gets its infinity or NaN.
+    reads_unknown = (jacobians != 0) & ~is_known[:, None, :]
+    unknown = xp.where(reads_unknown, deviations[:, None, :], 0)
     return errors + xp.sum(unknown, axis=2)
