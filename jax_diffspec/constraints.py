@@ -8,11 +8,12 @@ of `wrap_optimizer`, `partition`, `ravel` or a fit.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from ._constraints import bounds, matrices, vectors
 from ._constraints.base import Constraint
-from ._constraints.only import Only
+from ._constraints.numpyro import TheirConstraint
+from ._constraints.only import Index, Only
+from ._declare.types import Buffer, PyTree
 from ._free import ties
 
 __all__ = [
@@ -30,7 +31,7 @@ __all__ = [
 ]
 
 
-def between(low: Any, high: Any) -> Constraint:
+def between(low: bounds.Bound, high: bounds.Bound) -> Constraint:
     """Keeps each entry strictly between two bounds.
 
     The free coordinate is a logit, or with one bound the logarithm of the distance to it.
@@ -51,7 +52,7 @@ def between(low: Any, high: Any) -> Constraint:
     return bounds.Between(low, high)
 
 
-def only(index: Any, constraint: Any = None) -> Any:
+def only(index: Index, constraint: Constraint | TheirConstraint | None = None) -> Only:
     """Lets just `buffer[index]` move. An optimizer keeps state for those entries alone.
 
     Args:
@@ -72,7 +73,7 @@ def only(index: Any, constraint: Any = None) -> Any:
     return Only(index, constraint)
 
 
-def shared(constraint: Any = None) -> Any:
+def shared(constraint: Constraint | Only | TheirConstraint | None = None) -> ties.Shared:
     """Makes all the buffers that a pattern matches one parameter. They must start equal.
 
     Each key of `constraints=` is a tie of its own, so its pattern must match at least two buffers.
@@ -93,7 +94,7 @@ def shared(constraint: Any = None) -> Any:
     return ties.Shared(constraint)
 
 
-def derived(fn: Callable[[Any], Any]) -> Any:
+def derived(fn: Callable[[PyTree], Buffer]) -> ties.Derived:
     """Makes a buffer a function of the others. Its given value is not used.
 
     Args:

@@ -1,8 +1,8 @@
-"""Moving parameters by an update."""
+"""Moving parameters by an update, and the zero update that a sum of gradients starts from."""
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from typing import Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from .._constraints.checks import kept_inside
 from .._declare import errors
 from .._declare.leaf_kinds import dtype_of, is_complex, is_tracer
 from .._declare.no_tangent import NoTangent
+from .._declare.types import AnyLeaf, Buffer, Constraints, PyTree, Selector
 from .._tree.read_tangent import read
 from .._tree.selectors import parameters
 from .assignment import assign
@@ -18,7 +19,9 @@ from .assignment import assign
 T = TypeVar("T")
 
 
-def apply_updates(params: T, updates: Any, *, constraints: Any = None) -> T:
+def apply_updates(
+    params: T, updates: PyTree, *, constraints: Constraints | Literal[False] | None = None
+) -> T:
     """Moves each tangent buffer by its update, or retracts where its class has a tangent space.
 
     It only adds. An update that breaks a field's constraint is an error, or under `jit` gives NaN.
@@ -38,26 +41,39 @@ def apply_updates(params: T, updates: Any, *, constraints: Any = None) -> T:
         3 1.5
     """
     parts = parameters(params, "params")
-    moved = []
     steps = read(parts, updates, "the update")
+    moved: list[Buffer] = []
     for path, buffer, step in zip(parts.paths, parts.buffers, steps, strict=True):
-        if step is not NoTangent:
-            if is_complex(step) and not is_complex(buffer):
-                raise TypeError(
-                    f"{errors.place('the update', path)} is complex, but the parameter is real. "
-                    "Take its real part, or make the parameter complex."
-                )
-            with jax.numpy_dtype_promotion("standard"):
-                step = (jnp.asarray(buffer) + step).astype(dtype_of(buffer))
-        moved.append(step)
+        if step is NoTangent:
+            moved.append(NoTangent)
+        else:
+            moved.append(_added(buffer, step, path))
+
     constrained, _ = assign(parts, constraints)
-    for n, i in enumerate(parts.chosen if constrained else ()):
-        if i in constrained and moved[n] is not NoTangent:
-            moved[n] = kept_inside(constrained[i], parts.leaves[i], moved[n], parts.place(i))
-    return parts.moved(moved)  # type: ignore[no-any-return]
+    if constrained:
+        for number, position in enumerate(parts.chosen):
+            if position in constrained and moved[number] is not NoTangent:
+                only = constrained[position]
+                before = parts.leaves[position]
+                moved[number] = kept_inside(only, before, moved[number], parts.place(position))
+    new_params: T = parts.moved(moved)
+    return new_params
 
 
-def zero_tangent(params: Any, *, keep_structure: bool = False, wrt: Any = None) -> Any:
+def _added(buffer: Buffer, step: Buffer, path: str) -> Buffer:
+    """`buffer + step`, in the dtype of the buffer."""
+    if is_complex(step) and not is_complex(buffer):
+        raise TypeError(
+            f"{errors.place('the update', path)} is complex, but the parameter is real. "
+            "Take its real part, or make the parameter complex."
+        )
+    with jax.numpy_dtype_promotion("standard"):
+        return (jnp.asarray(buffer) + step).astype(dtype_of(buffer))
+
+
+def zero_tangent(
+    params: PyTree, *, keep_structure: bool = False, wrt: Selector | None = None
+) -> PyTree:
     """A zero derivative, to start a sum of gradients from.
 
     Args:
@@ -75,12 +91,15 @@ def zero_tangent(params: Any, *, keep_structure: bool = False, wrt: Any = None) 
     """
     parts = parameters(params, "params", wrt)
     zeros = [jnp.zeros_like(buffer) for buffer in parts.buffers]
-    structure = parts.choosing(parts.plan.structure if keep_structure else [])
-    leaves = structure.with_buffers(map(_own_copy, structure.buffers)).leaves
-    return parts.with_leaves(leaves).derivative(zeros, keep_structure)
+    if keep_structure:
+        structure = parts.choosing(parts.plan.structure)
+        copies = [_own_copy(buffer) for buffer in structure.buffers]
+        parts = parts.with_leaves(structure.with_buffers(copies).leaves)
+    return parts.derivative(zeros, keep_structure)
 
 
-def _own_copy(buffer: Any) -> Any:
+def _own_copy(buffer: AnyLeaf) -> AnyLeaf:
+    """A copy of a concrete JAX array, so that donating the copy does not delete the original."""
     if not isinstance(buffer, jax.Array) or is_tracer(buffer):
         return buffer
     with jax.ensure_compile_time_eval():

@@ -10,12 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._declare.leaf_kinds import ArrayStandIn
+from .._declare.types import Buffer, DType
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class ExactUpdate(ArrayStandIn):
-    """The update of a derived buffer. In float32, `1 + (2e-9 - 1)` is 0, so it has two parts.
+    """The update of a derived buffer, which must land on the value of its formula.
+
+    One array cannot do that: in float32, `1 + (2e-9 - 1)` is 0. So this update has two parts, and
+    `old + update` adds one after the other.
 
     Attributes:
         change: the new value less the old, rounded.
@@ -28,27 +32,29 @@ class ExactUpdate(ArrayStandIn):
     __array_ufunc__ = None  # makes NumPy defer to `__radd__`
 
     @classmethod
-    def between(cls, old: Any, new: jax.Array) -> ExactUpdate:
+    def between(cls, old: Buffer, new: jax.Array) -> ExactUpdate:
         old = jnp.asarray(old, new.dtype)
         change = new - old
-        return cls(change, new - (old + change))
+        remainder = new - (old + change)
+        return cls(change, remainder)
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.change.shape
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype[Any]:
         return self.change.dtype
 
-    def __radd__(self, old: Any) -> jax.Array:
+    def __radd__(self, old: Buffer) -> jax.Array:
         moved: jax.Array = (old + self.change) + self.remainder
         return moved
 
     __add__ = __radd__
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+    def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.change, dtype)
 
-    def _paired(self, other: Any) -> tuple[jax.Array, jax.Array]:
+    def _paired(self, other: Buffer) -> tuple[jax.Array, Buffer]:
+        """The arrays that stand for this update and another in an inner product."""
         return self.change, getattr(other, "change", other)

@@ -7,22 +7,27 @@ import itertools
 import math
 import textwrap
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, overload
+from typing import Any, Literal, NamedTuple, overload
+
+import numpy as np
 
 from .._declare.leaf_kinds import dtype_of, is_array, shape_of
-from .._tree.plans import own_span
+from .._declare.types import Constraints, PyTree, Selector, Shape
+from .._tree.parts import Parts
+from .._tree.plans import Branch, own_span
 from .._tree.selectors import parameters
 from .coordinates import Coordinates
 
-_WIDTH = 80
+_WIDTH = 80  # of the printed table, in characters
+_GAP = "  "  # between two columns
 
 
 class Row(NamedTuple):
     """One leaf or static field. `shape` and `dtype` are `None` for what is no array."""
 
     path: str
-    shape: tuple[int, ...] | None
-    dtype: Any
+    shape: Shape | None
+    dtype: np.dtype[Any] | None
     role: str  # "tangent", "structure", "constant" or "static"
     why: str
 
@@ -66,16 +71,21 @@ class Explanation(Sequence[Row]):
 
     def __repr__(self) -> str:
         table = [Row._fields, *map(_cells, self.rows)]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        while sum(widths) + 2 * (len(widths) - 1) > _WIDTH:
-            widths[widths.index(max(widths))] -= 1
+        widths = _column_widths(table)
         table.insert(1, tuple("-" * width for width in widths))
-        lines = [line for cells in table for line in _lines(cells, widths)]
+        lines: list[str] = []
+        for cells in table:
+            lines.extend(_lines(cells, widths))
         total = f"trainable: {self.trainable_size:,}   fixed: {self.fixed_size:,}"
         return "\n".join([*lines, total])
 
 
-def explain(tree: Any, wrt: Any = None, *, constraints: Any = None) -> Explanation:
+def explain(
+    tree: PyTree,
+    wrt: Selector | None = None,
+    *,
+    constraints: Constraints | Literal[False] | None = None,
+) -> Explanation:
     """Shows what is differentiated in a tree, and why.
 
     Args:
@@ -96,49 +106,112 @@ def explain(tree: Any, wrt: Any = None, *, constraints: Any = None) -> Explanati
     """
     parts = parameters(tree, "the tree", wrt)
     coordinates = Coordinates.at(parts, constraints)
-    whys, not_free, held = [leaf.why for leaf in parts.plan.leaves], 0, 0
+    rows = _with_static_fields(parts, _rows_of_leaves(parts, coordinates))
+
+    not_free = 0
+    held = 0
+    for number, only in coordinates.constrained.items():
+        shape = shape_of(coordinates.buffer(number))
+        not_free += math.prod(shape) - math.prod(coordinates.likes[number].shape)
+        held += math.prod(shape) - math.prod(only.shape(shape))
+    for position in coordinates.ties.followers:
+        not_free += math.prod(shape_of(parts.leaves[position]))
+    return Explanation(tuple(rows), not_free, held)
+
+
+def _rows_of_leaves(parts: Parts, coordinates: Coordinates) -> list[Row]:
+    """A row for each leaf. The plan gives its reason, unless `wrt=` or a constraint gives one."""
     roles = [leaf.role.value for leaf in parts.plan.leaves]
+    whys = [leaf.why for leaf in parts.plan.leaves]
     for position in parts.left_out.intersection(parts.plan.tangent):
-        roles[position], whys[position] = "constant", "left out by wrt"
-    for n, only in coordinates.constrained.items():
-        whole = shape_of(coordinates.buffer(n))
-        size, free = math.prod(whole), math.prod(coordinates.likes[n].shape)
-        why = repr(only) if free == size else f"{only!r}: {free:,} free"
-        whys[coordinates.parts.chosen[n]] = why
-        not_free += size - free
-        held += size - math.prod(only.shape(whole))
-    firsts = dict(coordinates.ties.copies)
-    for i in coordinates.ties.followers:
-        whys[i] = f"shared with {parts.plan.leaves[firsts[i]].path}" if i in firsts else "derived"
-        not_free += math.prod(shape_of(parts.leaves[i]))
+        roles[position] = "constant"
+        whys[position] = "left out by wrt"
+    for number in coordinates.constrained:
+        position = coordinates.parts.chosen[number]
+        whys[position] = _describe_constraint(coordinates, number)
+    for position, description in coordinates.ties.descriptions(parts).items():
+        whys[position] = description
 
     rows = []
-    for position, (node, leaf) in enumerate(zip(parts.plan.leaves, parts.leaves, strict=True)):
-        shape, dtype = (shape_of(leaf), dtype_of(leaf)) if is_array(leaf) else (None, None)
-        rows.append((position, 1, Row(node.path, shape, dtype, roles[position], whys[position])))
+    for node, leaf, role, why in zip(parts.plan.leaves, parts.leaves, roles, whys, strict=True):
+        if is_array(leaf):
+            rows.append(Row(node.path, shape_of(leaf), dtype_of(leaf), role, why))
+        else:
+            rows.append(Row(node.path, None, None, role, why))
+    return rows
+
+
+def _describe_constraint(coordinates: Coordinates, number: int) -> str:
+    """A buffer's constraint, with the count of its free coordinates if that is not its size."""
+    only = coordinates.constrained[number]
+    size = math.prod(shape_of(coordinates.buffer(number)))
+    free_size = math.prod(coordinates.likes[number].shape)
+    if free_size == size:
+        return repr(only)
+    return f"{only!r}: {free_size:,} free"
+
+
+def _with_static_fields(parts: Parts, leaf_rows: list[Row]) -> list[Row]:
+    """All the rows. Those of an object's static fields come right after those of its leaves."""
+    before_leaf: dict[int, list[Row]] = {}
     for branch in parts.plan.branches:
-        declared = branch.declaration
-        if declared is None or not branch.is_declared_by_user:
-            continue
-        for name in (name for name in declared.spec.static if name not in branch.names):
-            path = f"{branch.path}.{name}" if branch.path else name
-            why = declared.roles.named[name].why
-            rows.append((own_span(branch).stop, 0, Row(path, None, None, "static", why)))
-    in_order = tuple(row for *_, row in sorted(rows, key=lambda item: item[:2]))
-    return Explanation(in_order, not_free, held)
+        next_position = own_span(branch).stop
+        before_leaf.setdefault(next_position, []).extend(_rows_of_static_fields(branch))
+
+    rows = []
+    for position, leaf_row in enumerate(leaf_rows):
+        rows.extend(before_leaf.get(position, []))
+        rows.append(leaf_row)
+    after_the_last = before_leaf.get(len(leaf_rows), [])
+    return rows + after_the_last
+
+
+def _rows_of_static_fields(branch: Branch) -> list[Row]:
+    declaration = branch.declaration
+    if declaration is None or not branch.is_declared_by_user:
+        return []
+    rows = []
+    for name in declaration.spec.static:
+        if name in branch.names:
+            continue  # the class flattens this field as a child, so its leaves have rows
+        path = f"{branch.path}.{name}" if branch.path else name
+        rows.append(Row(path, None, None, "static", declaration.roles.named[name].why))
+    return rows
 
 
 def _cells(row: Row) -> tuple[str, ...]:
-    shape, dtype = ("-" if value is None else str(value) for value in (row.shape, row.dtype))
+    shape = "-" if row.shape is None else str(row.shape)
+    dtype = "-" if row.dtype is None else str(row.dtype)
     return row.path or "(root)", shape, dtype, row.role, row.why
 
 
+def _column_widths(table: Sequence[Sequence[str]]) -> list[int]:
+    """The width of each column's longest cell, with the widest cut down until the table fits."""
+    columns = zip(*table, strict=True)
+    widths = [max(map(len, column)) for column in columns]
+    gaps = len(_GAP) * (len(widths) - 1)
+    while sum(widths) + gaps > _WIDTH:
+        widest = widths.index(max(widths))
+        widths[widest] -= 1
+    return widths
+
+
 def _lines(cells: Sequence[str], widths: list[int]) -> Iterator[str]:
-    # A long path breaks after a dot, which textwrap does only for spaces.
-    path = (
-        textwrap.wrap(cells[0].replace(".", ". "), widths[0]) if len(cells[0]) > widths[0] else []
-    )
-    columns = [[piece.replace(". ", ".") for piece in path] or [cells[0]]]
-    columns += map(textwrap.wrap, cells[1:], widths[1:])
+    """The printed lines of one row: several, if a cell is wider than its column."""
+    columns = [_wrap_path(cells[0], widths[0])]
+    for cell, width in zip(cells[1:], widths[1:], strict=True):
+        columns.append(textwrap.wrap(cell, width))
     for pieces in itertools.zip_longest(*columns, fillvalue=""):
-        yield "  ".join(map(str.ljust, pieces, widths)).rstrip()
+        padded = map(str.ljust, pieces, widths)
+        yield _GAP.join(padded).rstrip()
+
+
+def _wrap_path(path: str, width: int) -> list[str]:
+    """Breaks a long path after a dot."""
+    if len(path) <= width:
+        return [path]
+    # `textwrap` breaks at spaces, so each dot gets one for the time being.
+    pieces = textwrap.wrap(path.replace(".", ". "), width)
+    if not pieces:
+        return [path]
+    return [piece.replace(". ", ".") for piece in pieces]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from .._declare.leaf_kinds import is_stand_in
 from .._declare.libraries import nnx
+from .._declare.types import AnyLeaf, Buffer, KeyPath, Names, PyTree
 from .._tree.parts import Parts
 from .._tree.plans import Branch, Node
 
@@ -21,61 +22,102 @@ class Fields(dict[str, Any]):
     """
 
 
-jax.tree_util.register_pytree_with_keys(
-    Fields,
-    lambda x: ([(jax.tree_util.GetAttrKey(name), x[name]) for name in sorted(x)], tuple(sorted(x))),
-    lambda names, children: Fields(zip(names, children, strict=True)),
-)
+def _flatten_fields(fields: Fields) -> tuple[list[tuple[Hashable, PyTree]], Names]:
+    names = tuple(sorted(fields))
+    return [(jax.tree_util.GetAttrKey(name), fields[name]) for name in names], names
 
 
-def with_plain_dicts(tree: Any) -> Any:
-    def plain(node: Any) -> Any:
-        return with_plain_dicts(dict(node)) if type(node) is Fields else node
+def _unflatten_fields(names: Names, children: Iterable[PyTree]) -> Fields:
+    return Fields(zip(names, children, strict=True))
+
+
+jax.tree_util.register_pytree_with_keys(Fields, _flatten_fields, _unflatten_fields)
+
+
+def with_plain_dicts(tree: PyTree) -> PyTree:
+    """The tree with a `dict` in the place of each `Fields`."""
+
+    def plain(node: PyTree) -> PyTree:
+        if type(node) is Fields:
+            return with_plain_dicts(dict(node))
+        return node
 
     return jax.tree.map(plain, tree, is_leaf=lambda node: type(node) is Fields)
 
 
 class FreeTree:
-    """It has a dict of tangent fields for each declared class, and `None` for other constants.
+    """The form of the free tree, which converts between it and the list `parts.buffers`.
 
-    Its form is a stored format, since optimizer state repeats it.
+    The free tree has a dict of tangent fields in the place of each class that the user declared,
+    and `None` for a constant in any other container. Stored optimizer states have this form too,
+    so it must not change.
+
+    Args:
+        parts: the parameters.
+        attributes: whether those dicts are `Fields`.
+
+    Attributes:
+        order: for each leaf of the free tree, the index of its buffer. The two orders differ,
+            because JAX sorts the keys of a dict.
+        has_fields: whether the tree holds a dict in the place of a declared class.
     """
 
     def __init__(self, parts: Parts, attributes: bool = False) -> None:
-        self.parts, self._dict = parts, Fields if attributes else dict
+        self.parts = parts
         self.has_fields = False
-        self._numbers = {position: n for n, position in enumerate(parts.chosen)}
-        # A dict sorts its keys, so `order` gives the number of the buffer at each leaf.
+        self._dict = Fields if attributes else dict
+        self._numbers = {position: number for number, position in enumerate(parts.chosen)}
         self.order, self.treedef = jax.tree.flatten(self._numbered(parts.plan.root))
 
-    def _numbered(self, node: Node) -> Any:
-        node = node.tangent or node
+    def _numbered(self, node: Node) -> PyTree:
+        """The free tree of a node, in which each leaf is the index of its buffer."""
+        node = node.tangent or node  # a point of a tangent space is seen as its tangent
         if not isinstance(node, Branch):
             return self._numbers.get(node.span.start)
+
         keeps_class = not node.is_declared_by_user
-        fields = {}
-        for position, child in enumerate(node.children):
-            if keeps_class or any(i in self._numbers for i in child.span):
-                fields[position] = self._numbered(child)
+        subtrees = {}
+        for index, child in enumerate(node.children):
+            if keeps_class or not self._numbers.keys().isdisjoint(child.span):
+                subtrees[index] = self._numbered(child)
         if nnx.is_list(node.cls):
-            # It has a named child beside its numbered ones, and Orbax cannot sort such keys.
-            numbered = {int(node.names[i]): x for i, x in fields.items() if node.names[i].isdigit()}
-            return [numbered.get(n) for n in range(max(numbered, default=-1) + 1)]
+            return _as_plain_list(node.names, subtrees)
         if keeps_class:
-            return node.treedef.unflatten(fields.values())
-        self.has_fields |= bool(fields)
-        return self._dict({node.names[i]: field for i, field in fields.items()}) or None
+            return node.treedef.unflatten(subtrees.values())
+        if not subtrees:
+            return None
+        self.has_fields = True
+        return self._dict({node.names[index]: subtree for index, subtree in subtrees.items()})
 
-    def holding(self, values: Sequence[Any]) -> Any:
-        """The tree with one of these in the place of each buffer."""
-        return jax.tree.unflatten(self.treedef, [values[n] for n in self.order])
+    def holding(self, values: Sequence[AnyLeaf]) -> PyTree:
+        """The free tree with one of these values in the place of each buffer."""
+        return jax.tree.unflatten(self.treedef, [values[number] for number in self.order])
 
-    def of_arrays(self, buffers: Sequence[Any]) -> Any:
-        return self.holding([x if is_stand_in(x) else jnp.asarray(x) for x in buffers])
+    def of_arrays(self, buffers: Sequence[Buffer]) -> PyTree:
+        """As `holding`, with each buffer as a JAX array. A stand-in, such as `Rows`, is kept."""
+        arrays = [buffer if is_stand_in(buffer) else jnp.asarray(buffer) for buffer in buffers]
+        return self.holding(arrays)
 
-    def buffers(self, tree: Any) -> list[Any]:
-        by_number = dict(zip(self.order, jax.tree.leaves(tree, is_stand_in), strict=True))
-        return [by_number[n] for n in range(len(by_number))]
+    def buffers(self, tree: PyTree) -> list[Buffer]:
+        """Undoes `holding`."""
+        leaves = jax.tree.leaves(tree, is_stand_in)
+        by_number = dict(zip(self.order, leaves, strict=True))
+        return [by_number[number] for number in range(len(by_number))]
 
-    def key_paths(self) -> dict[tuple[Any, ...], int]:
-        return dict(jax.tree_util.tree_leaves_with_path(self.holding(range(len(self.order)))))
+    def key_paths(self) -> dict[KeyPath, int]:
+        """The index of the buffer at each of the free tree's key paths."""
+        numbered = self.holding(range(len(self.order)))
+        return dict(jax.tree_util.tree_leaves_with_path(numbered))
+
+
+def _as_plain_list(names: Names, subtrees: dict[int, PyTree]) -> list[PyTree]:
+    """The items of an NNX list, from the subtrees by their index in `names`.
+
+    An NNX list has a named child beside its numbered ones, and Orbax cannot sort such keys.
+    """
+    items = {}
+    for index, subtree in subtrees.items():
+        if names[index].isdigit():
+            items[int(names[index])] = subtree
+    length = max(items, default=-1) + 1
+    return [items.get(index) for index in range(length)]

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Literal
 
 import jax
 
+from .._declare.types import BoolTree, Buffer, Constraints, KeyPath, PyTree, Selector
 from .._tree.nnx_copies import with_read_only_state
 from .._tree.parts import Parts
 from .._tree.selectors import parameters, select
@@ -14,7 +15,12 @@ from .free_tree import FreeTree
 from .rest import Rest
 
 
-def partition(params: Any, *, wrt: Any = None, constraints: Any = None) -> tuple[Any, Any]:
+def partition(
+    params: PyTree,
+    *,
+    wrt: Selector | None = None,
+    constraints: Constraints | Literal[False] | None = None,
+) -> tuple[PyTree, Rest]:
     """Splits parameters into their tangent buffers and the rest, for other people's solvers.
 
     Where a buffer has a constraint, `free` holds its free coordinates. So the gradient of `free`
@@ -36,25 +42,34 @@ def partition(params: Any, *, wrt: Any = None, constraints: Any = None) -> tuple
         {'A': {'data': Array([1., 1.], dtype=float32)}, 'name': None}
     """
     parts = parameters(params, "params", wrt)
-    abstract = [i for i, leaf in enumerate(parts.leaves) if isinstance(leaf, jax.ShapeDtypeStruct)]
-    if not abstract:
+    abstract_positions = []
+    for position, leaf in enumerate(parts.leaves):
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            abstract_positions.append(position)
+    if not abstract_positions:
         return _partition(parts, constraints)
 
-    def of_arrays(arrays: list[Any]) -> tuple[Any, Any]:
-        leaves = parts.choosing(abstract).with_buffers(arrays).leaves
+    # Constraints compute with arrays, so a tracer stands in for each leaf that is only a shape.
+    abstract = parts.choosing(abstract_positions)
+
+    def partition_arrays(arrays: list[Buffer]) -> tuple[PyTree, Rest]:
+        leaves = abstract.with_buffers(arrays).leaves
         return _partition(parts.with_leaves(leaves), constraints)
 
-    shapes: tuple[Any, Any] = jax.eval_shape(of_arrays, parts.choosing(abstract).buffers)
+    shapes: tuple[PyTree, Rest] = jax.eval_shape(partition_arrays, abstract.buffers)
     return shapes
 
 
-def _partition(parts: Parts, constraints: Any) -> tuple[Any, Any]:
+def _partition(
+    parts: Parts, constraints: Constraints | Literal[False] | None
+) -> tuple[PyTree, Rest]:
     coordinates = Coordinates.of_a_point(parts, constraints)
     free = FreeTree(coordinates.parts).of_arrays(coordinates.start())
-    return free, Rest.of(coordinates.parts, coordinates.constrained, coordinates.ties)
+    rest = Rest.of(coordinates.parts, coordinates.constrained, coordinates.ties)
+    return free, rest
 
 
-def combine(free: Any, rest: Any) -> Any:
+def combine(free: PyTree, rest: Rest) -> PyTree:
     """Undoes `partition`.
 
     Args:
@@ -76,7 +91,7 @@ def combine(free: Any, rest: Any) -> Any:
     return with_read_only_state(coordinates.params(arrays))
 
 
-def log_jacobian(free: Any, rest: Any) -> jax.Array:
+def log_jacobian(free: PyTree, rest: Rest) -> jax.Array:
     """What a sampler of `free` adds to a log-density that is written in natural units.
 
     It covers constraints and tangent spaces. For a tangent space it builds the Jacobian of each
@@ -98,7 +113,7 @@ def log_jacobian(free: Any, rest: Any) -> jax.Array:
     return coordinates.log_jacobian(arrays)
 
 
-def _read(free: Any, rest: Any) -> tuple[Coordinates, list[Any]]:
+def _read(free: PyTree, rest: Rest) -> tuple[Coordinates, list[Buffer]]:
     """The coordinates that `rest` remembers, and the arrays of `free` in their order."""
     if not isinstance(rest, Rest):
         raise TypeError(
@@ -106,18 +121,30 @@ def _read(free: Any, rest: Any) -> tuple[Coordinates, list[Any]]:
             "order."
         )
     parts, constrained = rest.template.filled(rest.arrays)
-    tree = FreeTree(parts)
-    given = [path for path, _ in jax.tree_util.tree_leaves_with_path(free)]
-    if given != list(tree.key_paths()):
-        misfits = sorted(map(jax.tree_util.keystr, tree.key_paths().keys() ^ given)) or ["its root"]
+    free_tree = FreeTree(parts)
+    paths = [path for path, _ in jax.tree_util.tree_leaves_with_path(free)]
+    expected_paths = list(free_tree.key_paths())
+    if paths != expected_paths:
         raise ValueError(
-            f"free differs at {misfits[0] or 'its root'} from the tree that partition gave with "
-            "this rest. Use the two from one call."
+            f"free differs at {_first_difference(paths, expected_paths)} from the tree that "
+            "partition gave with this rest. Use the two from one call."
         )
-    return Coordinates(parts, constrained, rest.template.ties), tree.buffers(free)
+    return Coordinates(parts, constrained, rest.template.ties), free_tree.buffers(free)
 
 
-def mask(params: Any, *selectors: Any, wrt: Any = None, constraints: Any = None) -> Any:
+def _first_difference(paths: list[KeyPath], expected_paths: list[KeyPath]) -> str:
+    """A path that is in only one of two lists, as an error names it."""
+    in_only_one = set(paths) ^ set(expected_paths)
+    first = min(map(jax.tree_util.keystr, in_only_one), default="")
+    return first or "its root"
+
+
+def mask(
+    params: PyTree,
+    *selectors: Selector,
+    wrt: Selector | None = None,
+    constraints: Constraints | Literal[False] | None = None,
+) -> BoolTree:
     """Bools for the `mask=` or the labels of an optimizer inside `wrap_optimizer`.
 
     For an unwrapped optimizer on the `free` tree of `partition`, give that tree as `params`.
@@ -136,9 +163,8 @@ def mask(params: Any, *selectors: Any, wrt: Any = None, constraints: Any = None)
         {'A': {'data': True}, 'bias': False}
     """
     parts = parameters(params, "params", wrt)
-    (chosen,) = select([parts], selectors or [True], "mask")
+    (selected_leaves,) = select([parts], selectors or [True], "mask")
     if constraints is not None:
         parts = Coordinates.at(parts, constraints).parts
-    return FreeTree(parts, attributes=True).holding(
-        [parts.plan.leaves[i] in chosen for i in parts.chosen]
-    )
+    flags = [parts.plan.leaves[position] in selected_leaves for position in parts.chosen]
+    return FreeTree(parts, attributes=True).holding(flags)

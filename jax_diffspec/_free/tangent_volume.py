@@ -1,8 +1,12 @@
-"""How much a tangent space's `perturb` stretches volume, for samplers."""
+"""How much a tangent space's `perturb` stretches volume, for samplers.
+
+A sampler moves the tangent, while the user's density is one of the point. Their ratio is the
+volume of the Jacobian of `perturb`, which autodiff builds here for each element of a batch.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +14,7 @@ from jax.flatten_util import ravel_pytree
 
 from .._constraints.numerics import log_volume
 from .._declare.leaf_kinds import Kind, is_complex, kind_of
+from .._declare.types import Buffer, PyTree
 from .._tree.parts import Parts
 from .._tree.plans import Branch, Node
 from .._tree.spaces.conversion import spaces
@@ -19,31 +24,48 @@ from .._tree.spaces.space import Space
 def log_jacobians(parts: Parts) -> list[jax.Array]:
     """One term for each tangent space that has a buffer, at the tangents that `parts` holds."""
     chosen = set(parts.chosen)
-    return [
-        _log_jacobian(parts, space, point, tangent)
-        for space, point, tangent in spaces(parts.plan)
-        if not chosen.isdisjoint(tangent.span)
-    ]
+    terms = []
+    for space, point, tangent in spaces(parts.plan):
+        if not chosen.isdisjoint(tangent.span):
+            terms.append(_log_jacobian(parts, space, point, tangent))
+    return terms
 
 
 def _log_jacobian(parts: Parts, space: Space, point: Branch, tangent: Node) -> jax.Array:
-    floats = parts.choosing([i for i in tangent.span if parts.plan.leaves[i].kind is Kind.FLOAT])
+    """The term of one point, summed over its batch."""
+    leaves = parts.plan.leaves
+    float_positions = [position for position in tangent.span if leaves[position].kind is Kind.FLOAT]
+    floats = parts.choosing(float_positions)
     moving = parts.trained(tangent)
 
-    def of_element(origin: Any, buffers: list[Any]) -> jax.Array:
+    def of_element(origin: PyTree, buffers: list[Buffer]) -> jax.Array:
         element = floats.with_buffers(buffers).choosing(moving)
-        vector, unravel = ravel_pytree([_real_parts(x) for x in element.buffers])
+        vector, unravel = ravel_pytree([_real_parts(buffer) for buffer in element.buffers])
 
         def perturbed(vector: jax.Array) -> jax.Array:
-            values = [jax.lax.complex(*x) if len(x) == 2 else x[0] for x in unravel(vector)]
-            moved = space.declared.perturb(origin, element.with_buffers(values).whole(tangent))
-            numbers = [_real_parts(x) for x in jax.tree.leaves(moved) if kind_of(x) is Kind.FLOAT]
-            return ravel_pytree(numbers)[0]
+            values = [_from_real_parts(reals) for reals in unravel(vector)]
+            step = element.with_buffers(values).whole(tangent)
+            return _floats_as_vector(space.declared.perturb(origin, step))
 
         return log_volume(perturbed, vector)
 
     return jnp.sum(space.batches.map(of_element, parts.whole(point), floats.buffers))
 
 
-def _real_parts(array: Any) -> tuple[Any, ...]:
-    return (jnp.real(array), jnp.imag(array)) if is_complex(array) else (array,)
+def _floats_as_vector(tree: PyTree) -> jax.Array:
+    floats = [leaf for leaf in jax.tree.leaves(tree) if kind_of(leaf) is Kind.FLOAT]
+    vector, _ = ravel_pytree([_real_parts(leaf) for leaf in floats])
+    return vector
+
+
+def _real_parts(array: Buffer) -> tuple[Buffer, ...]:
+    """The real and the imaginary part of a complex array, or a real array alone."""
+    if is_complex(array):
+        return jnp.real(array), jnp.imag(array)
+    return (array,)
+
+
+def _from_real_parts(reals: Sequence[jax.Array]) -> jax.Array:
+    if len(reals) == 2:
+        return jax.lax.complex(*reals)
+    return reals[0]

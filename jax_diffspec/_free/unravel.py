@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
@@ -14,9 +13,10 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from .._constraints import propagation
-from .._constraints.numerics import working_dtype
+from .._constraints.numerics import NumPyOrJaxArray, numpy_or_jax, working_dtype
 from .._constraints.only import Only
 from .._declare.leaf_kinds import common_dtype, dtype_of, is_complex, is_tracer, shape_of
+from .._declare.types import Buffer, Shape
 from .._tree.nnx_copies import with_read_only_state
 from .._tree.parts import Parts
 from .coordinates import Coordinates
@@ -42,6 +42,11 @@ class Linearization(NamedTuple):
 
 
 class Unravel(Generic[T]):
+    """Rebuilds the parameters from a vector, and tells what the entries of that vector mean.
+
+    The vector holds the free coordinates of one buffer after another, as real numbers.
+    """
+
     def __init__(
         self,
         parts: Parts,
@@ -49,13 +54,15 @@ class Unravel(Generic[T]):
         ties: Ties = NO_TIES,
         bounds: tuple[np.ndarray, np.ndarray] | None = None,
     ) -> None:
-        # Under another name, a tree that holds this function would seem to hide parameters in it.
+        # A tree may hold this function as a leaf. The check for parameters that are hidden inside
+        # a leaf passes over attributes with names like these, and would refuse it otherwise.
         self.__coordinates__ = Coordinates(parts, constrained, ties)
         self.__bounds__ = bounds
 
     def __reduce__(self) -> tuple[Any, ...]:
-        its = self.__coordinates__
-        return type(self), (its.parts, its.constrained, its.ties, self.__bounds__)
+        coordinates = self.__coordinates__
+        arguments = (coordinates.parts, coordinates.constrained, coordinates.ties, self.__bounds__)
+        return type(self), arguments
 
     def __call__(self, vector: ArrayLike) -> T:
         pieces = [jnp.asarray(piece) for piece in self._pieces(vector)]
@@ -65,8 +72,10 @@ class Unravel(Generic[T]):
     @property
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
         """The least and the greatest value of each entry: infinite, but for `bounds=True`."""
+        if self.__bounds__:
+            return self.__bounds__
         size = self._size
-        return self.__bounds__ or (np.full(size, -np.inf), np.full(size, np.inf))
+        return np.full(size, -np.inf), np.full(size, np.inf)
 
     @property
     def names(self) -> list[str]:
@@ -76,69 +85,108 @@ class Unravel(Generic[T]):
         """
         return self._names([shape_of(like) for like in self.__coordinates__.likes])
 
+    @property
+    def tied(self) -> dict[str, str]:
+        """How each buffer that follows another is tied, by its path, in the order of the fields.
+
+        The words are those of `explain`: "derived", or "shared with <path>".
+        """
+        parts = self.__coordinates__.parts
+        descriptions = self.__coordinates__.ties.descriptions(parts)
+        return {parts.plan.leaves[position].path: text for position, text in descriptions.items()}
+
     def log_jacobian(self, vector: ArrayLike) -> jax.Array:
         """What a sampler of the vector adds to a log-density that is written in natural units."""
         return self.__coordinates__.log_jacobian(self._pieces(vector))
 
     def linearize(self, vector: ArrayLike) -> Linearization:
         """What converts a covariance to natural units: `slopes @ covariance @ slopes.T`."""
-        coordinates, point = self.__coordinates__, np.asarray(vector, float)
-        shapes, size = [shape_of(like) for like in coordinates.likes], len(point)
-        values, slopes, idle = [np.zeros(0)], [np.zeros((0, size))], [np.zeros((0, size))]
-        for n, span in enumerate(self._spans):
-            value, into_vector = point[span], np.eye(span.stop - span.start, size, span.start)
-            if n in coordinates.sets:
-                free = jnp.asarray(value.reshape(shapes[n]), dtype_of(coordinates.likes[n]))
-                value, slope, still = propagation.linearize(coordinates.sets[n], free)
-                idle.append(still @ into_vector)
-                shapes[n], into_vector = value.shape, slope @ into_vector
+        coordinates = self.__coordinates__
+        point = np.asarray(vector, float)
+        size = len(point)
+        shapes = []
+        # Each list starts with an empty block, so that a tree with no buffer can be stacked too.
+        values = [np.zeros(0)]
+        slopes = [np.zeros((0, size))]
+        idle = [np.zeros((0, size))]
+        for number, span in enumerate(self._spans):
+            like = coordinates.likes[number]
+            # This matrix picks the buffer's coordinates out of the vector.
+            selection = np.eye(span.stop - span.start, size, span.start)
+            if number not in coordinates.sets:
+                shapes.append(shape_of(like))
+                values.append(point[span].ravel())
+                slopes.append(selection)
+                continue
+            free = jnp.asarray(point[span].reshape(shape_of(like)), dtype_of(like))
+            value, jacobian, idle_directions = propagation.linearize(coordinates.sets[number], free)
+            shapes.append(value.shape)
             values.append(value.ravel())
-            slopes.append(into_vector)
+            slopes.append(jacobian @ selection)
+            idle.append(idle_directions @ selection)
         names = self._names(shapes)
         return Linearization(names, np.hstack(values), np.vstack(slopes), np.vstack(idle))
 
-    def standard_errors(self, vector: ArrayLike, covariance: ArrayLike) -> dict[str, Any]:
+    def standard_errors(self, vector: ArrayLike, covariance: ArrayLike) -> dict[str, Buffer]:
         """Each buffer's standard error in natural units, to first order, in a dict by path.
 
         An entry that `only` holds fixed has 0. A complex one has those of its two parts as its
         own two. A tangent space has those of its part of the vector.
         """
-        coordinates, pieces, size = self.__coordinates__, self._pieces(vector), self._size
-        matrix: Any = covariance if is_tracer(covariance) else np.asarray(covariance)
+        coordinates = self.__coordinates__
+        pieces = self._pieces(vector)
+        size = self._size
+        matrix: NumPyOrJaxArray = covariance if is_tracer(covariance) else np.asarray(covariance)
         if matrix.shape != (size, size):
             raise ValueError(
                 f"the covariance has shape {matrix.shape}, but the vector has {size} entries. Give "
                 f"the whole ({size}, {size}) matrix; for variances alone, their jnp.diag."
             )
-        errors = []
-        for n, (free, span) in enumerate(zip(pieces, self._spans, strict=True)):
-            buffer, block = coordinates.buffer(n), matrix[span, span]
-            if n in coordinates.sets:
-                point = jnp.asarray(free, working_dtype(free.dtype))
-                error = propagation.standard_errors(coordinates.sets[n].from_free, point, block)
-            else:
-                error = _from_reals(propagation.deviations(block), free)
-            errors.append(error.astype(dtype_of(buffer)))
-            if n in coordinates.constrained:
-                errors[n] = coordinates.constrained[n].spread(
-                    jnp.asarray(errors[n]), buffer, fill=0.0
-                )
+        own_errors = []
+        for number, (free, span) in enumerate(zip(pieces, self._spans, strict=True)):
+            own_errors.append(self._error_of_buffer(number, free, matrix[span, span]))
 
-        parts = coordinates.ties.with_followers(coordinates.parts.with_buffers(errors))
+        # These parts hold an error in the place of each buffer, once the followers have theirs.
+        errors = coordinates.ties.with_followers(coordinates.parts.with_buffers(own_errors))
         for position, first in coordinates.ties.copies:
-            parts.leaves[position] = parts.leaves[first]
-        derived = [formula.position for formula in coordinates.ties.formulas]
-        if derived:
-            reals = list(map(as_reals, pieces))
-            error = propagation.errors_of(
-                functools.partial(self._values_at, derived), reals, matrix
-            )
-            for position in derived:
-                buffer = parts.leaves[position]
-                count = math.prod(shape_of(buffer)) * (2 if is_complex(buffer) else 1)
-                parts.leaves[position] = _from_reals(error[:count], buffer)
-                error = error[count:]
-        return dict(zip(parts.names, parts.buffers, strict=True))
+            errors.leaves[position] = errors.leaves[first]
+        for position, error in self._errors_of_derived(pieces, matrix).items():
+            errors.leaves[position] = error
+        return dict(zip(errors.names, errors.buffers, strict=True))
+
+    def _error_of_buffer(self, number: int, free: Buffer, covariance: NumPyOrJaxArray) -> Buffer:
+        """The standard errors of a buffer that moves by itself, from its block of covariance."""
+        coordinates = self.__coordinates__
+        buffer = coordinates.buffer(number)
+        if number in coordinates.sets:
+            point = jnp.asarray(free, working_dtype(free.dtype))
+            from_free = coordinates.sets[number].from_free
+            error = propagation.standard_errors(from_free, point, covariance)
+        else:
+            error = _from_reals(propagation.deviations(covariance), free)
+        error = error.astype(dtype_of(buffer))
+        if number not in coordinates.constrained:
+            return error
+        return coordinates.constrained[number].spread(jnp.asarray(error), buffer, fill=0.0)
+
+    def _errors_of_derived(
+        self, pieces: list[Buffer], covariance: NumPyOrJaxArray
+    ) -> dict[int, Buffer]:
+        """The standard errors of the derived buffers, by the positions of their leaves."""
+        coordinates = self.__coordinates__
+        positions = [formula.position for formula in coordinates.ties.formulas]
+        if not positions:
+            return {}
+        derived_values = functools.partial(self._values_at, positions)
+        reals = [as_reals(piece) for piece in pieces]
+        remaining = propagation.errors_of(derived_values, reals, covariance)
+        errors = {}
+        for position in positions:
+            buffer = coordinates.parts.leaves[position]
+            count = _count_of_reals(buffer)
+            errors[position] = _from_reals(remaining[:count], buffer)
+            remaining = remaining[count:]
+        return errors
 
     def _values_at(self, positions: list[int], reals: list[jax.Array]) -> jax.Array:
         """Some leaves as one real vector, from the coordinates of each buffer as real numbers."""
@@ -147,30 +195,48 @@ class Unravel(Generic[T]):
         values = [as_reals(leaves[position]) for position in positions]
         return jnp.concatenate(values, dtype=common_dtype(values))
 
-    def _names(self, shapes: list[tuple[int, ...]]) -> list[str]:
-        coordinates, names = self.__coordinates__, []
-        for n, (path, shape) in enumerate(zip(coordinates.parts.names, shapes, strict=True)):
-            only, buffer = coordinates.constrained.get(n), coordinates.buffer(n)
-            indices: Any = np.ndindex(shape)
-            if only and only.index and only.shape(shape_of(buffer)) == shape:
-                axes = (axis.ravel().tolist() for axis in only.positions(shape_of(buffer)))
-                indices = zip(*axes, strict=True) if shape_of(buffer) else indices
-            ends = (".real", ".imag") if is_complex(buffer) else ("",)
-            names += [f"{path}{list(index) or ''}{end}" for index in indices for end in ends]
+    def _names(self, shapes: list[Shape]) -> list[str]:
+        """A name for each real number, where each buffer gives an array of one of these shapes."""
+        coordinates = self.__coordinates__
+        names = []
+        for number, (path, shape) in enumerate(zip(coordinates.parts.names, shapes, strict=True)):
+            suffixes = (".real", ".imag") if is_complex(coordinates.buffer(number)) else ("",)
+            for index in self._indices(number, shape):
+                entry = f"{path}{list(index)}" if index else path
+                for suffix in suffixes:
+                    names.append(entry + suffix)
         return names
+
+    def _indices(self, number: int, shape: Shape) -> Iterable[tuple[int, ...]]:
+        """The index to show for each entry of an array of this shape, which stands for a buffer.
+
+        Where the array holds the entries that `only` chose, that is their index in the buffer.
+        """
+        only = self.__coordinates__.constrained.get(number)
+        buffer_shape = shape_of(self.__coordinates__.buffer(number))
+        if only is None or not only.index or not buffer_shape or only.shape(buffer_shape) != shape:
+            return np.ndindex(shape)
+        along_each_axis = [axis.ravel().tolist() for axis in only.positions(buffer_shape)]
+        return zip(*along_each_axis, strict=True)
 
     @functools.cached_property
     def _spans(self) -> list[slice]:
-        likes = self.__coordinates__.likes
-        sizes = (math.prod(shape_of(like)) * (2 if is_complex(like) else 1) for like in likes)
-        return [slice(*ends) for ends in itertools.pairwise([0, *itertools.accumulate(sizes)])]
+        """Where the coordinates of each buffer lie in the vector."""
+        spans = []
+        start = 0
+        for like in self.__coordinates__.likes:
+            stop = start + _count_of_reals(like)
+            spans.append(slice(start, stop))
+            start = stop
+        return spans
 
     @property
     def _size(self) -> int:
-        return max((span.stop for span in self._spans), default=0)
+        """The length of the vector."""
+        return self._spans[-1].stop if self._spans else 0
 
-    def _pieces(self, given: ArrayLike) -> list[Any]:
-        """The coordinates of each buffer."""
+    def _pieces(self, given: ArrayLike) -> list[Buffer]:
+        """Cuts a vector into the coordinates of each buffer, in their own shapes and dtypes."""
         vector = given if isinstance(given, np.ndarray) else jnp.asarray(given)
         if vector.shape != (self._size,) or is_complex(vector):
             raise ValueError(
@@ -178,24 +244,35 @@ class Unravel(Generic[T]):
                 f"to real numbers of shape ({self._size},). Give such a vector, with two places "
                 "for each complex entry; for a batch, use jax.vmap."
             )
-        if isinstance(vector, np.ndarray) or not self._spans:  # this compiles nothing
-            pieces: Any = [vector[span] for span in self._spans]
+        pieces: Sequence[NumPyOrJaxArray]
+        if isinstance(vector, np.ndarray) or not self._spans:
+            # Slicing in NumPy compiles nothing.
+            pieces = [vector[span] for span in self._spans]
         else:
             pieces = jax.lax.split(vector, [span.stop - span.start for span in self._spans])
         return list(map(_from_reals, pieces, self.__coordinates__.likes))
 
 
-def as_reals(array: Any) -> Any:
+def as_reals(array: NumPyOrJaxArray) -> NumPyOrJaxArray:
     """A vector in which each complex entry takes two places: its real part, and then the other."""
-    xp: Any = np if isinstance(array, np.ndarray) else jnp
-    return xp.ravel(xp.stack([array.real, array.imag], -1) if is_complex(array) else array)
+    xp = numpy_or_jax(array)
+    if is_complex(array):
+        array = xp.stack([array.real, array.imag], -1)
+    return xp.ravel(array)
 
 
-def _from_reals(vector: Any, like: Any) -> Any:
+def _from_reals(vector: NumPyOrJaxArray, like: Buffer) -> NumPyOrJaxArray:
+    """Undoes `as_reals`, for an array with the shape and the dtype of `like`."""
     dtype = dtype_of(like)
     if is_complex(like) and isinstance(vector, np.ndarray):
         vector = vector.astype(float).view(complex)
     elif is_complex(like):
-        parts = vector.astype(jnp.finfo(dtype).dtype)
-        vector = jax.lax.complex(parts[::2], parts[1::2])
+        reals = vector.astype(jnp.finfo(dtype).dtype)
+        vector = jax.lax.complex(reals[::2], reals[1::2])
     return vector.reshape(shape_of(like)).astype(dtype)
+
+
+def _count_of_reals(like: Buffer) -> int:
+    """The length of `as_reals(like)`."""
+    size = math.prod(shape_of(like))
+    return 2 * size if is_complex(like) else size
