@@ -1,63 +1,66 @@
-"""The transforms: JAX's own, on the tangent buffers alone."""
+"""The public transforms: JAX's own, applied to the tangent buffers alone.
+
+Each function here states its options and hands over. `_ad/call.py` does the work of `grad` and of
+the Jacobians, and `_ad/linear.py` that of `jvp`, `vjp` and `linearize`.
+"""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal, ParamSpec, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
 
 from ._ad import linear
-from ._ad.call import FLOATS, JAX_TYPES, NUMBERS, Mode, transform_of
+from ._ad.call import FLOATS, JAX_TYPES, NUMBERS, Argnums, Mode, transform_of
+from ._declare.types import DType, PyTree, Selector
 from ._rows.gradient import transform_by_rows
 
 P = ParamSpec("P")
 T = TypeVar("T")
 Aux = TypeVar("Aux")
-Argnums = int | Sequence[int]
 
 
 @overload
 def grad(
-    fun: Callable[P, tuple[Any, Aux]],
+    fun: Callable[P, tuple[PyTree, Aux]],
     argnums: Argnums = 0,
     *,
     has_aux: Literal[True],
     holomorphic: bool = False,
     allow_int: bool = False,
     keep_structure: bool = False,
-    wrt: Any = None,
-    rows: Any = None,
-) -> Callable[P, tuple[Any, Aux]]: ...
+    wrt: Selector | None = None,
+    rows: Selector | None = None,
+) -> Callable[P, tuple[PyTree, Aux]]: ...
 @overload
 def grad(
-    fun: Callable[P, Any],
+    fun: Callable[P, PyTree],
     argnums: Argnums = 0,
     has_aux: bool = False,
     holomorphic: bool = False,
     allow_int: bool = False,
-    reduce_axes: Sequence[Any] = (),
+    reduce_axes: Sequence[Hashable] = (),
     *,
     keep_structure: bool = False,
-    wrt: Any = None,
-    rows: Any = None,
+    wrt: Selector | None = None,
+    rows: Selector | None = None,
     **options: Any,
-) -> Callable[P, Any]: ...
+) -> Callable[P, PyTree]: ...
 def grad(
-    fun: Callable[P, Any],
+    fun: Callable[P, PyTree],
     argnums: Argnums = 0,
     has_aux: bool = False,
     holomorphic: bool = False,
     allow_int: bool = False,
-    reduce_axes: Sequence[Any] = (),
+    reduce_axes: Sequence[Hashable] = (),
     *,
     keep_structure: bool = False,
-    wrt: Any = None,
-    rows: Any = None,
+    wrt: Selector | None = None,
+    rows: Selector | None = None,
     **options: Any,
-) -> Callable[P, Any]:
+) -> Callable[P, PyTree]:
     """`jax.grad`, with respect to tangent buffers only.
 
     Args:
@@ -84,51 +87,54 @@ def grad(
         >>> print(g["w"], g["power"])
         6.0 NoTangent
     """
-    mode = Mode(JAX_TYPES if allow_int else FLOATS)
+    mode = Mode(inputs=JAX_TYPES if allow_int else FLOATS)
     options |= {"holomorphic": holomorphic, "allow_int": allow_int, "reduce_axes": reduce_axes}
-    transform = transform_of if rows is None else functools.partial(transform_by_rows, rows)
-    return transform(jax.grad, mode, fun, argnums, has_aux, keep_structure, wrt, options)
+    if rows is not None:
+        return transform_by_rows(
+            rows, jax.grad, mode, fun, argnums, has_aux, keep_structure, wrt, options
+        )
+    return transform_of(jax.grad, mode, fun, argnums, has_aux, keep_structure, wrt, options)
 
 
 @overload
 def value_and_grad(
-    fun: Callable[P, tuple[Any, Aux]],
+    fun: Callable[P, tuple[PyTree, Aux]],
     argnums: Argnums = 0,
     *,
     has_aux: Literal[True],
     holomorphic: bool = False,
     allow_int: bool = False,
     keep_structure: bool = False,
-    wrt: Any = None,
-    rows: Any = None,
-) -> Callable[P, tuple[tuple[jax.Array, Aux], Any]]: ...
+    wrt: Selector | None = None,
+    rows: Selector | None = None,
+) -> Callable[P, tuple[tuple[jax.Array, Aux], PyTree]]: ...
 @overload
 def value_and_grad(
-    fun: Callable[P, Any],
+    fun: Callable[P, PyTree],
     argnums: Argnums = 0,
     has_aux: bool = False,
     holomorphic: bool = False,
     allow_int: bool = False,
-    reduce_axes: Sequence[Any] = (),
+    reduce_axes: Sequence[Hashable] = (),
     *,
     keep_structure: bool = False,
-    wrt: Any = None,
-    rows: Any = None,
+    wrt: Selector | None = None,
+    rows: Selector | None = None,
     **options: Any,
-) -> Callable[P, tuple[Any, Any]]: ...
+) -> Callable[P, tuple[PyTree, PyTree]]: ...
 def value_and_grad(
-    fun: Callable[P, Any],
+    fun: Callable[P, PyTree],
     argnums: Argnums = 0,
     has_aux: bool = False,
     holomorphic: bool = False,
     allow_int: bool = False,
-    reduce_axes: Sequence[Any] = (),
+    reduce_axes: Sequence[Hashable] = (),
     *,
     keep_structure: bool = False,
-    wrt: Any = None,
-    rows: Any = None,
+    wrt: Selector | None = None,
+    rows: Selector | None = None,
     **options: Any,
-) -> Callable[P, tuple[Any, Any]]:
+) -> Callable[P, tuple[PyTree, PyTree]]:
     """`jax.value_and_grad`, with respect to tangent buffers only.
 
     Args:
@@ -151,22 +157,27 @@ def value_and_grad(
         >>> print(value, g["w"])
         9.0 6.0
     """
-    mode = Mode(JAX_TYPES if allow_int else FLOATS)
+    mode = Mode(inputs=JAX_TYPES if allow_int else FLOATS)
     options |= {"holomorphic": holomorphic, "allow_int": allow_int, "reduce_axes": reduce_axes}
-    transform = transform_of if rows is None else functools.partial(transform_by_rows, rows)
-    return transform(jax.value_and_grad, mode, fun, argnums, has_aux, keep_structure, wrt, options)
+    if rows is not None:
+        return transform_by_rows(
+            rows, jax.value_and_grad, mode, fun, argnums, has_aux, keep_structure, wrt, options
+        )
+    return transform_of(
+        jax.value_and_grad, mode, fun, argnums, has_aux, keep_structure, wrt, options
+    )
 
 
 def jacfwd(
-    fun: Callable[P, Any],
+    fun: Callable[P, PyTree],
     argnums: Argnums = 0,
     has_aux: bool = False,
     holomorphic: bool = False,
     *,
     keep_structure: bool = False,
-    wrt: Any = None,
+    wrt: Selector | None = None,
     **options: Any,
-) -> Callable[P, Any]:
+) -> Callable[P, PyTree]:
     """`jax.jacfwd`: the Jacobian in forward mode, with respect to tangent buffers only.
 
     Args:
@@ -187,22 +198,22 @@ def jacfwd(
         >>> print(J["y"]["w"], J["y"]["n"])
         [0. 1. 2.] NoTangent
     """
-    mode = Mode(FLOATS, NUMBERS, filler_dtype=_filler(holomorphic))
+    mode = Mode(inputs=FLOATS, outputs=NUMBERS, filler_dtype=_filler_dtype(holomorphic))
     options |= {"holomorphic": holomorphic}
     return transform_of(jax.jacfwd, mode, fun, argnums, has_aux, keep_structure, wrt, options)
 
 
 def jacrev(
-    fun: Callable[P, Any],
+    fun: Callable[P, PyTree],
     argnums: Argnums = 0,
     has_aux: bool = False,
     holomorphic: bool = False,
     allow_int: bool = False,
     *,
     keep_structure: bool = False,
-    wrt: Any = None,
+    wrt: Selector | None = None,
     **options: Any,
-) -> Callable[P, Any]:
+) -> Callable[P, PyTree]:
     """`jax.jacrev`: the Jacobian in reverse mode. `jacobian` is another name for it.
 
     Args:
@@ -222,7 +233,8 @@ def jacrev(
         >>> print(jds.jacrev(lambda p: p["w"] * jnp.arange(p["n"]))({"w": 2.0, "n": 3})["w"])
         [0. 1. 2.]
     """
-    mode = Mode(JAX_TYPES if allow_int else FLOATS, FLOATS, filler_dtype=_filler(holomorphic))
+    inputs = JAX_TYPES if allow_int else FLOATS
+    mode = Mode(inputs=inputs, outputs=FLOATS, filler_dtype=_filler_dtype(holomorphic))
     options |= {"holomorphic": holomorphic, "allow_int": allow_int}
     return transform_of(jax.jacrev, mode, fun, argnums, has_aux, keep_structure, wrt, options)
 
@@ -231,15 +243,15 @@ jacobian = jacrev
 
 
 def hessian(
-    fun: Callable[P, Any],
+    fun: Callable[P, PyTree],
     argnums: Argnums = 0,
     has_aux: bool = False,
     holomorphic: bool = False,
     *,
     keep_structure: bool = False,
-    wrt: Any = None,
+    wrt: Selector | None = None,
     **options: Any,
-) -> Callable[P, Any]:
+) -> Callable[P, PyTree]:
     """`jax.hessian`, with respect to tangent buffers only.
 
     Args:
@@ -259,7 +271,7 @@ def hessian(
         >>> print(jds.hessian(lambda p: p["w"] ** p["power"])({"w": 2.0, "power": 3})["w"]["w"])
         12.0
     """
-    mode = Mode(FLOATS, FLOATS, order=2, filler_dtype=_filler(holomorphic))
+    mode = Mode(inputs=FLOATS, outputs=FLOATS, order=2, filler_dtype=_filler_dtype(holomorphic))
     options |= {"holomorphic": holomorphic}
     return transform_of(jax.hessian, mode, fun, argnums, has_aux, keep_structure, wrt, options)
 
@@ -267,32 +279,32 @@ def hessian(
 @overload
 def jvp(
     fun: Callable[..., T],
-    primals: Sequence[Any],
-    tangents: Sequence[Any],
+    primals: Sequence[PyTree],
+    tangents: Sequence[PyTree],
     has_aux: Literal[False] = False,
     *,
     keep_structure: bool = False,
     **options: Any,
-) -> tuple[T, Any]: ...
+) -> tuple[T, PyTree]: ...
 @overload
 def jvp(
     fun: Callable[..., tuple[T, Aux]],
-    primals: Sequence[Any],
-    tangents: Sequence[Any],
+    primals: Sequence[PyTree],
+    tangents: Sequence[PyTree],
     has_aux: Literal[True],
     *,
     keep_structure: bool = False,
     **options: Any,
-) -> tuple[T, Any, Aux]: ...
+) -> tuple[T, PyTree, Aux]: ...
 def jvp(
-    fun: Callable[..., Any],
-    primals: Sequence[Any],
-    tangents: Sequence[Any],
+    fun: Callable[..., PyTree],
+    primals: Sequence[PyTree],
+    tangents: Sequence[PyTree],
     has_aux: bool = False,
     *,
     keep_structure: bool = False,
     **options: Any,
-) -> tuple[Any, ...]:
+) -> tuple[PyTree, ...]:
     """`jax.jvp`, along tangent buffers only.
 
     Args:
@@ -313,34 +325,35 @@ def jvp(
         >>> print(*jds.jvp(lambda p: p["w"] ** p["power"], (p,), ({"w": 1.0, "power": None},)))
         9.0 6.0
     """
-    if not callable(fun) or not all(isinstance(x, tuple | list) for x in (primals, tangents)):
+    are_sequences = isinstance(primals, tuple | list) and isinstance(tangents, tuple | list)
+    if not callable(fun) or not are_sequences:
         return jax.jvp(fun, primals, tangents)  # raises JAX's own error
-    return linear.push(fun, primals, tangents, has_aux, keep_structure, options)
+    return linear.jvp(fun, primals, tangents, has_aux, keep_structure, options)
 
 
 @overload
 def vjp(
     fun: Callable[..., T],
-    *primals: Any,
+    *primals: PyTree,
     has_aux: Literal[False] = False,
     keep_structure: bool = False,
     **options: Any,
-) -> tuple[T, Callable[..., Any]]: ...
+) -> tuple[T, Callable[..., PyTree]]: ...
 @overload
 def vjp(
     fun: Callable[..., tuple[T, Aux]],
-    *primals: Any,
+    *primals: PyTree,
     has_aux: Literal[True],
     keep_structure: bool = False,
     **options: Any,
-) -> tuple[T, Callable[..., Any], Aux]: ...
+) -> tuple[T, Callable[..., PyTree], Aux]: ...
 def vjp(
-    fun: Callable[..., Any],
-    *primals: Any,
+    fun: Callable[..., PyTree],
+    *primals: PyTree,
     has_aux: bool = False,
     keep_structure: bool = False,
     **options: Any,
-) -> tuple[Any, ...]:
+) -> tuple[PyTree, ...]:
     """`jax.vjp`, with respect to tangent buffers only.
 
     Args:
@@ -365,26 +378,26 @@ def vjp(
 @overload
 def linearize(
     fun: Callable[..., T],
-    *primals: Any,
+    *primals: PyTree,
     has_aux: Literal[False] = False,
     keep_structure: bool = False,
     **options: Any,
-) -> tuple[T, Callable[..., Any]]: ...
+) -> tuple[T, Callable[..., PyTree]]: ...
 @overload
 def linearize(
     fun: Callable[..., tuple[T, Aux]],
-    *primals: Any,
+    *primals: PyTree,
     has_aux: Literal[True],
     keep_structure: bool = False,
     **options: Any,
-) -> tuple[T, Callable[..., Any], Aux]: ...
+) -> tuple[T, Callable[..., PyTree], Aux]: ...
 def linearize(
-    fun: Callable[..., Any],
-    *primals: Any,
+    fun: Callable[..., PyTree],
+    *primals: PyTree,
     has_aux: bool = False,
     keep_structure: bool = False,
     **options: Any,
-) -> tuple[Any, ...]:
+) -> tuple[PyTree, ...]:
     """`jax.linearize`, along tangent buffers only.
 
     Args:
@@ -405,5 +418,7 @@ def linearize(
     return linear.linearized(jax.linearize, fun, primals, has_aux, keep_structure, options)
 
 
-def _filler(holomorphic: bool) -> Any:
-    return jnp.complex64 if holomorphic else jnp.float32
+def _filler_dtype(holomorphic: bool) -> DType:
+    """A dtype that JAX's Jacobians accept, for the empty array of a tree with no buffer."""
+    dtype: DType = jnp.complex64 if holomorphic else jnp.float32
+    return dtype

@@ -1,1 +1,5 @@
-"""One call of a transform, and custom rules. The kernel ends here."""
+"""Differentiating trees with JAX's own transforms, and custom rules for functions of trees.
+
+Start with `call.py`, which is all that a `grad` needs. This folder, `_declare` and `_tree` form the
+kernel of the package: they import none of its features, such as constraints, rows or optax.
+"""

@@ -1,4 +1,13 @@
-"""One call of a transform: take the arguments apart, let JAX differentiate, and put back."""
+"""One call of a transform: take the arguments apart, let JAX differentiate, and put back.
+
+JAX differentiates only trees of arrays, and a user's tree may hold anything. So a call such as
+`grad(fun)(tree)` has four steps, which `transform_of` runs and this file gives in order:
+
+1. `take_arguments_apart` finds the tangent buffers of each differentiated argument.
+2. `Call` prepares what JAX gets in the place of each argument: those buffers alone.
+3. JAX differentiates `Call.wrap(fun)`, which rebuilds the trees around the buffers and runs `fun`.
+4. `Call.put_back` turns the arrays that JAX returns into derivatives in the user's classes.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +15,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -14,39 +23,58 @@ import jax.numpy as jnp
 from .._declare.field_roles import Role
 from .._declare.leaf_kinds import Kind, is_complex, shape_and_dtype, shape_of
 from .._declare.libraries import nnx
-from .._declare.types import Shape
+from .._declare.types import Buffer, DType, PyTree, Selector, Shape
 from .._tree.parts import Parts, take_apart
 from .._tree.selectors import narrow, refuse_lost_marks
 from .._tree.spaces.conversion import output_buffers
 from .carrier import Carrier, carry
 from .liveness import refuse_dropped_outputs
-from .nnx_changes import Changes, refuse_diff_state, refuse_shared_parameters
+from .nnx_changes import Arguments, Changes, refuse_diff_state, refuse_shared_parameters
 
+Argnums: TypeAlias = int | Sequence[int]
+Function: TypeAlias = Callable[..., PyTree]
+JaxTransform: TypeAlias = Callable[..., Function]  # such as `jax.grad`
+Options: TypeAlias = dict[str, Any]  # keyword arguments for JAX's transform
+
+# The kinds of leaves that one or another of JAX's transforms accepts.
 FLOATS = frozenset({Kind.FLOAT, Kind.OTHER_JAX_TYPE})
 NUMBERS = FLOATS | {Kind.INTEGER, Kind.FLOAT0}
 JAX_TYPES = NUMBERS | {Kind.KEY}
 
-OUTPUT = -1
+OUTPUT = -1  # the owner of the `Buffers` that stand for the function's output
 
 
 class Mode(NamedTuple):
-    """How one transform differs from the others."""
+    """How one transform differs from the others.
 
-    inputs: frozenset[Kind]  # the leaves that JAX's own transform accepts
-    outputs: frozenset[Kind] = frozenset()  # none for a scalar, which is left to JAX
+    Attributes:
+        inputs: the kinds of leaves that JAX's own transform accepts in an argument.
+        outputs: the kinds that it accepts in the output. It is empty for `grad`, whose output is a
+            scalar that JAX checks itself.
+        order: how many times the transform differentiates.
+        filler_dtype: JAX's Jacobians refuse a tree with no arrays, so for them a tree with no
+            tangent buffer is given one empty array of this dtype, the filler.
+    """
+
+    inputs: frozenset[Kind]
+    outputs: frozenset[Kind] = frozenset()
     order: int = 1
-    filler_dtype: Any = None  # Jacobians refuse an empty list, so it gets an empty array
+    filler_dtype: DType | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Buffers:
-    """What JAX sees in place of a tree. It nests these by its own rules for each transform."""
+    """What JAX sees in the place of one tree: the tangent buffers of that tree.
 
-    arrays: list[Any]
+    JAX returns a derivative in the form of its input, so derivatives come back as `Buffers` too. In
+    a Jacobian, each of the output's `arrays` is in turn the `Buffers` of an input.
+    """
+
+    arrays: list[Buffer]
     owner: int  # the position of an argument, or OUTPUT
 
-    def of(self, parts: Parts) -> list[Any]:
-        """The arrays for the buffers of this tree, without a filler."""
+    def without_filler(self, parts: Parts) -> list[Buffer]:
+        """A new list with one array for each buffer of `parts`, which is the owner's tree."""
         return self.arrays[: len(parts.chosen)]
 
 
@@ -54,56 +82,43 @@ jax.tree_util.register_dataclass(Buffers, ["arrays"], ["owner"])
 
 
 def transform_of(
-    jax_transform: Callable[..., Callable[..., Any]],
+    jax_transform: JaxTransform,
     mode: Mode,
-    fun: Callable[..., Any],
-    argnums: Any,
+    fun: Function,
+    argnums: Argnums,
     has_aux: bool,
     keep_structure: bool,
-    wrt: Any,
-    options: dict[str, Any],
-) -> Callable[..., Any]:
+    wrt: Selector | None,
+    options: Options,
+) -> Function:
     """`jax_transform(fun)`, such as `jax.grad(fun)`, on the tangent buffers alone."""
     refuse_diff_state(argnums)
+    is_forward_mode = jax_transform in (jax.jacfwd, jax.hessian)
+    # This is never called. Making it has JAX check the options now, and gives a name and docstring.
+    jaxs_own = jax_transform(fun, argnums, has_aux=has_aux, **options)
 
-    # JAX checks the options now, and lends its name and docstring.
-    @functools.wraps(jax_transform(fun, argnums, has_aux=has_aux, **options), updated=())
-    def transformed(*args: Any, **kwargs: Any) -> Any:
-        call = Call(args, kwargs, take_arguments_apart(args, argnums, wrt), mode, has_aux)
-        if jax_transform in (jax.jacfwd, jax.hessian):
-            _refuse_complex_inputs(call.inputs.values(), options["holomorphic"])
-        by_jax = jax_transform(call.wrap(fun), argnums, has_aux=call.has_extras, **options)
+    @functools.wraps(jaxs_own, updated=())
+    def transformed(*args: PyTree, **kwargs: PyTree) -> PyTree:
+        inputs = take_arguments_apart(args, argnums, wrt)
+        call = Call(args, kwargs, inputs, mode, has_aux)
+        if is_forward_mode:
+            _refuse_complex_inputs(inputs.values(), options["holomorphic"])
+        differentiated = jax_transform(call.wrap(fun), argnums, has_aux=call.has_extras, **options)
         with call.changes.watching():
-            return call.put_back(by_jax(*call.for_jax), keep_structure)
+            result = differentiated(*call.for_jax)
+            return call.put_back(result, keep_structure)
 
     return transformed
 
 
-def _refuse_complex_inputs(inputs: Iterable[Parts], holomorphic: bool) -> None:
-    """JAX refuses them too, but its cure fails beside a real buffer, or for a real loss."""
-    buffers = [(parts, i) for parts in inputs for i in parts.chosen]
-    complex_ones = [(parts, i) for parts, i in buffers if is_complex(parts.leaves[i])]
-    if complex_ones and (not holomorphic or len(complex_ones) < len(buffers)):
-        parts, position = complex_ones[0]
-        raise TypeError(
-            f"{parts.place(position)} is complex, and forward mode takes that only with "
-            "holomorphic=True, for a holomorphic function whose inputs are all complex. Otherwise "
-            "differentiate by the real vector of jax_diffspec.ravel, through its unravel."
-        )
-
-
-def is_several(argnums: Any) -> bool:
-    return isinstance(argnums, Iterable) and getattr(argnums, "ndim", 1) > 0
-
-
-def take_arguments_apart(args: Sequence[Any], argnums: Any, wrt: Any = None) -> dict[int, Parts]:
+def take_arguments_apart(
+    args: Sequence[PyTree], argnums: Argnums, wrt: Selector | None = None
+) -> dict[int, Parts]:
+    """The differentiated arguments by position, each with the buffers chosen that are to move."""
     several = is_several(argnums)
-    numbers = map(operator.index, argnums if several else [argnums])
-    # A number out of range is left for JAX to refuse.
-    positions = [n % len(args) for n in numbers if -len(args) <= n < len(args)]
-    if len(set(positions)) < len(positions):
-        raise TypeError(f"argnums gives {positions}, with a repeat. Name each only once.")
-    inputs = [take_apart(args[i], f"argument {i}") for i in positions]
+    numbers: Any = argnums if several else [argnums]
+    positions = _positions(numbers, len(args))
+    inputs = [take_apart(args[position], f"argument {position}") for position in positions]
     for parts in inputs:
         refuse_lost_marks(parts)
     if wrt is not None:
@@ -111,132 +126,242 @@ def take_arguments_apart(args: Sequence[Any], argnums: Any, wrt: Any = None) -> 
     return dict(zip(positions, inputs, strict=True))
 
 
+def is_several(argnums: Argnums) -> TypeGuard[Sequence[int]]:
+    """Whether `argnums` is a sequence. An array with no axes looks iterable, but is one number."""
+    return isinstance(argnums, Iterable) and getattr(argnums, "ndim", 1) > 0
+
+
+def _positions(argnums: Iterable[int], count: int) -> list[int]:
+    """The argument numbers, counted from the front. One out of range is left for JAX to refuse."""
+    positions = []
+    for number in map(operator.index, argnums):
+        if -count <= number < count:
+            positions.append(number % count)
+    if len(set(positions)) < len(positions):
+        raise TypeError(f"argnums gives {positions}, with a repeat. Name each only once.")
+    return positions
+
+
 class Call:
-    """The arguments of one call. `inputs` has those that are differentiated, by position.
+    """The arguments of one call, as the user's function sees them and as JAX does.
 
     Attributes:
-        for_jax: `Buffers` for each input, and `None` for each other argument. If JAX accepts all
-            the inputs as they are, it gets them as they are, so the result is its own.
+        inputs: the differentiated arguments, taken apart, by position.
+        passes_as_is: whether JAX accepts all the inputs as they are. It then gets them unchanged,
+            so that its result and its errors are exactly those of its own transform.
+        for_jax: the arguments for JAX. Each input is there as it is or as `Buffers`. Each other
+            argument is `None`, and reaches the function without passing through JAX.
+        changes: what the function changes in the Flax NNX objects among the arguments.
         has_extras: whether more than a scalar comes out of the function: an aux, a tree, or
-            changed NNX Variables. JAX then gets a `Carrier` of them as its aux.
+            changed NNX Variables. JAX then gets a `Carrier` of these extras as its aux.
+        output: the function's output, taken apart, with shapes in the place of its buffers. It is
+            set by `unpack`, and only if JAX got the output as `Buffers`.
     """
+
+    output: Parts
 
     def __init__(
         self,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
+        args: Sequence[PyTree],
+        kwargs: Mapping[str, PyTree],
         inputs: dict[int, Parts],
         mode: Mode,
         has_aux: bool,
-        may_pass: bool = True,
+        may_pass_as_is: bool = True,
     ) -> None:
-        self.args, self.kwargs, self.inputs = args, kwargs, inputs
-        self.mode, self.has_aux = mode, has_aux
-        self.passes = may_pass and all(_jax_accepts(x, mode.inputs) for x in inputs.values())
-        self.for_jax: list[Any] = [None] * len(args)
-        for i, parts in inputs.items():
-            if self.passes:
-                self.for_jax[i] = args[i]
+        self.args = args
+        self.kwargs = kwargs
+        self.inputs = inputs
+        self.mode = mode
+        self.has_aux = has_aux
+
+        self.passes_as_is = may_pass_as_is and _jax_accepts(inputs.values(), mode.inputs)
+        self.for_jax: list[PyTree] = [None] * len(args)
+        for position, parts in inputs.items():
+            if self.passes_as_is:
+                self.for_jax[position] = args[position]
             else:
-                self.for_jax[i] = _as_buffers(_differentiable(parts, mode.inputs).buffers, i, mode)
-        self.output: Parts  # set by `unpack`, where the function gives a tree
-        mutable = {
-            key: value
-            for key, value in (*enumerate(args), *kwargs.items())
-            if (inputs[key].plan.has_nnx if key in inputs else nnx.is_object(type(value)))
-        }
-        refuse_shared_parameters(mutable, inputs)
-        self.changes = Changes(mutable)
-        self.has_extras = bool(has_aux or mode.outputs or mutable)
+                _refuse_undifferentiable(parts, mode.inputs)
+                self.for_jax[position] = _as_buffers(parts.buffers, position, mode)
 
-    def wrap(self, fun: Callable[..., Any]) -> Callable[..., Any]:
-        """The function of `for_jax` that JAX differentiates."""
+        with_nnx = self._arguments_with_nnx()
+        refuse_shared_parameters(with_nnx, inputs)
+        self.changes = Changes(with_nnx)
+        self.has_extras = bool(has_aux or mode.outputs or with_nnx)
 
-        def wrapped(*from_jax: Any) -> Any:
+    def _arguments_with_nnx(self) -> Arguments:
+        """The inputs that hold an NNX object anywhere, and the other arguments that are one."""
+        with_nnx: Arguments = {}
+        for key, argument in (*enumerate(self.args), *self.kwargs.items()):
+            if key in self.inputs:
+                has_nnx = self.inputs[key].plan.has_nnx
+            else:
+                has_nnx = nnx.is_object(type(argument))
+            if has_nnx:
+                with_nnx[key] = argument
+        return with_nnx
+
+    def wrap(self, fun: Function) -> Function:
+        """The function that JAX differentiates. It takes arguments in the form of `for_jax`."""
+
+        def wrapped(*from_jax: PyTree) -> PyTree:
             args = list(self.args)
-            for i, parts in self.inputs.items():
-                args[i] = from_jax[i] if self.passes else parts.perturbed(from_jax[i].of(parts))
+            for position, parts in self.inputs.items():
+                if self.passes_as_is:
+                    args[position] = from_jax[position]
+                else:
+                    buffers = from_jax[position].without_filler(parts)
+                    args[position] = parts.perturbed(buffers)
             if self.has_extras:
                 return self._run_with_extras(fun, args, from_jax)
             return fun(*args, **self.kwargs)
 
-        for name in ("__name__", "__qualname__"):  # for JAX's messages and profiles
-            setattr(wrapped, name, str(getattr(fun, name, "fun")))
+        # JAX shows these names in its messages and profiles.
+        wrapped.__name__ = str(getattr(fun, "__name__", "fun"))
+        wrapped.__qualname__ = str(getattr(fun, "__qualname__", "fun"))
         return wrapped
 
-    def put_back(self, result: Any, keep_structure: bool, lead: Shape = ()) -> Any:
-        """A result of JAX, with a derivative in the user's classes for each `Buffers`."""
+    def _run_with_extras(
+        self, fun: Function, args: list[PyTree], from_jax: Sequence[PyTree]
+    ) -> tuple[PyTree, Carrier]:
+        """Runs `fun`. Gives the output for JAX to differentiate, and the extras for `unpack`."""
+        arguments: Arguments = dict(enumerate(args))
+        arguments.update(self.kwargs)
+        arguments.update(self.changes.enter(arguments))
+        positional = [arguments[position] for position in range(len(args))]
+        keywords = {name: arguments[name] for name in self.kwargs}
+        result = fun(*positional, **keywords)
+
+        output, aux = _split_off_aux(result, self.has_aux)
+        nnx_state = self.changes.leave()
+        extras = [
+            take_apart(aux, "the aux output", Role.CONSTANT),
+            take_apart(nnx_state, "the aux output", Role.CONSTANT),
+        ]
+        if not self.mode.outputs:  # the output is a scalar
+            return output, carry(*extras)
+
+        parts = take_apart(output, "the output")
+        if self.passes_as_is and _jax_accepts([parts], self.mode.outputs):
+            return output, carry(*extras)
+
+        # JAX gets only the output's tangent buffers. The rest of it travels with the extras.
+        _refuse_undifferentiable(parts, self.mode.outputs)
+        arrays = output_buffers(parts, self.mode.order)
+        refuse_dropped_outputs(parts, from_jax)
+        rest_of_output = parts.with_buffers(map(shape_and_dtype, parts.buffers))
+        return _as_buffers(arrays, OUTPUT, self.mode), carry(*extras, rest_of_output)
+
+    def put_back(self, result: PyTree, keep_structure: bool, lead: Shape = ()) -> PyTree:
+        """JAX's result, with a derivative in the user's classes in the place of each `Buffers`.
+
+        Each transform nests values, derivatives and extras in tuples in its own way, such as
+        `((value, extras), gradient)`, so this walks through the tuples. Inside a Jacobian, `lead`
+        has the axes that the enclosing buffers put in front of each block.
+        """
         if type(result) is Buffers:
-            parts = self.output if result.owner == OUTPUT else self.inputs[result.owner]
-            blocks = result.of(parts)
-            if self.mode.outputs:  # a Jacobian nests one tree in each buffer of another
-                for n, primal in enumerate(parts.buffers):
-                    blocks[n] = self.put_back(blocks[n], keep_structure, lead + shape_of(primal))
-            return parts.derivative(blocks, keep_structure, lead if self.mode.outputs else None)
+            return self._derivative(result, keep_structure, lead)
         if type(result) is not tuple:
             return result
-        # Extras go first, since they bring the form of the output.
-        aux = [self.unpack(x) for x in result if type(x) is Carrier]
-        items = []
-        for item in result:
-            if type(item) is not Carrier:
-                items.append(self.put_back(item, keep_structure, lead))
-            elif self.has_aux:
-                items += aux
-        return items[0] if aux and len(items) == 1 else tuple(items)
+        for index, item in enumerate(result):
+            if type(item) is Carrier:
+                return self._put_back_beside_extras(result, index, keep_structure, lead)
+        return tuple([self.put_back(item, keep_structure, lead) for item in result])
 
-    def _run_with_extras(
-        self, fun: Callable[..., Any], args: list[Any], from_jax: Any
-    ) -> tuple[Any, Carrier]:
-        given: dict[Any, Any] = {**dict(enumerate(args)), **self.kwargs}
-        given |= self.changes.enter(given)
-        result = fun(*(given[i] for i in range(len(args))), **{x: given[x] for x in self.kwargs})
-        if self.has_aux and (not isinstance(result, tuple | list) or len(result) != 2):
-            raise TypeError(
-                "with has_aux=True the function must return a two-element tuple (output, aux), but "
-                f"it returned a {type(result).__name__}. Return a pair, or drop has_aux."
-            )
-        out, aux = result if self.has_aux else (result, None)
-        extras = [
-            take_apart(x, "the aux output", Role.CONSTANT) for x in (aux, self.changes.leave())
-        ]
-        if self.mode.outputs:
-            parts = take_apart(out, "the output")
-            if not (self.passes and _jax_accepts(parts, self.mode.outputs)):
-                arrays = output_buffers(_differentiable(parts, self.mode.outputs), self.mode.order)
-                refuse_dropped_outputs(parts, from_jax)
-                out = _as_buffers(arrays, OUTPUT, self.mode)
-                extras.append(parts.with_buffers(map(shape_and_dtype, parts.buffers)))
-        return out, carry(*extras)
+    def _put_back_beside_extras(
+        self, result: tuple[PyTree, ...], index: int, keep_structure: bool, lead: Shape
+    ) -> PyTree:
+        """`put_back` for a tuple with the extras at `index`. The user's aux takes their place."""
+        # The extras are unpacked first, since a Jacobian needs the `output` that they bring.
+        aux = self.unpack(result[index])
+        others = result[:index] + result[index + 1 :]
+        items = [self.put_back(item, keep_structure, lead) for item in others]
+        if self.has_aux:
+            items.insert(index, aux)
+        # With no aux, JAX made a tuple of a single item only to return the extras beside it.
+        return items[0] if len(items) == 1 else tuple(items)
 
-    def unpack(self, extras: Carrier) -> Any:
-        """Keeps the changes to NNX objects, notes the form of the output, and gives the aux."""
-        aux, changes, *output = extras.unpack()
-        self.changes.keep(changes.whole())
-        if output:
-            self.output = output[0]
+    def _derivative(self, buffers: Buffers, keep_structure: bool, lead: Shape) -> PyTree:
+        """The derivative that `buffers` holds, in the classes of the tree that owns them."""
+        parts = self.output if buffers.owner == OUTPUT else self.inputs[buffers.owner]
+        arrays = buffers.without_filler(parts)
+        if not self.mode.outputs:  # a gradient
+            return parts.derivative(arrays, keep_structure)
+
+        # A Jacobian nests a whole derivative in the place of each buffer.
+        for number, primal in enumerate(parts.buffers):
+            arrays[number] = self.put_back(arrays[number], keep_structure, lead + shape_of(primal))
+        return parts.derivative(arrays, keep_structure, lead)
+
+    def unpack(self, extras: Carrier) -> PyTree:
+        """Writes the function's changes into the NNX objects, sets `output`, and gives the aux."""
+        aux, nnx_state, *rest_of_output = extras.unpack()
+        self.changes.keep(nnx_state.whole())
+        if rest_of_output:
+            self.output = rest_of_output[0]
         return aux.whole()
 
 
-def _jax_accepts(parts: Parts, kinds: frozenset[Kind]) -> bool:
-    return parts.plan.plain and not parts.left_out and parts.plan.kinds <= kinds
+def _jax_accepts(trees: Iterable[Parts], accepted: frozenset[Kind]) -> bool:
+    """Whether JAX's own transform would treat the trees as this package does."""
+    for parts in trees:
+        if not parts.plan.plain or parts.left_out or not parts.plan.kinds <= accepted:
+            return False
+    return True
 
 
-def _as_buffers(arrays: list[Any], owner: int, mode: Mode) -> Buffers:
+def _as_buffers(arrays: list[Buffer], owner: int, mode: Mode) -> Buffers:
     if not arrays and mode.filler_dtype is not None:
         arrays = [jnp.zeros(0, mode.filler_dtype)]
     return Buffers(arrays, owner)
 
 
-def _differentiable(parts: Parts, accepted: frozenset[Kind]) -> Parts:
-    """Refuses, as JAX would, a tree in which nothing could be differentiated."""
+def _split_off_aux(result: PyTree, has_aux: bool) -> tuple[PyTree, PyTree]:
+    """The output and the aux in what the user's function returned. With no aux, that is `None`."""
+    if not has_aux:
+        return result, None
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise TypeError(
+            "with has_aux=True the function must return a two-element tuple (output, aux), but "
+            f"it returned a {type(result).__name__}. Return a pair, or drop has_aux."
+        )
+    output, aux = result
+    return output, aux
+
+
+def _refuse_undifferentiable(parts: Parts, accepted: frozenset[Kind]) -> None:
+    """Refuses a tree with a faulty tangent field and, as JAX would, one with no float at all."""
     kinds = parts.checked().plan.kinds
     if Kind.FLOAT in kinds or Kind.NO_TANGENT in kinds or kinds <= accepted:
-        return parts
-    position = next(i for i, node in enumerate(parts.plan.leaves) if node.kind not in accepted)
-    leaf, kind = parts.leaves[position], parts.plan.leaves[position].kind
+        return
+    is_accepted = [node.kind in accepted for node in parts.plan.leaves]
+    position = is_accepted.index(False)
+    leaf = parts.leaves[position]
+    kind = parts.plan.leaves[position].kind
     raise TypeError(
         f"{parts.label} has no tangent buffer: {parts.place(position)} is "
         f"{getattr(leaf, 'dtype', type(leaf).__name__)} ({kind}), and no leaf is float or complex. "
         "Convert it to a float (3.0, not 3), or leave it out of what is differentiated."
     )
+
+
+def _refuse_complex_inputs(inputs: Iterable[Parts], holomorphic: bool) -> None:
+    """Refuses the complex buffers that forward mode cannot take.
+
+    JAX refuses them too, but the cure that it names, `holomorphic=True`, fails beside a real buffer
+    or for a real loss.
+    """
+    complex_places = []
+    has_real_buffer = False
+    for parts in inputs:
+        for position in parts.chosen:
+            if is_complex(parts.leaves[position]):
+                complex_places.append(parts.place(position))
+            else:
+                has_real_buffer = True
+    if complex_places and (has_real_buffer or not holomorphic):
+        raise TypeError(
+            f"{complex_places[0]} is complex, and forward mode takes that only with "
+            "holomorphic=True, for a holomorphic function whose inputs are all complex. Otherwise "
+            "differentiate by the real vector of jax_diffspec.ravel, through its unravel."
+        )

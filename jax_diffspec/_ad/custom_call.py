@@ -1,123 +1,159 @@
-"""One call of a custom function: what JAX's rule gets, and what the user's does."""
+"""One call of a function with a custom rule: what JAX's rule gets, and what the user's does.
+
+JAX sees a list of arrays for each argument, and one for the output. These are the *passed* leaves.
+They differ from the tangent buffers in two ways. A node with a tangent space passes the arrays of
+its point. And every tracer is passed, since a rule may not close over one.
+"""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 from jax.custom_derivatives import zero_from_primal
 
 from .._declare.leaf_kinds import is_array, is_ref, is_tracer
 from .._declare.no_tangent import NoTangent
+from .._declare.types import AnyLeaf, Buffer, PyTree
 from .._tree.parts import Parts, take_apart
 from .._tree.spaces.conversion import convert, moving
 from .carrier import take_all_apart
-from .liveness import refuse_dropped_by_a_rule
+from .liveness import FixedLeaf, refuse_dropped_by_a_rule
 from .nnx_changes import Snapshot
 from .stopping import stop_gradient
 
+Passed = list[list[Buffer]]  # the passed leaves of each argument
+FlatFunction = Callable[[Passed], list[Buffer]]
+
 
 class Invocation:
-    """JAX sees a list of arrays for each argument, its *passed* leaves.
-
-    Those differ from its tangent buffers in that a tangent space passes its point, and in that
-    every tracer is among them.
+    """What one call of a custom function shares with its rules.
 
     It keeps no tracer: JAX may run a rule long after the trace that called the function.
+
+    Attributes:
+        takes_refs: whether an argument may hold a mutable JAX reference, as for `custom_vjp`.
+        diff: the positions of the arguments that have a derivative.
+        nondiff: the positions of the other arguments.
+        rests: each argument, taken apart, with its passed leaves chosen and removed.
+        untraced: the `nondiff` arguments that hold no tracer. Rules get these as the same objects.
+        output: the output in the form of `rests`, once the function or a rule has run.
+        handed_through: the positions of the output's leaves that are fixed leaves of an input.
     """
 
-    def __init__(self, fun: Callable[..., Any], name: str, takes_refs: bool) -> None:
-        self.fun, self.name, self.takes_refs = fun, name, takes_refs
+    def __init__(self, fun: Callable[..., PyTree], name: str, takes_refs: bool) -> None:
+        self.fun = fun
+        self.name = name
+        self.takes_refs = takes_refs
+        self.diff: list[int] = []
+        self.nondiff: list[int] = []
         self.rests: list[Parts] = []
-        self.untraced: dict[int, Any] = {}
+        self.untraced: dict[int, PyTree] = {}
         self.output: Parts | None = None
-        self.handed_through: set[int] = set()  # the output's leaves that are fixed inputs
+        self.handed_through: set[int] = set()
 
-    def through(self, flat: Callable[..., Any], args: Sequence[Any], nondiff: Sequence[int]) -> Any:
-        """The function's result. `flat` is `primal()` with JAX's rules on it."""
-        if outside := [n for n in nondiff if not -len(args) <= n < len(args)]:
-            raise TypeError(
-                f"nondiff_argnums of {self.name} has {outside[0]}, but the call has "
-                f"{len(args)} arguments. Correct nondiff_argnums, or pass the argument."
-            )
-        self.nondiff = sorted(n % len(args) for n in nondiff)
-        self.diff = [i for i in range(len(args)) if i not in self.nondiff]
-        inputs = [self._enter(i, arg) for i, arg in enumerate(args)]
+    def through(self, flat: FlatFunction, args: Sequence[PyTree], nondiff: Sequence[int]) -> PyTree:
+        """Makes the call, and gives its result. `flat` is `primal()` with JAX's rules set on it."""
+        self._sort_arguments(len(args), nondiff)
+        inputs = [self._enter(number, argument) for number, argument in enumerate(args)]
         self.rests = [parts.without_buffers() for parts in inputs]
-        values = [parts.stopped(self._fixed(i)).buffers for i, parts in enumerate(inputs)]
-        results = flat(values)
+        passed = []
+        for number, parts in enumerate(inputs):
+            passed.append(parts.stopped(self._fixed_floats(number)).buffers)
+        results = flat(passed)
 
         assert self.output is not None
         plan = self.output.plan
-        unsure = plan.frozen.intersection(plan.fixed_floats) - self.handed_through
-        if unsure and any(map(is_tracer, results)):
+        frozen_outputs = plan.frozen.intersection(plan.fixed_floats)
+        if frozen_outputs - self.handed_through and any(map(is_tracer, results)):
+            # Perhaps only a rule has run, whose output does not show which leaves the function
+            # hands through. Tracing the function adds those to `handed_through`.
             with contextlib.suppress(Exception):  # the function need not be traceable
-                jax.eval_shape(self.primal(), values)  # only a rule may have run, which hides them
+                jax.eval_shape(self.primal(), passed)
         constants = set(plan.fixed_floats) - plan.frozen - self.handed_through
-        self._refuse_dropped_derivatives([parts.buffers for parts in inputs], constants)
-        # A rule's zeros would look like a derivative to the next rule.
+        self._refuse_dropped_derivatives(inputs, constants)
+        # A rule gives zeros for the fixed leaves, which would look like a derivative to the next.
         return self.output.with_buffers(results).stopped(constants | self.handed_through).whole()
 
-    def _enter(self, number: int, arg: Any) -> Parts:
-        """An argument, with its passed leaves chosen."""
+    def _sort_arguments(self, count: int, nondiff_argnums: Sequence[int]) -> None:
+        """Sets `diff` and `nondiff`, for a call with `count` arguments."""
+        for number in nondiff_argnums:
+            if not -count <= number < count:
+                raise TypeError(
+                    f"nondiff_argnums of {self.name} has {number}, but the call has "
+                    f"{count} arguments. Correct nondiff_argnums, or pass the argument."
+                )
+        self.nondiff = sorted(number % count for number in nondiff_argnums)
+        self.diff = [number for number in range(count) if number not in self.nondiff]
+
+    def _enter(self, number: int, argument: PyTree) -> Parts:
+        """An argument, taken apart, with its passed leaves chosen."""
         label = f"argument {number} of {self.name}"
         if number in self.nondiff:
-            parts = take_all_apart(stop_gradient(arg), label)
+            parts = take_all_apart(stop_gradient(argument), label)
             if not any(map(is_tracer, parts.leaves)):
-                self.untraced[number] = arg
-            return passing(parts, is_tracer)
-        # A rule is written for the class, so it gets zeros for a frozen field.
-        parts = take_apart(arg, label, ignore_marks=True)
+                self.untraced[number] = argument
+            return _choosing_passed(parts, is_tracer)
+        # A rule is written for the class, so it gets zeros for a frozen field, and not `NoTangent`.
+        parts = take_apart(argument, label, ignore_marks=True)
         if self.takes_refs and parts.plan.not_floats:
-            parts = parts.leaving_out(i for i in parts.chosen if is_ref(parts.leaves[i]))
-        return passing(parts.checked(), lambda leaf: is_tracer(leaf) or is_ref(leaf))
+            refs = [position for position in parts.chosen if is_ref(parts.leaves[position])]
+            parts = parts.leaving_out(refs)
+        return _choosing_passed(parts.checked(), lambda leaf: is_tracer(leaf) or is_ref(leaf))
 
-    def _fixed(self, number: int) -> list[int]:
-        return self.rests[number].plan.fixed_floats if number in self.diff else []
+    def _fixed_floats(self, number: int) -> list[int]:
+        """The positions of the constant and frozen floats in an argument that has a derivative."""
+        if number not in self.diff:
+            return []
+        return self.rests[number].plan.fixed_floats
 
-    def _refuse_dropped_derivatives(self, given: list[list[Any]], constants: set[int]) -> None:
+    def _refuse_dropped_derivatives(self, inputs: list[Parts], constants: set[int]) -> None:
+        """Refuses a derivative in a fixed input, or in the output's leaves at `constants`."""
         assert self.output is not None
-        inputs: list[tuple[Parts, int] | None] = []
+        fixed_inputs = {}
+        start = 0
         for number, rest in enumerate(self.rests):
-            fixed = set(self._fixed(number))
-            inputs += [(rest, i) if i in fixed else None for i in rest.chosen]
-        outputs = [(self.output, i) if i in constants else None for i in self.output.chosen]
-        refuse_dropped_by_a_rule(self.primal(), given, inputs, outputs)
+            fixed_inputs.update(_fixed_among_passed(rest, set(self._fixed_floats(number)), start))
+            start += len(rest.chosen)
+        fixed_outputs = _fixed_among_passed(self.output, constants, start=0)
+        passed = [parts.buffers for parts in inputs]
+        refuse_dropped_by_a_rule(self.primal(), passed, fixed_inputs, fixed_outputs)
 
-    def inputs(self, values: Sequence[Sequence[Any]]) -> list[Parts]:
-        return [rest.with_buffers(x).tangents() for rest, x in zip(self.rests, values, strict=True)]
+    # The methods below run inside JAX's call, in the function itself or in a rule.
 
-    def arguments(self, inputs: list[Parts], numbers: Sequence[int] | None = None) -> list[Any]:
-        numbers = range(len(inputs)) if numbers is None else numbers
-        return [self.untraced[i] if i in self.untraced else inputs[i].whole() for i in numbers]
+    def primal(self) -> FlatFunction:
+        """The user's function, as one from passed leaves to passed leaves."""
 
-    def leave(self, out: Any, inputs: list[Parts]) -> Parts:
-        """The output of the function or of a rule, with its passed leaves chosen."""
-        parts = take_apart(out, f"the output of {self.name}", ignore_marks=True).checked()
-        passed = passing(parts, is_array)
-        first = self.output = self.output or passed.without_buffers()
-        if (passed.paths, moving(passed)) != (first.paths, moving(first)):
-            raise TypeError(
-                f"{self.name} returns arrays at {first.paths}, but its rule returns them at "
-                f"{passed.paths}. Make the rule call {self.name} itself."
-            )
-        fixed = {id(inputs[n].leaves[i]) for n in self.diff for i in self._fixed(n)}
-        fixed -= {id(x.leaves[i]) for x in inputs for i in moving(x) if i not in x.plan.frozen}
-        self.handed_through |= {i for i in parts.plan.fixed_floats if id(parts.leaves[i]) in fixed}
-        return passed
-
-    def primal(self) -> Callable[[list[list[Any]]], list[Any]]:
-        def primal(values: list[list[Any]]) -> list[Any]:
+        def primal(values: Passed) -> list[Buffer]:
             inputs = self.inputs(values)
-            return self.leave(self.run(self.fun, *self.arguments(inputs)), inputs).buffers
+            output = self.run(self.fun, *self.arguments(inputs))
+            return self.leave(output, inputs).buffers
 
         primal.__name__ = primal.__qualname__ = self.name
         return primal
 
-    def run(self, function: Callable[..., Any], *args: Any) -> Any:
-        snapshot = Snapshot(args if any(rest.plan.has_nnx for rest in self.rests) else ())
+    def inputs(self, passed: Passed) -> list[Parts]:
+        """Each argument around the leaves that JAX passes, with its tangent buffers chosen."""
+        pairs = zip(self.rests, passed, strict=True)
+        return [rest.with_buffers(leaves).tangents() for rest, leaves in pairs]
+
+    def arguments(self, inputs: list[Parts], numbers: Sequence[int] | None = None) -> list[PyTree]:
+        """The arguments at `numbers`, or all of them, as the user's code takes them."""
+        if numbers is None:
+            numbers = range(len(inputs))
+        arguments = []
+        for number in numbers:
+            if number in self.untraced:
+                arguments.append(self.untraced[number])
+            else:
+                arguments.append(inputs[number].whole())
+        return arguments
+
+    def run(self, function: Callable[..., PyTree], *args: PyTree) -> PyTree:
+        """Runs the user's function or rule, and refuses any change to an NNX object."""
+        has_nnx = any(rest.plan.has_nnx for rest in self.rests)
+        snapshot = Snapshot(args if has_nnx else ())
         result = function(*args)
         if snapshot.has_changed():
             raise ValueError(
@@ -126,7 +162,8 @@ class Invocation:
             )
         return result
 
-    def pair(self, returned: Any, rule: str, second: str) -> tuple[Any, Any]:
+    def pair(self, returned: PyTree, rule: str, second: str) -> tuple[PyTree, PyTree]:
+        """The two things that a rule returned. The error names the `rule` and the `second` one."""
         if not isinstance(returned, tuple | list) or len(returned) != 2:
             raise TypeError(
                 f"the {rule} rule of {self.name} returned a {type(returned).__name__} "
@@ -134,25 +171,75 @@ class Invocation:
             )
         return returned[0], returned[1]
 
+    def leave(self, output: PyTree, inputs: list[Parts]) -> Parts:
+        """The output of the function or of a rule, taken apart, with its passed leaves chosen."""
+        parts = take_apart(output, f"the output of {self.name}", ignore_marks=True).checked()
+        parts = _choosing_passed(parts, is_array)
+        if self.output is None:
+            self.output = parts.without_buffers()
+        if parts.paths != self.output.paths or moving(parts) != moving(self.output):
+            raise TypeError(
+                f"{self.name} returns arrays at {self.output.paths}, but its rule returns them at "
+                f"{parts.paths}. Make the rule call {self.name} itself."
+            )
+        fixed_ids = self._ids_of_fixed_leaves(inputs)
+        for position in parts.plan.fixed_floats:
+            if id(parts.leaves[position]) in fixed_ids:
+                self.handed_through.add(position)
+        return parts
 
-def passing(parts: Parts, passes: Callable[[Any], bool]) -> Parts:
-    passed = (i for i, leaf in enumerate(parts.leaves) if passes(leaf))
-    return parts.choosing(sorted({*moving(parts), *passed}))
+    def _ids_of_fixed_leaves(self, inputs: list[Parts]) -> set[int]:
+        """The `id` of each fixed float in the inputs, unless that array also moves elsewhere."""
+        ids: set[int] = set()
+        for number in self.diff:
+            for position in self._fixed_floats(number):
+                ids.add(id(inputs[number].leaves[position]))
+        for parts in inputs:
+            for position in moving(parts):
+                if position not in parts.plan.frozen:
+                    ids.discard(id(parts.leaves[position]))
+        return ids
 
 
-def from_jax(parts: Parts, passed: Sequence[int], raw: Sequence[Any], cotangent: bool) -> Any:
-    """JAX's derivative of the passed leaves, as a derivative in the user's classes."""
-    by_position = dict(zip(passed, raw, strict=True))
-    vector = [by_position[i] for i in moving(parts)]
+def _choosing_passed(parts: Parts, is_also_passed: Callable[[AnyLeaf], bool]) -> Parts:
+    """Chooses the leaves that a derivative moves, and those for which `is_also_passed` holds."""
+    positions = set(moving(parts))
+    for position, leaf in enumerate(parts.leaves):
+        if is_also_passed(leaf):
+            positions.add(position)
+    return parts.choosing(sorted(positions))
+
+
+def _fixed_among_passed(rest: Parts, fixed: set[int], start: int) -> dict[int, FixedLeaf]:
+    """The passed leaves at the positions `fixed`, by their indices counted from `start`."""
+    fixed_leaves = {}
+    for index, position in enumerate(rest.chosen, start):
+        if position in fixed:
+            fixed_leaves[index] = FixedLeaf(rest, position)
+    return fixed_leaves
+
+
+def from_jax(
+    parts: Parts, passed: Sequence[int], arrays: Sequence[Buffer], cotangent: bool
+) -> PyTree:
+    """A derivative in the user's classes, from JAX's `arrays` for the leaves at `passed`."""
+    array_by_position = dict(zip(passed, arrays, strict=True))
+    vector = [array_by_position[position] for position in moving(parts)]
     buffers = convert(parts, vector, to_tangents=not cotangent, transpose=cotangent)
     return parts.derivative(buffers, keep_structure=True)
 
 
-def to_jax(parts: Parts, passed: Sequence[int], buffers: list[Any], cotangent: bool) -> list[Any]:
-    """The other way. JAX takes `None` for a zero cotangent, but not for a zero tangent."""
+def to_jax(
+    parts: Parts, passed: Sequence[int], buffers: list[Buffer], cotangent: bool
+) -> list[Buffer]:
+    """JAX's array for each leaf at `passed`, from the buffers of a derivative that a rule gave."""
     vector = convert(parts, buffers, to_tangents=cotangent, transpose=cotangent)
-    raw = {i: x for i, x in zip(moving(parts), vector, strict=True) if x is not NoTangent}
-    return [
-        raw[i] if i in raw else None if cotangent else zero_from_primal(parts.leaves[i])
-        for i in passed
-    ]
+    array_by_position = dict(zip(moving(parts), vector, strict=True))
+    arrays = []
+    for position in passed:
+        array = array_by_position.get(position, NoTangent)
+        if array is NoTangent:
+            # JAX takes `None` for a zero cotangent, but not for a zero tangent.
+            array = None if cotangent else zero_from_primal(parts.leaves[position])
+        arrays.append(array)
+    return arrays

@@ -1,9 +1,16 @@
-"""Putting the derivative that a custom rule returns on its primal's structure."""
+"""Putting the derivative that a custom rule returns on its primal's structure.
+
+A backward rule may return a sparse cotangent whose entries stand at other coordinates, or in
+another order, than the primal's. If the class declares its `coordinates`, the entries are moved to
+the primal's. In every other case the two structures must be equal.
+
+Throughout, `returned` has what the rule returned for each leaf of the primal, and is changed in
+place.
+"""
 
 from __future__ import annotations
 
-import functools
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +18,7 @@ import jax.numpy as jnp
 from .._declare import errors
 from .._declare.leaf_kinds import dtype_of, is_tracer, same_values, shape_of
 from .._declare.no_tangent import NoTangent
+from .._declare.types import AnyLeaf, Buffer, PyTree
 from .._tree.entry_matching import groups
 from .._tree.parts import Parts
 from .._tree.plans import Branch
@@ -23,81 +31,120 @@ from .._tree.read_tangent import (
 )
 
 
-def read_from_rule(parts: Parts, given: Any, what: str, backward: bool) -> list[Any]:
-    """The buffers of a rule's result. JAX lets a backward rule return `None`, and another dtype."""
-    found = align(parts, given, what, none_is_zero=backward)
-    for node, positions in unproven_structure(parts, found):
-        _match_structure(parts, node, positions, found, what, backward)
-    return check_dtypes(parts, check_shapes(parts, found, what), what, cast=backward)
+def read_from_rule(primal: Parts, derivative: PyTree, what: str, backward: bool) -> list[Buffer]:
+    """The buffers of a derivative that a rule returned. Errors call that derivative `what`.
+
+    As in JAX, a backward rule may return `None` for zero, and another dtype than the primal's.
+    """
+    returned = align(primal, derivative, what, none_is_zero=backward)
+    for node, positions in unproven_structure(primal, returned):
+        _match_structure(primal, node, positions, returned, what, backward)
+    buffers = check_shapes(primal, returned, what)
+    return check_dtypes(primal, buffers, what, cast=backward)
 
 
 def _match_structure(
-    parts: Parts, node: Branch, positions: list[int], found: list[Any], what: str, backward: bool
+    primal: Parts,
+    node: Branch,
+    structure: list[int],
+    returned: list[AnyLeaf],
+    what: str,
+    backward: bool,
 ) -> None:
-    """Leaves the node's entries of `found` on the primal's structure, or refuses them."""
-    message = other_structure(parts, node, positions[0], what)
-    buffers = [i for i in parts.plan.positions(under=node) if found[i] is not NoTangent]
-    coordinates = node.spec.coordinates if node.spec and backward else None
-    if coordinates:
-        given = [i for i in node.span if found[i] is not NoTangent]
-        returned = parts.choosing(given).with_buffers(found[i] for i in given)
-        ours, theirs = (coordinates(tree.whole(node)) for tree in (parts, returned))
-        ok = _move_entries(found, buffers, ours, theirs, message)
-        message = (
-            f"{errors.place(what, parts.plan.leaves[positions[0]].path)} differs from the "
-            "primal's, and both repeat a coordinate, so the entries cannot be matched. Build it "
-            "on the primal's own indices, or sum the duplicates."
-        )
-    elif any(same_values(parts.leaves[i], found[i]) is False for i in positions):
-        raise ValueError(message)
-    else:
-        ok = jnp.stack([jnp.all(parts.leaves[i] == found[i]) for i in positions]).all()
-    _refuse_unless(ok, message, found, buffers)
+    """Leaves the node's buffers in `returned` on the primal's structure, or refuses them.
+
+    `structure` has the positions of the structure leaves that may differ from the primal's.
+    """
+    mismatch = other_structure(primal, node, structure[0], what)
+    buffers = [i for i in primal.plan.positions(under=node) if returned[i] is not NoTangent]
+    can_move_entries = backward and node.spec and node.spec.coordinates
+    if not can_move_entries:
+        if any(same_values(primal.leaves[i], returned[i]) is False for i in structure):
+            raise ValueError(mismatch)
+        are_equal = [jnp.all(primal.leaves[i] == returned[i]) for i in structure]
+        _refuse_unless(jnp.stack(are_equal).all(), mismatch, returned, buffers)
+        return
+
+    wanted, held = _coordinates(primal, node, returned)
+    is_unambiguous = _move_entries(returned, buffers, wanted, held, mismatch)
+    ambiguity = (
+        f"{errors.place(what, primal.plan.leaves[structure[0]].path)} differs from the "
+        "primal's, and both repeat a coordinate, so the entries cannot be matched. Build it "
+        "on the primal's own indices, or sum the duplicates."
+    )
+    _refuse_unless(is_unambiguous, ambiguity, returned, buffers)
+
+
+def _coordinates(
+    primal: Parts, node: Branch, returned: list[AnyLeaf]
+) -> tuple[jax.Array, jax.Array]:
+    """The coordinates of a node's entries in the primal, and in what the rule returned."""
+    assert node.spec is not None and node.spec.coordinates is not None
+    present = [position for position in node.span if returned[position] is not NoTangent]
+    cotangent = primal.choosing(present).with_buffers(returned[position] for position in present)
+    coordinates = node.spec.coordinates
+    return coordinates(primal.whole(node)), coordinates(cotangent.whole(node))
 
 
 def _move_entries(
-    found: list[Any], buffers: list[int], ours: jax.Array, theirs: jax.Array, message: str
+    returned: list[AnyLeaf], buffers: list[int], wanted: jax.Array, held: jax.Array, mismatch: str
 ) -> jax.Array:
-    """Puts the entries at `theirs` on `ours`. False where duplicates make that ambiguous."""
-    rank = ours.ndim - 2
-    if theirs.ndim != ours.ndim or theirs.shape[-1] != ours.shape[-1]:
-        raise ValueError(message)
-    ok = jnp.asarray(True)
-    for i in buffers:
-        batch = shape_of(found[i])[:rank]
-        if shape_of(found[i])[rank : rank + 1] != theirs.shape[-2:-1]:
-            raise ValueError(message)
-        move = functools.reduce(lambda f, _: jax.vmap(f), batch, _move_one)
-        stacked = (jnp.broadcast_to(x, batch + x.shape[-2:]) for x in (ours, theirs))
-        found[i], clear = move(found[i], *stacked)
-        ok &= clear.all()
-    return ok
+    """Moves the entries of each buffer from the coordinates `held` to the coordinates `wanted`.
+
+    Both have the shape `(*batch, entries, axes)`. The result is false if the move is ambiguous.
+    """
+    batch_rank = wanted.ndim - 2
+    if held.ndim != wanted.ndim or held.shape[-1] != wanted.shape[-1]:
+        raise ValueError(mismatch)
+    is_unambiguous = jnp.asarray(True)
+    for position in buffers:
+        shape = shape_of(returned[position])
+        batch = shape[:batch_rank]
+        has_one_value_for_each_entry = shape[batch_rank:][:1] == held.shape[-2:-1]
+        if not has_one_value_for_each_entry:
+            raise ValueError(mismatch)
+        move: Callable[..., tuple[jax.Array, jax.Array]] = _move_one
+        for _ in batch:
+            move = jax.vmap(move)
+        all_wanted = jnp.broadcast_to(wanted, batch + wanted.shape[-2:])
+        all_held = jnp.broadcast_to(held, batch + held.shape[-2:])
+        returned[position], each_is_unambiguous = move(returned[position], all_wanted, all_held)
+        is_unambiguous &= each_is_unambiguous.all()
+    return is_unambiguous
 
 
 @jax.jit
-def _move_one(values: jax.Array, ours: jax.Array, theirs: jax.Array) -> tuple[Any, Any]:
-    count = len(ours) + len(theirs)
+def _move_one(values: jax.Array, wanted: jax.Array, held: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`_move_entries` with no batch. It is ambiguous if both sides repeat the same coordinate."""
+    count = len(wanted) + len(held)
 
     def move() -> tuple[jax.Array, jax.Array]:
-        wanted, held = groups(ours, theirs)
-        sums = jax.ops.segment_sum(values, held, count)
-        repeated = (jnp.bincount(wanted, length=count) > 1) & (jnp.bincount(held, length=count) > 1)
-        return sums.at[wanted].get(mode="fill", fill_value=0), ~repeated.any()
+        # Entries with equal coordinates get the same group number, which is less than `count`.
+        wanted_groups, held_groups = groups(wanted, held)
+        sums = jax.ops.segment_sum(values, held_groups, count)
+        repeats_in_wanted = jnp.bincount(wanted_groups, length=count) > 1
+        repeats_in_held = jnp.bincount(held_groups, length=count) > 1
+        repeats_in_both = repeats_in_wanted & repeats_in_held
+        moved = sums.at[wanted_groups].get(mode="fill", fill_value=0)
+        return moved, ~repeats_in_both.any()
 
-    if ours.shape != theirs.shape:
+    if wanted.shape != held.shape:
         return move()
-    same = jnp.all(ours.astype(int) == theirs.astype(int))
-    moved: tuple[Any, Any] = jax.lax.cond(same, lambda: (values, same), move)
-    return moved
+    are_equal = jnp.all(wanted.astype(int) == held.astype(int))
+    result: tuple[jax.Array, jax.Array] = jax.lax.cond(are_equal, lambda: (values, are_equal), move)
+    return result
 
 
-def _refuse_unless(ok: jax.Array, message: str, found: list[Any], buffers: list[int]) -> None:
-    """Raises the message. If `ok` is traced, the buffers become NaN where it is false.
+def _refuse_unless(
+    is_valid: jax.Array, message: str, returned: list[AnyLeaf], buffers: list[int]
+) -> None:
+    """Raises the message. If `is_valid` is traced, the buffers become NaN where it is false.
 
     Only a host callback could raise then, and a program that has one cannot be exported.
     """
-    if is_tracer(ok):
-        for i in buffers:
-            found[i] = found[i] * jnp.where(ok, 1.0, jnp.nan).astype(dtype_of(found[i]))
-    elif not ok:
+    if is_tracer(is_valid):
+        for position in buffers:
+            one_or_nan = jnp.where(is_valid, 1.0, jnp.nan).astype(dtype_of(returned[position]))
+            returned[position] = returned[position] * one_or_nan
+    elif not is_valid:
         raise ValueError(message)

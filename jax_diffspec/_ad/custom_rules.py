@@ -1,4 +1,8 @@
-"""`custom_jvp` and `custom_vjp`, for functions whose arguments and results may be any tree."""
+"""`custom_jvp` and `custom_vjp`, for functions whose arguments and results may be any tree.
+
+Each call makes JAX's own custom function on flat lists of arrays, with rules that translate for the
+user's rules. `Invocation`, in `custom_call.py`, holds what those translations share.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,7 @@ import inspect
 import operator
 import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 from jax.custom_derivatives import CustomVJPPrimal
@@ -16,17 +20,31 @@ from .._declare import errors
 from .._declare.field_roles import Role
 from .._declare.leaf_kinds import is_array
 from .._declare.no_tangent import NoTangent
+from .._declare.types import Buffer, PyTree
 from .._tree.mapping import map as map_tangents
 from .._tree.parts import Parts, take_apart
 from .carrier import Carrier, carry
-from .custom_call import Invocation, from_jax, to_jax
+from .custom_call import Invocation, Passed, from_jax, to_jax
 from .custom_cotangents import read_from_rule
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+Rule = Callable[..., PyTree]
+
+
+class _DeferredDefinition(NamedTuple):
+    """A call such as `defremat(...)`, kept to be repeated on JAX's own `custom_vjp`."""
+
+    method: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
 class _CustomFunction(Generic[T]):
+    """What `custom_jvp` and `custom_vjp` share: the function, and how its arguments are read."""
+
     def __init__(
         self,
         fun: Callable[..., T],
@@ -43,19 +61,21 @@ class _CustomFunction(Generic[T]):
                     f"nondiff_argnames has {name!r}, which is no parameter of "
                     f"{self._name}. {errors.suggest(name, names)}"
                 )
-        self.nondiff_argnums = tuple(
-            sorted({*nondiff_argnums, *map(names.index, nondiff_argnames)})
-        )
+        named = [names.index(name) for name in nondiff_argnames]
+        self.nondiff_argnums = tuple(sorted({*nondiff_argnums, *named}))
 
-    def _positional(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    def _positional(
+        self, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]
+    ) -> tuple[PyTree, ...]:
         """The call by position alone, with its defaults, which is how the rules take it."""
         if isinstance(self.fun, functools.partial) and not kwargs:
             return args
         bound = inspect.signature(self.fun).bind(*args, **kwargs)
         bound.apply_defaults()
-        if by_keyword := bound.kwargs.keys() & kwargs.keys():
+        keyword_only = bound.kwargs.keys() & kwargs.keys()
+        if keyword_only:
             raise TypeError(
-                f"{self._name} got the keyword-only argument {min(by_keyword)!r}, but its rules "
+                f"{self._name} got the keyword-only argument {min(keyword_only)!r}, but its rules "
                 "take all by position. Make it positional, and list it in nondiff_argnames."
             )
         return bound.args
@@ -76,53 +96,72 @@ class custom_jvp(_CustomFunction[T]):
         [1. 1.]
     """
 
-    jvp: Callable[..., Any] | None = None
+    jvp: Rule | None = None
     symbolic_zeros = False
 
     def defjvp(self, jvp: F, symbolic_zeros: bool = False) -> F:
         """Sets the rule: `jvp(*nondiff_args, primals, tangents)` gives `(output, tangent)`."""
-        self.jvp, self.symbolic_zeros = jvp, symbolic_zeros
+        self.jvp = jvp
+        self.symbolic_zeros = symbolic_zeros
         return jvp
 
-    def defjvps(self, *jvps: Callable[..., Any] | None) -> None:
+    def defjvps(self, *jvps: Rule | None) -> None:
         """Sets one rule an argument: `jvp(tangent, output, *primals)`, or `None` for zero."""
         if self.nondiff_argnums:
             raise TypeError("defjvps cannot be used with nondiff_argnums. Use defjvp.")
 
-        def jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
-            out = self(*primals)
-            pairs = zip(jvps, tangents, strict=False)
-            terms = [f(t, out, *primals) for f, t in pairs if f and t is not NoTangent]
+        def jvp(primals: Sequence[PyTree], tangents: Sequence[PyTree]) -> tuple[T, PyTree]:
+            output = self(*primals)
+            terms = []
+            for rule, tangent in zip(jvps, tangents, strict=False):
+                if rule and tangent is not NoTangent:
+                    terms.append(rule(tangent, output, *primals))
+            if not terms:
+                return output, NoTangent
             add = functools.partial(map_tangents, operator.add, frozen=True)
-            return out, functools.reduce(add, terms) if terms else NoTangent
+            return output, functools.reduce(add, terms)
 
         self.defjvp(jvp)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> T:
-        if (jvp := self.jvp) is None:
+    def __call__(self, *args: PyTree, **kwargs: PyTree) -> T:
+        jvp = self.jvp
+        if jvp is None:
             raise AttributeError(f"{self._name} has no rule yet. Give it one with defjvp.")
         call = Invocation(self.fun, self._name, takes_refs=False)
 
-        def rule(primals: Any, raw: Any) -> tuple[list[Any], list[Any]]:
-            inputs = call.inputs(primals[0])
-            tangents = tuple(
-                from_jax(inputs[i], call.rests[i].chosen, raw[0][i], cotangent=False)
-                for i in call.diff
-            )
-            nondiff, diff = call.arguments(inputs, call.nondiff), call.arguments(inputs, call.diff)
-            out, out_dot = call.pair(
-                call.run(jvp, *nondiff, tuple(diff), tangents), "JVP", "tangent"
-            )
-            output = call.leave(out, inputs)
-            what = f"the tangent from the rule of {self._name}"
-            buffers = read_from_rule(output.tangents(), out_dot, what, backward=False)
-            return output.buffers, to_jax(
-                output.tangents(), output.chosen, buffers, cotangent=False
-            )
+        def rule(
+            primals: tuple[Passed], tangents: tuple[Passed]
+        ) -> tuple[list[Buffer], list[Buffer]]:
+            return _run_jvp_rule(jvp, call, primals[0], tangents[0])
 
         flat = jax.custom_jvp(call.primal())
         flat.defjvp(rule, symbolic_zeros=self.symbolic_zeros)
-        return call.through(flat, self._positional(args, kwargs), self.nondiff_argnums)  # type: ignore[no-any-return]
+        result: T = call.through(flat, self._positional(args, kwargs), self.nondiff_argnums)
+        return result
+
+
+def _run_jvp_rule(
+    jvp: Rule, call: Invocation, passed: Passed, passed_tangents: Passed
+) -> tuple[list[Buffer], list[Buffer]]:
+    """Runs the user's rule on JAX's arrays. Gives the output's passed leaves and their tangents."""
+    inputs = call.inputs(passed)
+    tangents = []
+    for number in call.diff:
+        positions = call.rests[number].chosen
+        tangents.append(
+            from_jax(inputs[number], positions, passed_tangents[number], cotangent=False)
+        )
+    nondiff_args = call.arguments(inputs, call.nondiff)
+    primals = call.arguments(inputs, call.diff)
+
+    returned = call.run(jvp, *nondiff_args, tuple(primals), tuple(tangents))
+    output_tree, output_tangent = call.pair(returned, "JVP", "tangent")
+
+    output = call.leave(output_tree, inputs)
+    what = f"the tangent from the rule of {call.name}"
+    buffers = read_from_rule(output.tangents(), output_tangent, what, backward=False)
+    tangents_for_jax = to_jax(output.tangents(), output.chosen, buffers, cotangent=False)
+    return output.buffers, tangents_for_jax
 
 
 class custom_vjp(_CustomFunction[T]):
@@ -140,17 +179,17 @@ class custom_vjp(_CustomFunction[T]):
         [1. 1.]
     """
 
-    fwd: Callable[..., Any] | None = None
-    bwd: Callable[..., Any] | None = None
+    fwd: Rule | None = None
+    bwd: Rule | None = None
     symbolic_zeros = False
     optimize_remat = False
     _options: Mapping[str, Any] = types.MappingProxyType({})
-    _jaxs_rules: tuple[tuple[str, Any, Any], ...] = ()  # each method's name and arguments
+    _jaxs_rules: tuple[_DeferredDefinition, ...] = ()
 
     def defvjp(
         self,
-        fwd: Callable[..., tuple[T, Any]],
-        bwd: Callable[..., Sequence[Any]],
+        fwd: Callable[..., tuple[T, PyTree]],
+        bwd: Callable[..., Sequence[PyTree]],
         symbolic_zeros: bool = False,
         optimize_remat: bool = False,
         **options: Any,
@@ -163,8 +202,10 @@ class custom_vjp(_CustomFunction[T]):
         # JAX checks the options now.
         jax.custom_vjp(self.fun).defvjp(fwd, bwd, **options)  # type: ignore[arg-type]
         self._options = options
-        self.fwd, self.bwd = fwd, bwd
-        self.symbolic_zeros, self.optimize_remat = symbolic_zeros, optimize_remat
+        self.fwd = fwd
+        self.bwd = bwd
+        self.symbolic_zeros = symbolic_zeros
+        self.optimize_remat = optimize_remat
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         """JAX's further ways to set rules, such as `defremat`, which serve plain trees only."""
@@ -172,81 +213,120 @@ class custom_vjp(_CustomFunction[T]):
             raise AttributeError(f"custom_vjp has no attribute {name!r}")
 
         def define(*args: Any, **kwargs: Any) -> None:
-            self._jaxs_rules += ((name, args, kwargs),)
+            self._jaxs_rules += (_DeferredDefinition(name, args, kwargs),)
 
         return define
 
-    def _call_jaxs_own(self, args: tuple[Any, ...]) -> Any:
-        def plain(tree: Any, label: str) -> Any:
-            if not take_apart(tree, label).plan.plain:
-                raise TypeError(
-                    f"{self._name} has a rule from {self._jaxs_rules[0][0]}, which takes no "
-                    f"declared class, but there is one in {label}. Use defvjp, or pass the free "
-                    "tree of jax_diffspec.partition."
-                )
-            return tree
-
-        own = jax.custom_vjp(self.fun, self.nondiff_argnums)
-        if self.fwd and self.bwd:
-            own.defvjp(
-                self.fwd, self.bwd, self.symbolic_zeros, self.optimize_remat, **self._options
-            )
-        for name, rules, options in self._jaxs_rules:
-            getattr(own, name)(*rules, **options)
-        return plain(own(*plain(args, "its arguments")), "its output")
-
-    def __call__(self, *args: Any, **kwargs: Any) -> T:
+    def __call__(self, *args: PyTree, **kwargs: PyTree) -> T:
         if self._jaxs_rules:
-            return self._call_jaxs_own(self._positional(args, kwargs))  # type: ignore[no-any-return]
-        fwd, bwd, symbolic = self.fwd, self.bwd, self.symbolic_zeros
+            return self._call_jaxs_own(self._positional(args, kwargs))
+        fwd = self.fwd
+        bwd = self.bwd
+        symbolic_zeros = self.symbolic_zeros
         if fwd is None or bwd is None:
             raise AttributeError(f"{self._name} has no rules yet. Give it them with defvjp.")
         call = Invocation(self.fun, self._name, takes_refs=True)
 
-        def forward(values: Any) -> tuple[list[Any], Carrier]:
-            arrays = [[value.value for value in group] for group in values] if symbolic else values
-            inputs = call.inputs(arrays)
-            for_rule = list(inputs)
-            if symbolic:
-                for i in call.diff:
-                    for_rule[i] = _as_vjp_primals(call.rests[i].with_buffers(values[i]))
-            returned = call.run(fwd, *call.arguments(for_rule))
-            out, residuals = call.pair(returned, "forward", "residuals")
-            output = call.leave(out, inputs)
-            kept = [p.without_values() if i in call.diff else p for i, p in enumerate(inputs)]
-            # They travel together, so that the primal's own indices are still recognised as such.
-            saved = take_apart(residuals, "the residuals", Role.CONSTANT)
-            return output.buffers, carry(saved, output.without_values(), *kept)
+        def forward(values: Passed) -> tuple[list[Buffer], Carrier]:
+            return _run_forward_rule(fwd, call, values, symbolic_zeros)
 
-        def backward(saved: Carrier, raw: list[Any]) -> tuple[list[list[Any]]]:
-            residuals, output, *inputs = saved.unpack()
-            assert call.output is not None
-            cotangent = from_jax(output, call.output.chosen, raw, cotangent=True)
-            given = bwd(*call.arguments(inputs, call.nondiff), residuals.whole(), cotangent)
-            if not isinstance(given, tuple | list) or len(given) != len(call.diff):
-                raise TypeError(
-                    f"the backward rule of {self._name} must return a tuple of {len(call.diff)} "
-                    "cotangents, one for each argument not in nondiff_argnums. Use None for zero."
-                )
-            result: list[list[Any]] = [[None] * len(rest.chosen) for rest in call.rests]
-            for i, one in zip(call.diff, given, strict=True):
-                what = f"the cotangent for argument {i} of {self._name}"
-                buffers = read_from_rule(inputs[i], one, what, backward=True)
-                result[i] = to_jax(inputs[i], call.rests[i].chosen, buffers, cotangent=True)
-            return (result,)
+        def backward(saved: Carrier, cotangents: list[Buffer]) -> tuple[Passed]:
+            return (_run_backward_rule(bwd, call, saved, cotangents),)
 
         flat = jax.custom_vjp(call.primal())
         flat.defvjp(
             forward,
             backward,
-            symbolic_zeros=symbolic,
+            symbolic_zeros=symbolic_zeros,
             optimize_remat=self.optimize_remat,
             **self._options,
         )
-        return call.through(flat, self._positional(args, kwargs), self.nondiff_argnums)  # type: ignore[no-any-return]
+        result: T = call.through(flat, self._positional(args, kwargs), self.nondiff_argnums)
+        return result
+
+    def _call_jaxs_own(self, args: tuple[PyTree, ...]) -> T:
+        """Calls JAX's own `custom_vjp` with all the rules, since some have no translation here."""
+        jaxs_own = jax.custom_vjp(self.fun, self.nondiff_argnums)
+        if self.fwd and self.bwd:
+            jaxs_own.defvjp(
+                self.fwd, self.bwd, self.symbolic_zeros, self.optimize_remat, **self._options
+            )
+        for definition in self._jaxs_rules:
+            define = getattr(jaxs_own, definition.method)
+            define(*definition.args, **definition.kwargs)
+        self._refuse_declared_classes(args, "its arguments")
+        output = jaxs_own(*args)
+        self._refuse_declared_classes(output, "its output")
+        return output
+
+    def _refuse_declared_classes(self, tree: PyTree, label: str) -> None:
+        if not take_apart(tree, label).plan.plain:
+            raise TypeError(
+                f"{self._name} has a rule from {self._jaxs_rules[0].method}, which takes no "
+                f"declared class, but there is one in {label}. Use defvjp, or pass the free "
+                "tree of jax_diffspec.partition."
+            )
+
+
+def _run_forward_rule(
+    fwd: Rule, call: Invocation, passed: Passed, symbolic_zeros: bool
+) -> tuple[list[Buffer], Carrier]:
+    """Runs the user's rule on JAX's arrays. Gives the output's passed leaves and the residuals."""
+    if symbolic_zeros:
+        # JAX has wrapped each array in a `CustomVJPPrimal`. The rule gets those wrappers too, in
+        # the arguments that have a derivative.
+        arrays = []
+        for wrappers in passed:
+            arrays.append([wrapper.value for wrapper in wrappers])
+        inputs = call.inputs(arrays)
+        for_rule = list(inputs)
+        for number in call.diff:
+            for_rule[number] = _as_vjp_primals(call.rests[number].with_buffers(passed[number]))
+    else:
+        inputs = for_rule = call.inputs(passed)
+
+    returned = call.run(fwd, *call.arguments(for_rule))
+    output_tree, residuals = call.pair(returned, "forward", "residuals")
+    output = call.leave(output_tree, inputs)
+
+    # The backward rule gets the `nondiff` arguments whole. Of the others, only the form is needed.
+    saved_inputs = list(inputs)
+    for number in call.diff:
+        saved_inputs[number] = inputs[number].without_values()
+    saved_residuals = take_apart(residuals, "the residuals", Role.CONSTANT)
+    # One `Carrier` keeps an array that stands in two places one object. So a cotangent that is
+    # built on indices from the residuals is seen to have the primal's own, with no comparison.
+    return output.buffers, carry(saved_residuals, output.without_values(), *saved_inputs)
+
+
+def _run_backward_rule(
+    bwd: Rule, call: Invocation, saved: Carrier, output_cotangents: list[Buffer]
+) -> Passed:
+    """Runs the user's rule on JAX's arrays. Gives a cotangent, or `None`, for each passed leaf."""
+    residuals, output, *inputs = saved.unpack()
+    assert call.output is not None
+    output_cotangent = from_jax(output, call.output.chosen, output_cotangents, cotangent=True)
+    nondiff_args = call.arguments(inputs, call.nondiff)
+
+    cotangents = bwd(*nondiff_args, residuals.whole(), output_cotangent)
+    if not isinstance(cotangents, tuple | list) or len(cotangents) != len(call.diff):
+        raise TypeError(
+            f"the backward rule of {call.name} must return a tuple of {len(call.diff)} "
+            "cotangents, one for each argument not in nondiff_argnums. Use None for zero."
+        )
+
+    for_jax: Passed = [[None] * len(rest.chosen) for rest in call.rests]
+    for number, cotangent in zip(call.diff, cotangents, strict=True):
+        what = f"the cotangent for argument {number} of {call.name}"
+        buffers = read_from_rule(inputs[number], cotangent, what, backward=True)
+        for_jax[number] = to_jax(inputs[number], call.rests[number].chosen, buffers, cotangent=True)
+    return for_jax
 
 
 def _as_vjp_primals(parts: Parts) -> Parts:
     """With `symbolic_zeros`, a forward rule expects every array wrapped, constants too."""
-    leaves = [CustomVJPPrimal(leaf, False) if is_array(leaf) else leaf for leaf in parts.leaves]
+    leaves = list(parts.leaves)
+    for position, leaf in enumerate(parts.leaves):
+        if is_array(leaf):
+            leaves[position] = CustomVJPPrimal(leaf, perturbed=False)
     return parts.with_leaves(leaves)

@@ -1,129 +1,171 @@
-"""What `jvp`, `vjp` and `linearize` do with the tangents and cotangents that they are given."""
+"""`jvp`, `vjp` and `linearize`: the transforms that are given tangents or cotangents.
+
+They use `Call` as `grad` does. What they add is reading the user's tangents, which come in the
+user's classes, into the arrays that JAX expects.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 
 from .._declare.field_roles import Role
 from .._declare.leaf_kinds import dtype_of, is_array, same_values, shape_of
+from .._declare.types import AnyLeaf, PyTree, PyTreeDef
 from .._tree.parts import Parts, take_apart
 from .._tree.read_tangent import read_derivative
-from .call import JAX_TYPES, OUTPUT, Buffers, Call, Mode, take_arguments_apart
+from .call import JAX_TYPES, OUTPUT, Buffers, Call, Function, Mode, Options, take_arguments_apart
 from .carrier import Carrier, carry
-from .linear_options import for_buffers, refuse_unsaved_arguments
+from .linear_options import options_for_buffers, refuse_unsaved_arguments
 
-_MODE = Mode(JAX_TYPES, JAX_TYPES)
+_MODE = Mode(inputs=JAX_TYPES, outputs=JAX_TYPES)
 
 
-def push(
-    fun: Callable[..., Any],
-    primals: Sequence[Any],
-    tangents: Sequence[Any],
+def jvp(
+    fun: Function,
+    primals: Sequence[PyTree],
+    tangents: Sequence[PyTree],
     has_aux: bool,
     keep_structure: bool,
-    options: dict[str, Any],
-) -> tuple[Any, ...]:
+    options: Options,
+) -> tuple[PyTree, ...]:
+    """The output and its tangent, and the aux if there is one."""
     inputs = take_arguments_apart(primals, range(len(primals)))
-    may_pass = all(map(_is_in_jaxs_form, inputs.values(), tangents))
-    call = Call(primals, {}, inputs, _MODE, has_aux, may_pass)
+    may_pass_as_is = all(map(_is_in_jaxs_form, inputs.values(), tangents))
+    call = Call(primals, {}, inputs, _MODE, has_aux, may_pass_as_is)
+    # JAX wants the primals and the tangents in the same kind of sequence.
     for_jax = call.for_jax if isinstance(primals, list) else tuple(call.for_jax)
-    if not call.passes:
+    if not call.passes_as_is:
         tangents = _tangents_for_jax(list(inputs.values()), tangents, jax.tree.structure(for_jax))
+
+    wrapped = call.wrap(fun)
     with call.changes.watching():
-        out, dot, extras = jax.jvp(call.wrap(fun), for_jax, tangents, has_aux=True, **options)
+        output, tangent, extras = jax.jvp(wrapped, for_jax, tangents, has_aux=True, **options)
         aux = call.unpack(extras)
-    if type(out) is Buffers:
-        dot = call.output.derivative(dot.arrays, keep_structure)
-        out = call.output.with_buffers(out.arrays).whole()
-    return (out, dot, aux) if has_aux else (out, dot)
+    if type(output) is Buffers:
+        tangent = call.output.derivative(tangent.arrays, keep_structure)
+        output = call.output.with_buffers(output.arrays).whole()
+    return (output, tangent, aux) if has_aux else (output, tangent)
 
 
 def linearized(
-    transform: Callable[..., Any],
-    fun: Callable[..., Any],
-    primals: Sequence[Any],
+    transform: Function,
+    fun: Function,
+    primals: Sequence[PyTree],
     has_aux: bool,
     keep_structure: bool,
-    options: dict[str, Any],
-) -> tuple[Any, ...]:
-    """`transform` is `jax.vjp` or `jax.linearize`."""
-    call = Call(primals, {}, take_arguments_apart(primals, range(len(primals))), _MODE, has_aux)
+    options: Options,
+) -> tuple[PyTree, ...]:
+    """The output, a linear function, and any aux. `transform` is `jax.vjp` or `jax.linearize`."""
+    inputs = take_arguments_apart(primals, range(len(primals)))
+    call = Call(primals, {}, inputs, _MODE, has_aux)
+    # What cannot be called is passed on as it is, for JAX to refuse.
     wrapped = call.wrap(fun) if callable(fun) else fun
-    if not call.passes:
-        options = for_buffers(options, primals, call.inputs.values())
+    if not call.passes_as_is:
+        options = options_for_buffers(options, primals, inputs.values())
+
     with call.changes.watching():
-        out, linear, extras = transform(wrapped, *call.for_jax, has_aux=True, **options)
+        output, linear, extras = transform(wrapped, *call.for_jax, has_aux=True, **options)
         aux = call.unpack(extras)
-    if type(out) is Buffers:
+    if type(output) is Buffers:
         refuse_unsaved_arguments(options)
-        out = call.output.with_buffers(out.arrays).whole()
-        if transform is jax.linearize:
-            treedef = jax.tree.structure(call.for_jax)
-            apply = functools.partial(_push_forward, keep_structure, treedef)
-        else:
-            apply = functools.partial(_pull_back, keep_structure)
-        trees = [parts.without_values() for parts in (call.output, *call.inputs.values())]
-        linear = jax.tree_util.Partial(apply, linear, carry(*trees))
-    return (out, linear, aux) if has_aux else (out, linear)
+        output = call.output.with_buffers(output.arrays).whole()
+        linear = _in_users_classes(linear, transform, call, keep_structure)
+    return (output, linear, aux) if has_aux else (output, linear)
 
 
-def _pull_back(keep_structure: bool, pullback: Any, trees: Carrier, *cotangents: Any) -> Any:
+def _in_users_classes(
+    linear: Function, transform: Function, call: Call, keep_structure: bool
+) -> Function:
+    """JAX's linear function of `Buffers`, made to take and give derivatives of the user's trees.
+
+    The result is a pytree, as JAX's is, so that it can be passed into `jit` and out of it.
+    """
+    if transform is jax.linearize:
+        treedef = jax.tree.structure(call.for_jax)
+        apply = functools.partial(_push_forward, keep_structure, treedef)
+    else:
+        apply = functools.partial(_pull_back, keep_structure)
+    trees = [parts.without_values() for parts in (call.output, *call.inputs.values())]
+    return jax.tree_util.Partial(apply, linear, carry(*trees))
+
+
+def _pull_back(
+    keep_structure: bool, pullback: Function, trees: Carrier, *cotangents: PyTree
+) -> PyTree:
+    """The function that `vjp` returns. `trees` has the output, and then each input."""
     if len(cotangents) != 1:
         raise TypeError(
             f"a pullback takes one cotangent, shaped like the output, but got {len(cotangents)}. "
             "If the function returns a tuple, pass one tuple."
         )
     output, *inputs = trees.unpack()
-    results = pullback(Buffers(read_derivative(output, cotangents[0], "the cotangent"), OUTPUT))
+    buffers = read_derivative(output, cotangents[0], "the cotangent")
+    results = pullback(Buffers(buffers, OUTPUT))
     derivatives = []
     for parts, result in zip(inputs, results, strict=True):
-        floats = [x for x in jax.tree.leaves(result) if x.dtype != jax.float0]
+        # An input that JAX got as it is may hold integers, for which JAX gives `float0`.
+        floats = [leaf for leaf in jax.tree.leaves(result) if leaf.dtype != jax.float0]
         derivatives.append(parts.derivative(floats, keep_structure))
     return tuple(derivatives)
 
 
 def _push_forward(
-    keep_structure: bool, treedef: Any, linear: Any, trees: Carrier, *tangents: Any
-) -> Any:
+    keep_structure: bool, treedef: PyTreeDef, linear: Function, trees: Carrier, *tangents: PyTree
+) -> PyTree:
+    """The function that `linearize` returns. `trees` has the output, and then each input."""
     output, *inputs = trees.unpack()
     result = linear(*_tangents_for_jax(inputs, tangents, treedef))
     return output.derivative(result.arrays, keep_structure)
 
 
-def _tangents_for_jax(inputs: list[Parts], tangents: Sequence[Any], treedef: Any) -> Any:
-    """The tangents in the treedef of JAX's primals, with `float0` for any integer among those."""
+def _tangents_for_jax(
+    inputs: list[Parts], tangents: Sequence[PyTree], treedef: PyTreeDef
+) -> PyTree:
+    """The user's tangents, rebuilt in `treedef`, which is that of the primals that JAX got."""
     if len(tangents) != len(inputs):
         raise TypeError(
             f"got {len(tangents)} tangents for {len(inputs)} primals. Give one for each primal, "
             "and NoTangent for one that does not move."
         )
     leaves = []
-    for i, (parts, argument) in enumerate(zip(inputs, treedef.children(), strict=True)):
-        buffers = read_derivative(parts, tangents[i], f"tangent {i}")
+    for number, (parts, argument) in enumerate(zip(inputs, treedef.children(), strict=True)):
+        buffers = read_derivative(parts, tangents[number], f"tangent {number}")
         if argument.num_leaves > len(buffers):
+            # JAX got this primal as it is, with its integers, and wants a `float0` for each.
             zeros = [np.zeros(shape_of(leaf), jax.float0) for leaf in parts.leaves]
             buffers = parts.with_leaves(zeros).with_buffers(buffers).leaves
         leaves += buffers
     return treedef.unflatten(leaves)
 
 
-def _is_in_jaxs_form(parts: Parts, tangent: Any) -> bool:
-    """Whether a tangent uses none of the forms that only we accept."""
+def _is_in_jaxs_form(primal: Parts, tangent: PyTree) -> bool:
+    """Whether a tangent uses none of the forms that this package accepts and JAX does not."""
+    if not primal.plan.plain:
+        return False
+    parts = take_apart(tangent, "the tangent", Role.CONSTANT)
     if not parts.plan.plain:
         return False
-    given = take_apart(tangent, "the tangent", Role.CONSTANT)
-    held = {node.path: leaf for node, leaf in zip(given.plan.leaves, given.leaves, strict=True)}
+    pairs = zip(parts.plan.leaves, parts.leaves, strict=True)
+    leaf_by_path = {node.path: leaf for node, leaf in pairs}
+    for position in primal.plan.positions(Role.CONSTANT):
+        in_tangent = leaf_by_path.get(primal.plan.leaves[position].path)
+        if _is_placeholder(in_tangent, primal.leaves[position]):
+            return False
+    return True
 
-    def stands_for(primal: Any, slot: Any) -> bool:
-        alike = is_array(slot) and dtype_of(slot) == dtype_of(primal) != jax.float0
-        return slot is None or (alike and same_values(primal, slot) is not False)
 
-    return given.plan.plain and not any(
-        stands_for(parts.leaves[i], held.get(parts.plan.leaves[i].path))
-        for i in parts.plan.positions(Role.CONSTANT)
-    )
+def _is_placeholder(in_tangent: AnyLeaf, constant: AnyLeaf) -> bool:
+    """Whether a tangent has `None` or the primal's own constant, where JAX would want `float0`."""
+    if in_tangent is None:
+        return True
+    if not is_array(in_tangent):
+        return False
+    dtype = dtype_of(in_tangent)
+    if dtype != dtype_of(constant) or dtype == jax.float0:
+        return False
+    # Traced values cannot be compared, and count as the same.
+    return same_values(constant, in_tangent) is not False

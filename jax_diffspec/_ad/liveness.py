@@ -1,120 +1,171 @@
-"""Telling which values carry a derivative. A tracer alone does not show that: `jit` makes them too.
+"""Telling which values carry a derivative, so that none is dropped in silence.
 
-None of this leaves an operation in the compiled program.
+Being a tracer does not show that, since `jit` makes tracers too. So the values are passed to a
+custom rule that computes nothing, and JAX tells that rule which of their tangents are not zero.
+Such a value is said to *move*. None of this leaves an operation in the compiled program.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 from jax.custom_derivatives import SymbolicZero
 
 from .._declare.leaf_kinds import Kind, is_tracer, kind_of
+from .._declare.types import Buffer, PyTree
 from .._tree.parts import Parts
 
+Report = Callable[[list[Buffer], list[bool]], None]  # takes values, and whether each one moves
 
-def when_differentiated(values: list[Any], report: Callable[[list[Any], list[bool]], None]) -> None:
-    """The innermost transform that moves any of the values calls `report(values, which_move)`.
 
-    Inside `jit` that comes later, once the traced function is differentiated.
+class FixedLeaf(NamedTuple):
+    """A float that a declaration or a frozen mark keeps from carrying a derivative."""
+
+    tree: Parts
+    position: int
+
+    def refusal(self) -> ValueError:
+        """The error for when a derivative reaches this leaf all the same."""
+        plan = self.tree.plan
+        why = "frozen" if self.position in plan.frozen else plan.leaves[self.position].why
+        place = self.tree.place(self.position)
+        return ValueError(
+            f"{place} carries a derivative, which would be dropped here, since it is "
+            f"not a tangent ({why}). Declare the field tangent, or unfreeze it; or, if that is "
+            "meant, pass the tree through jax_diffspec.stop_constants."
+        )
+
+
+def when_differentiated(values: list[Buffer], report: Report) -> None:
+    """Has the innermost transform that moves any of the values call `report`.
+
+    Inside `jit` that call comes later, once the traced function is differentiated.
     """
 
     @jax.custom_jvp
-    def probe(values: list[Any]) -> tuple[()]:
+    def probe(values: list[Buffer]) -> tuple[()]:
         return ()
 
-    def rule(primals: Any, tangents: Any) -> Any:
-        report(primals[0], [_moves(tangent) for tangent in tangents[0]])
+    def rule(primals: PyTree, tangents: PyTree) -> PyTree:
+        moves = [_is_nonzero(tangent) for tangent in tangents[0]]
+        report(primals[0], moves)
         return (), ()
 
     probe.defjvp(rule, symbolic_zeros=True)
     probe(values)
 
 
+def _is_nonzero(tangent: Buffer) -> bool:
+    return not isinstance(tangent, SymbolicZero) and kind_of(tangent) is Kind.FLOAT
+
+
 def reached(
-    function: Callable[[list[Any]], list[Any]], values: list[Any], moved: Sequence[int]
+    function: Callable[[list[Buffer]], list[Buffer]], values: list[Buffer], moved: Sequence[int]
 ) -> set[int]:
-    """The results to which a derivative flows from the values at `moved`. Nothing is computed."""
-    found: set[int] = set()
+    """The indices of the results to which a derivative flows from the values at `moved`.
 
-    def note(_: list[Any], moves: list[bool]) -> None:
-        found.update(n for n, flag in enumerate(moves[len(moved) :]) if flag)
+    The function is only traced, so nothing is computed.
+    """
+    moving_results: set[int] = set()
 
-    def run(*varied: Any) -> None:
-        given = dict(zip(moved, varied, strict=True))
-        results = function([given.get(n, value) for n, value in enumerate(values)])
+    def note(_: list[Buffer], moves: list[bool]) -> None:
+        for number, result_moves in enumerate(moves[len(moved) :]):
+            if result_moves:
+                moving_results.add(number)
+
+    def run(*varied: Buffer) -> None:
+        arguments = list(values)
+        for number, value in zip(moved, varied, strict=True):
+            arguments[number] = value
+        results = function(arguments)
+        # The varied values go along, so that this `jvp` reports, and not an outer transform.
         when_differentiated([*varied, *results], note)
 
-    jax.eval_shape(lambda *varied: jax.jvp(run, varied, varied), *(values[n] for n in moved))
-    return found
+    def differentiate(*varied: Buffer) -> PyTree:
+        return jax.jvp(run, varied, varied)
+
+    jax.eval_shape(differentiate, *[values[number] for number in moved])
+    return moving_results
 
 
-def _dropped(parts: Parts, position: int) -> ValueError:
-    why = "frozen" if position in parts.plan.frozen else parts.plan.leaves[position].why
-    return ValueError(
-        f"{parts.place(position)} carries a derivative, which would be dropped here, since it is "
-        f"not a tangent ({why}). Declare the field tangent, or unfreeze it; or, if that is "
-        "meant, pass the tree through jax_diffspec.stop_constants."
-    )
-
-
-def refuse_dropped_outputs(output: Parts, inputs: Any) -> None:
+def refuse_dropped_outputs(output: Parts, inputs: PyTree) -> None:
+    """Raises if a derivative flows from `inputs` into a fixed leaf of a function's output."""
     fixed = [i for i in output.plan.fixed_floats if is_tracer(output.leaves[i])]
     if not fixed:
         return
+    # JAX may keep `report` after this trace has ended, so it must hold no tracer.
     without_tracers = output.with_leaves([])
 
-    def report(_: list[Any], moves: list[bool]) -> None:
-        if any(moves[len(fixed) :]):  # else this is an outer transform, which loses nothing
-            for position in itertools.compress(fixed, moves):
-                raise _dropped(without_tracers, position)
+    def report(_: list[Buffer], moves: list[bool]) -> None:
+        inputs_move = any(moves[len(fixed) :])
+        if not inputs_move:  # an outer transform reports, and its derivative is not dropped
+            return
+        moving = list(itertools.compress(fixed, moves))
+        if moving:
+            raise FixedLeaf(without_tracers, moving[0]).refusal()
 
-    when_differentiated([*output.choosing(fixed).buffers, *jax.tree.leaves(inputs)], report)
+    fixed_leaves = output.choosing(fixed).buffers
+    when_differentiated([*fixed_leaves, *jax.tree.leaves(inputs)], report)
 
 
 def refuse_dropped_by_a_rule(
-    function: Callable[[Any], list[Any]],
-    arguments: list[list[Any]],
-    inputs: Sequence[tuple[Parts, int] | None],
-    outputs: Sequence[tuple[Parts, int] | None],
+    function: Callable[[list[list[Buffer]]], list[Buffer]],
+    arguments: list[list[Buffer]],
+    fixed_inputs: Mapping[int, FixedLeaf],
+    fixed_outputs: Mapping[int, FixedLeaf],
 ) -> None:
-    """Raises where the function, without its rule, would pass a derivative through a fixed leaf.
+    """Raises where a function, without its rule, would pass a derivative through a fixed leaf.
 
-    `inputs` and `outputs` have the tree and position of each fixed leaf, and else `None`.
+    A custom rule neither gets nor gives a derivative for such a leaf, so that one would be lost.
+
+    Args:
+        function: the function without its rule.
+        arguments: the arrays that it takes, in a list for each argument.
+        fixed_inputs: the fixed leaves, by their indices among the arrays of all the arguments.
+        fixed_outputs: the fixed leaves, by their indices among the function's results.
     """
     values, treedef = jax.tree.flatten(arguments)
-    fixed_inputs = {n: place for n, place in enumerate(inputs) if place and is_tracer(values[n])}
-    fixed_outputs = {n: place for n, place in enumerate(outputs) if place}
+    traced_inputs = {n: leaf for n, leaf in fixed_inputs.items() if is_tracer(values[n])}
 
-    def flat(values: list[Any]) -> list[Any]:
+    def flat(values: list[Buffer]) -> list[Buffer]:
         return function(jax.tree.unflatten(treedef, values))
 
-    def reach(values: list[Any], moved: list[int]) -> set[int] | None:
+    def reached_or_unknown(values: list[Buffer], moved: list[int]) -> set[int] | None:
         try:
             return reached(flat, values, moved)
         except Exception:  # a function often has a rule because JAX cannot differentiate it
             return None
 
-    def report(values: list[Any], moves: list[bool]) -> None:
-        for number, place in fixed_inputs.items():
-            if moves[number] and reach(values, [number]) != set():
-                raise _dropped(*place)
-        moved = [n for n, flag in enumerate(moves) if flag and n not in fixed_inputs]
-        if fixed_outputs and moved:
-            for number in sorted(fixed_outputs.keys() & (reach(values, moved) or ())):
-                raise _dropped(*fixed_outputs[number])
-        watch(values)  # for an outer transform
+    def check_inputs(values: list[Buffer], moves: list[bool]) -> None:
+        """A fixed input may move only if it is known to reach no result."""
+        for number, leaf in traced_inputs.items():
+            if not moves[number]:
+                continue
+            results = reached_or_unknown(values, [number])
+            if results is None or results:
+                raise leaf.refusal()
 
-    def watch(values: list[Any]) -> None:
+    def check_outputs(values: list[Buffer], moves: list[bool]) -> None:
+        """A fixed output is refused only if a tangent input is known to reach it."""
+        moved = [n for n, does_move in enumerate(moves) if does_move and n not in traced_inputs]
+        if not fixed_outputs or not moved:
+            return
+        results = reached_or_unknown(values, moved) or set()
+        dropped = fixed_outputs.keys() & results
+        if dropped:
+            raise fixed_outputs[min(dropped)].refusal()
+
+    def report(values: list[Buffer], moves: list[bool]) -> None:
+        check_inputs(values, moves)
+        check_outputs(values, moves)
+        watch(values)  # an outer transform may move other values than this one did
+
+    def watch(values: list[Buffer]) -> None:
         if any(map(is_tracer, values)):
             when_differentiated(values, report)
 
-    if fixed_inputs or fixed_outputs:
+    if traced_inputs or fixed_outputs:
         watch(values)
-
-
-def _moves(tangent: Any) -> bool:
-    return not isinstance(tangent, SymbolicZero) and kind_of(tangent) is Kind.FLOAT

@@ -1,16 +1,17 @@
-"""Cutting the flow of derivatives."""
+"""Cutting the flow of derivatives: at a whole tree, at its constants, or around a function."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 from .._declare.libraries import nnx
+from .._declare.types import PyTree
 from .._tree.nnx_copies import sharing_state, stop_statistics
 from .._tree.selectors import parameters
 from .carrier import take_all_apart
-from .nnx_changes import Changes
+from .nnx_changes import Arguments, Changes
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -30,7 +31,9 @@ def stop_gradient(tree: T) -> T:
         3.0
     """
     parts = take_all_apart(tree, "the tree")
-    return parts.stopped(range(len(parts.leaves))).whole()  # type: ignore[no-any-return]
+    every_position = range(len(parts.leaves))
+    stopped: T = parts.stopped(every_position).whole()
+    return stopped
 
 
 def stop_constants(tree: T) -> T:
@@ -49,11 +52,16 @@ def stop_constants(tree: T) -> T:
         >>> print(jax.grad(lambda A: jds.stop_constants(A).sum(), allow_int=True)(A).data)
         [0. 0.]
     """
+    # NNX's statistics, such as a batch norm's, are stopped in place and stay the caller's own
+    # Variables, so that what the function then writes to them is kept.
     stop_statistics(tree)
     parts = parameters(tree, "the tree")
-    statistics = {i for x in parts.plan.branches if nnx.is_statistic(x.cls) for i in x.span}
-    stopped = parts.stopped(set(parts.plan.fixed_floats) - statistics).whole()
-    return sharing_state(tree, stopped)  # type: ignore[no-any-return]
+    positions = set(parts.plan.fixed_floats)
+    for branch in parts.plan.branches:
+        if nnx.is_statistic(branch.cls):
+            positions.difference_update(branch.span)
+    stopped: T = sharing_state(tree, parts.stopped(positions).whole())
+    return stopped
 
 
 def nondifferentiable(fn: Callable[P, T]) -> Callable[P, T]:
@@ -74,13 +82,18 @@ def nondifferentiable(fn: Callable[P, T]) -> Callable[P, T]:
     """
 
     @functools.wraps(fn)
-    def stopped(*args: Any, **kwargs: Any) -> T:
-        given = {"all": (args, kwargs)}
-        changes = Changes(given if take_all_apart(given, "the arguments").plan.has_nnx else {})
+    def stopped(*args: PyTree, **kwargs: PyTree) -> T:
+        # `Changes` takes arguments by name. Here all of them go as one.
+        arguments: Arguments = {"all": (args, kwargs)}
+        has_nnx = take_all_apart(arguments, "the arguments").plan.has_nnx
+        changes = Changes(arguments if has_nnx else {})
         with changes.watching():
-            given = stop_gradient(given)
-            positional, keywords = (given | changes.enter(given))["all"]
-            result = fn(*positional, **{name: keywords[name] for name in kwargs})
+            arguments = stop_gradient(arguments)
+            arguments |= changes.enter(arguments)
+            positional, sorted_keywords = arguments["all"]
+            # JAX sorts a dict that it rebuilds, and `fn` may depend on the caller's order.
+            keywords = {name: sorted_keywords[name] for name in kwargs}
+            result = fn(*positional, **keywords)
             changes.keep(stop_gradient(changes.leave()))
         return stop_gradient(result)
 
