@@ -8,20 +8,23 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable
-from typing import Any
 
 import jax
 from jax.experimental.shard_alike import shard_alike
 from jax.sharding import NamedSharding, PartitionSpec
 
 from .._declare.leaf_kinds import is_tracer
+from .._declare.types import Buffer, PyTree
 
 REPLICATED = PartitionSpec()
 
 
 def partitioned(
-    function: Callable[..., Any], *args: Any, spec: Any = REPLICATED, beside: Any = None
-) -> Any:
+    function: Callable[..., PyTree],
+    *args: PyTree,
+    spec: PartitionSpec = REPLICATED,
+    beside: Buffer | None = None,
+) -> PyTree:
     """`function(*args)`, as the compiler partitions it.
 
     Where axes are explicit, each result has the sharding `spec`. The mesh is that of the arguments,
@@ -33,24 +36,29 @@ def partitioned(
     if not explicit:
         return function(*args)
     mesh = explicit[0]
+    # JAX 0.6 has `auto_axes` only among its experiments.
     home = "jax.sharding" if hasattr(jax.sharding, "auto_axes") else "jax.experimental.shard"
     auto_axes = importlib.import_module(home).auto_axes
     # An array from the backward pass of a lookup has automatic axes already, and JAX 0.6 would
     # refuse to convert it again. So only the others are passed in.
     leaves, treedef = jax.tree.flatten(args)
-    to_convert = {n: x for n, x in enumerate(leaves) if jax.typeof(x).sharding.mesh.explicit_axes}
+    to_convert = {}
+    for number, leaf in enumerate(leaves):
+        if jax.typeof(leaf).sharding.mesh.explicit_axes:
+            to_convert[number] = leaf
 
-    def call(converted: dict[int, Any]) -> Any:
-        given = [converted.get(n, leaf) for n, leaf in enumerate(leaves)]
-        return function(*jax.tree.unflatten(treedef, given))
+    def call(converted: dict[int, jax.Array]) -> PyTree:
+        all_leaves = [converted.get(number, leaf) for number, leaf in enumerate(leaves)]
+        return function(*jax.tree.unflatten(treedef, all_leaves))
 
     sharding = NamedSharding(mesh, spec)
     return auto_axes(call, axes=mesh.explicit_axes, out_sharding=sharding)(to_convert)
 
 
-def spec_of(array: Any) -> Any:
+def spec_of(array: Buffer) -> PartitionSpec:
     """How an array is split along explicit axes."""
-    return jax.typeof(array).sharding.spec
+    spec: PartitionSpec = jax.typeof(array).sharding.spec
+    return spec
 
 
 def replicated(array: jax.Array) -> jax.Array:
@@ -68,7 +76,7 @@ def replicated(array: jax.Array) -> jax.Array:
     return constrained
 
 
-def sharded_like(array: jax.Array, other: Any) -> jax.Array:
+def sharded_like(array: jax.Array, other: Buffer) -> jax.Array:
     """Has the compiler split an array as it does another, where axes are automatic."""
     mesh = jax.typeof(other).sharding.mesh
     if not is_tracer(array) or mesh.empty or mesh.explicit_axes or mesh.manual_axes:

@@ -1,1 +1,1 @@
-"""Gradients by rows, and the optimizer step that takes them."""
+"""Gradients that hold only the rows of a table that were read, and computing on those rows."""

@@ -6,11 +6,12 @@ Each table-shaped array is cut down to those rows. A step that would need others
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
+from .._declare.types import Buffer
 from .._jax_tools.program import Program, Step, Value
 from .rows import Rows, in_order, refuse_a_batch
 from .seal import JOIN
@@ -25,7 +26,16 @@ _EXTREMES = {"reduce_max", "reduce_min", "reduce_or", "reduce_and"}
 
 
 class Table:
-    """A buffer whose gradient is a `Rows`. One more spare slot stands for each unread row."""
+    """A buffer whose gradient is a `Rows`.
+
+    It has the gradient's slots and one more at the end, which stands for all the unread rows.
+
+    Attributes:
+        place: how errors name the buffer.
+        values: the gradient in each slot.
+        indices: the row of each slot, or the table's length if that slot holds no read row.
+        is_read: whether each slot holds a read row, in a shape that broadcasts with `values`.
+    """
 
     def __init__(self, gradient: Rows, place: str) -> None:
         refuse_a_batch(gradient, f"the gradient for {place}")
@@ -55,10 +65,13 @@ class Cut(NamedTuple):
 
     table: Table
     rows: jax.Array
-    knows_the_others: bool  # whether each unread row is as the last slot
+    knows_the_others: bool  # whether each unread row equals the last slot
 
 
-def run_on_cuts(program: Program, inputs: list[Any], tables: list[Table]) -> list[Any]:
+Operand: TypeAlias = Cut | Buffer
+
+
+def run_on_cuts(program: Program, inputs: list[Operand], tables: list[Table]) -> list[Operand]:
     """The program's outputs. Each of them, and of the inputs, is an array or a `Cut`."""
     known = dict(zip(program.inputs, inputs, strict=True))
     for step in program.steps:
@@ -81,11 +94,13 @@ def _refuse_noise(step: Step, tables: list[Table]) -> None:
             raise table.refusal("adds noise to every row")
 
 
-def _on_cuts(step: Step, arrays: list[Any]) -> Any:
+def _on_cuts(step: Step, arrays: list[Operand]) -> Operand:
+    """Runs a step that has a `Cut` among its operands: entrywise, or a reduction to one number."""
     cuts = [array for array in arrays if isinstance(array, Cut)]
     table = cuts[0].table
     if step.name in _ENTRYWISE and all(cut.table is table for cut in cuts):
-        cuts = [_beside(table, x, value) for x, value in zip(arrays, step.inputs, strict=True)]
+        operands = zip(arrays, step.inputs, strict=True)
+        cuts = [_as_cut(table, array, value) for array, value in operands]
         result = step.run_on_other_shapes([cut.rows for cut in cuts])
         return Cut(table, result, all(cut.knows_the_others for cut in cuts))
     is_reduction = step.name in ("reduce_sum", *_EXTREMES)
@@ -94,41 +109,43 @@ def _on_cuts(step: Step, arrays: list[Any]) -> Any:
     raise table.refusal(f"needs all the rows, for {step.describe()}")
 
 
-def _reduced(step: Step, cut: Cut) -> Any:
+def _reduced(step: Step, cut: Cut) -> Operand:
     """One number from all the rows, of which the last slot stands for the unread."""
     table, rows, _ = cut
     unread = table.shape[0] - jnp.sum(table.is_read, dtype=jnp.int32)
     if step.name in _EXTREMES:
         # If every row was read, the spare slots repeat the first one, which is no spare.
-        return step.run_on_other_shapes([jnp.where(table.is_read | (unread > 0), rows, rows[:1])])
+        candidates = jnp.where(table.is_read | (unread > 0), rows, rows[:1])
+        return step.run_on_other_shapes([candidates])
     with jax.numpy_dtype_promotion("standard"):
         # Half precision cannot hold the count.
         others = unread.astype(jnp.promote_types(rows.dtype, jnp.float32)) * jnp.sum(rows[-1])
     return jnp.sum(rows, where=table.is_read, dtype=rows.dtype) + others.astype(rows.dtype)
 
 
-def _cond(branches: list[Program], arrays: list[Any], tables: list[Table]) -> list[Any]:
+def _cond(branches: list[Program], arrays: list[Operand], tables: list[Table]) -> list[Operand]:
     """A `cond`, as in `apply_if_finite`. An output that any branch cuts is cut in all of them."""
     choice, *operands = arrays
     owners = _owners_of_outputs(branches, operands, tables)
     knows_the_others = dict.fromkeys(owners, True)
 
-    def run(branch: Program) -> list[Any]:
+    def run(branch: Program) -> list[Operand]:
         results = run_on_cuts(branch, operands, tables)
         for number, table in owners.items():
-            cut = _beside(table, results[number], branch.outputs[number])
+            cut = _as_cut(table, results[number], branch.outputs[number])
             knows_the_others[number] &= cut.knows_the_others
             results[number] = cut.rows
         return results
 
-    results = list(jax.lax.switch(choice, [functools.partial(run, x) for x in branches]))
+    runs = [functools.partial(run, branch) for branch in branches]
+    results = list(jax.lax.switch(choice, runs))
     for number, table in owners.items():
         results[number] = Cut(table, results[number], knows_the_others[number])
     return results
 
 
 def _owners_of_outputs(
-    branches: list[Program], operands: list[Any], tables: list[Table]
+    branches: list[Program], operands: list[Operand], tables: list[Table]
 ) -> dict[int, Table]:
     """For each output that some branch gives as a `Cut`, its table."""
     owners: dict[int, Table] = {}
@@ -145,19 +162,24 @@ def _owners_of_outputs(
     return owners
 
 
-def _beside(table: Table, array: Any, value: Value) -> Cut:
+def _as_cut(table: Table, array: Operand, value: Value) -> Cut:
     """An operand of an entrywise step. One with no rows of its own is broadcast by the step."""
     if isinstance(array, Cut):
         return array
     if value.shape[:1] != table.shape[:1]:
-        return Cut(table, array, True)
+        return Cut(table, array, knows_the_others=True)
     if _is_one_number(value):
-        return Cut(table, jnp.broadcast_to(array[:1], table.indices.shape + value.shape[1:]), True)
-    return Cut(table, take(array, table.indices), False)
+        rows = jnp.broadcast_to(array[:1], table.indices.shape + value.shape[1:])
+        return Cut(table, rows, knows_the_others=True)
+    return Cut(table, take(array, table.indices), knows_the_others=False)
 
 
 def _is_one_number(value: Value) -> bool:
-    """Whether all its entries are the same, as those of `zeros_like` are."""
+    """Whether all the entries of a value are known to be the same, as those of `zeros_like` are."""
+    if not value.shape:
+        return True
     step = value.source
-    spreads = step and (step.name == "broadcast_in_dim" or step.name in _ENTRYWISE)
-    return not value.shape or bool(step and spreads and all(map(_is_one_number, step.inputs)))
+    if step is None:
+        return False
+    keeps_entries_equal = step.name == "broadcast_in_dim" or step.name in _ENTRYWISE
+    return keeps_entries_equal and all(map(_is_one_number, step.inputs))

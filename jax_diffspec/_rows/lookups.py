@@ -1,15 +1,20 @@
-"""Finding a table's lookups in the backward pass, where each one adds rows into zeros."""
+"""Finding a table's lookups in the backward pass, where each one adds rows into zeros.
+
+The dense gradient of a table is the sum of those arrays. This walks back from it through the traced
+program, and takes the indices and the rows of each lookup from the step that would add them.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._declare.types import Buffer, DType
 from .._jax_tools.devices import partitioned, replicated
 from .._jax_tools.program import Step, Value
 from .rows import Rows
@@ -22,19 +27,22 @@ _MOVES = {"copy", "sharding_constraint", "reshard", "mesh_cast"}
 # These change each entry, so they are repeated on the rows. A cast to real drops a part.
 _CASTS = {"convert_element_type", "real"}
 _LOOPS = {"scan", "while", "cond"}
+# A lookup of parts of rows is filled up to whole rows. This many added zeros are always allowed.
 _MAX_SPARE_ENTRIES = 2**24
 
 
 class Lookup(NamedTuple):
+    """One read of a table, as the values of the backward pass from which its slots are made."""
+
     inputs: list[Value]
-    rows: Callable[..., Slots]  # of the arrays for those inputs
-    casts: tuple[Any, ...] = ()  # the dtypes that the rows go through on their way to the table
+    rows: Callable[..., Slots]  # takes an array for each of those inputs
+    casts: tuple[DType, ...] = ()  # the dtypes that the rows go through on their way to the table
 
 
 def find_lookups(cotangent: Value, place: str) -> list[Lookup]:
     """The lookups whose derivatives add up to a table's. Any other use of it is refused."""
     lookups = []
-    pending: list[tuple[Value, tuple[Any, ...]]] = [(cotangent, ())]
+    pending: list[tuple[Value, tuple[DType, ...]]] = [(cotangent, ())]
     while pending:
         value, casts = pending.pop()
         if _is_zero(value):
@@ -42,7 +50,8 @@ def find_lookups(cotangent: Value, place: str) -> list[Lookup]:
         step = value.source
         if step is None:
             raise _other_use(place, "a custom rule")
-        if step.name in _SUMS | _MOVES and all(x.shape == value.shape for x in step.inputs):
+        keeps_the_shape = all(term.shape == value.shape for term in step.inputs)
+        if step.name in _SUMS | _MOVES and keeps_the_shape:
             pending += [(term, casts) for term in step.inputs]
         elif step.name in _CASTS and jnp.issubdtype(step.inputs[0].dtype, jnp.inexact):
             pending.append((step.inputs[0], (value.dtype, *casts)))
@@ -53,57 +62,59 @@ def find_lookups(cotangent: Value, place: str) -> list[Lookup]:
             lookups.append(_of_a_dynamic_slice(step, place)._replace(casts=casts))
         elif step.name == "pad" and _is_zero(step.inputs[1]):
             lookups.append(_of_a_slice(step, place)._replace(casts=casts))
-        elif step.name in _LOOPS:
-            raise ValueError(
-                f"{place} is chosen by rows=, but is read inside {step.describe()}. Look the rows "
-                "up before that, and pass them in; or leave the table out of rows=."
-            )
-        elif step.name.startswith("psum") or step.name == "shard_map":
-            raise ValueError(
-                f"{place} is chosen by rows=, but its gradient is summed over devices by "
-                f"{step.describe()}. Shard the batch under jit instead, or leave it out of rows=."
-            )
         else:
-            raise _other_use(place, step.describe())
+            raise _refusal(place, step)
     return lookups
 
 
-def as_rows(lookups: list[Lookup], arrays: Mapping[Value, Any], table: jax.Array) -> Rows:
+def as_rows(lookups: list[Lookup], arrays: Mapping[Value, Buffer], table: jax.Array) -> Rows:
+    """The table's gradient from all its lookups. `arrays` has an array for each of their inputs."""
+
     def slots_of_all(inputs: list[list[jax.Array]]) -> Slots:
         all_indices = [jnp.zeros(0, jnp.int32)]
         all_values = [jnp.zeros((0, *table.shape[1:]), table.dtype)]
-        for lookup, its_inputs in zip(lookups, inputs, strict=True):
-            indices, values = lookup.rows(*(replicated(jnp.asarray(x)) for x in its_inputs))
+        for lookup, lookup_inputs in zip(lookups, inputs, strict=True):
+            on_each_device = [replicated(jnp.asarray(array)) for array in lookup_inputs]
+            indices, values = lookup.rows(*on_each_device)
             for dtype in (*lookup.casts, table.dtype):
                 values = _cast(values, dtype)
             all_indices.append(indices)
             all_values.append(values)
         return jnp.concatenate(all_indices), jnp.concatenate(all_values)
 
-    inputs = [[arrays[value] for value in lookup.inputs] for lookup in lookups]
+    inputs = []
+    for lookup in lookups:
+        inputs.append([arrays[value] for value in lookup.inputs])
     indices, values = partitioned(slots_of_all, inputs, beside=table)
     return Rows(indices, values, table.shape)
 
 
-def _cast(values: jax.Array, dtype: Any) -> jax.Array:
+def _cast(values: jax.Array, dtype: DType) -> jax.Array:
     if not jnp.issubdtype(dtype, jnp.complexfloating):
         values = values.real
     return values.astype(dtype)
 
 
 def _is_zero(value: Value) -> bool:
+    """Whether the value is a literal zero, perhaps broadcast, cast or moved."""
     while value.source and value.source.name in {"broadcast_in_dim"} | _CASTS | _MOVES:
         value = value.source.inputs[0]
     return value.is_literal and not np.any(value.constant)
 
 
 def _of_a_gather(step: Step, place: str) -> Lookup:
-    """`table[ids]`. The same scatter goes into one block of rows for each id."""
+    """The lookup `table[ids]`, whose derivative is a scatter into the table.
+
+    Each id reads a block of `height` rows. The same scatter is run into an array that has only one
+    such block for each id.
+    """
     table, indices, updates = step.inputs
-    numbers, mode = step.equation.params["dimension_numbers"], step.equation.params["mode"]
-    axes, size = numbers.scatter_dims_to_operand_dims, table.shape[0]
+    numbers = step.equation.params["dimension_numbers"]
+    mode = step.equation.params["mode"]
+    indexed_axes = numbers.scatter_dims_to_operand_dims
+    size = table.shape[0]
     is_one_row = 0 in numbers.inserted_window_dims
-    if 0 not in axes:
+    if 0 not in indexed_axes:
         raise _other_axis(place, step)
     height = 1 if is_one_row else updates.shape[numbers.update_window_dims[0]]
     if height == size > 1:
@@ -118,7 +129,8 @@ def _of_a_gather(step: Step, place: str) -> Lookup:
         )
 
     def rows(indices: jax.Array, updates: jax.Array) -> Slots:
-        indices, column = as_int32(indices, max(table.shape)), axes.index(0)
+        indices = as_int32(indices, max(table.shape))
+        column = indexed_axes.index(0)  # where an index has its row
         starts = indices[..., column].ravel()
         if mode == jax.lax.GatherScatterMode.CLIP:
             starts = jnp.clip(starts, 0, size - height)
@@ -135,9 +147,10 @@ def _of_a_gather(step: Step, place: str) -> Lookup:
 
 
 def _of_a_dynamic_slice(step: Step, place: str) -> Lookup:
-    """`table[i]`, for a traced `i`."""
+    """The lookup `table[i]` for a traced `i`, whose derivative updates a slice of zeros."""
     table, update, *starts = step.inputs
-    size, height = table.shape[0], update.shape[0]
+    size = table.shape[0]
+    height = update.shape[0]
     if height == size > 1:
         raise _other_axis(place, step)
 
@@ -156,8 +169,9 @@ def _of_a_dynamic_slice(step: Step, place: str) -> Lookup:
 
 
 def _of_a_slice(step: Step, place: str) -> Lookup:
-    """`table[3]` or `table[:8]`."""
-    update, (first_axis, *others) = step.inputs[0], step.equation.params["padding_config"]
+    """The lookup `table[3]` or `table[:8]`, whose derivative is padded with zeros."""
+    update = step.inputs[0]
+    first_axis, *others = step.equation.params["padding_config"]
     before, after, between = first_axis
     if before < 0 or after < 0:
         raise _other_use(place, step.describe())
@@ -169,6 +183,21 @@ def _of_a_slice(step: Step, place: str) -> Lookup:
         return int(before) + int(between + 1) * jnp.arange(len(update), dtype=jnp.int32), values
 
     return Lookup([update], rows)
+
+
+def _refusal(place: str, step: Step) -> ValueError:
+    """The error for a step that gives a table's gradient, and is no lookup."""
+    if step.name in _LOOPS:
+        return ValueError(
+            f"{place} is chosen by rows=, but is read inside {step.describe()}. Look the rows "
+            "up before that, and pass them in; or leave the table out of rows=."
+        )
+    if step.name.startswith("psum") or step.name == "shard_map":
+        return ValueError(
+            f"{place} is chosen by rows=, but its gradient is summed over devices by "
+            f"{step.describe()}. Shard the batch under jit instead, or leave it out of rows=."
+        )
+    return _other_use(place, step.describe())
 
 
 def _other_use(place: str, use: str) -> ValueError:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._declare.leaf_kinds import ArrayStandIn, is_array, shape_of
+from .._declare.types import AnyLeaf, Buffer, DType, Shape
 from . import seal, slots
 from .seal import CURE
 
@@ -43,14 +44,16 @@ class Rows(ArrayStandIn, metaclass=seal.NamesTheCure):
 
     __array_ufunc__ = None  # makes NumPy defer to the reflected operators
     values: jax.Array
-    shape: tuple[int, ...]
+    shape: Shape
     _sealed: jax.Array
     # Whether each row is known to have one slot, in order. That is not known of one that was put
     # together from leaves, which `jax.tree.map` may have concatenated or shuffled.
     _is_merged = False
 
-    def __init__(self, indices: Any, values: Any, shape: Sequence[int]) -> None:
-        indices, values, shape = jnp.asarray(indices), jnp.asarray(values), tuple(shape)
+    def __init__(self, indices: Buffer, values: Buffer, shape: Sequence[int]) -> None:
+        indices = jnp.asarray(indices)
+        values = jnp.asarray(values)
+        shape = tuple(shape)
         are_numbers = indices.ndim == 1 and jnp.issubdtype(indices.dtype, jnp.integer)
         if not shape or not are_numbers or values.shape != indices.shape + shape[1:]:
             raise ValueError(
@@ -78,7 +81,7 @@ class Rows(ArrayStandIn, metaclass=seal.NamesTheCure):
         dense: jax.Array = _dense(self)
         return dense
 
-    def astype(self, dtype: Any) -> Rows:
+    def astype(self, dtype: DType) -> Rows:
         """The same rows, with their values in another float or complex dtype."""
         if not jnp.issubdtype(dtype, jnp.inexact):
             raise TypeError(
@@ -113,7 +116,8 @@ class Rows(ArrayStandIn, metaclass=seal.NamesTheCure):
         count = self.values.shape[self._stack_axis(axis)]
         # In half precision the sum may overflow where the mean does not.
         is_coarse = self.dtype.itemsize < 4
-        total = (self.astype(jnp.float32) if is_coarse else self).sum(axis)
+        precise = self.astype(jnp.float32) if is_coarse else self
+        total = precise.sum(axis)
         return with_values(total, _divided(total.values, count)).astype(self.dtype)
 
     def _stack_axis(self, axis: int | None) -> int:
@@ -139,28 +143,28 @@ class Rows(ArrayStandIn, metaclass=seal.NamesTheCure):
         indices = self.indices if has_ids else self._sealed
         return f"Rows(indices={indices!r}, values={self.values!r}, shape={self.shape})"
 
-    def __getstate__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> tuple[jax.Array, jax.Array, Shape]:
         return self.indices, self.values, self.shape
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
+    def __setstate__(self, state: tuple[jax.Array, jax.Array, Shape]) -> None:
         indices, self.values, self.shape = state
         self._sealed = seal.sealed(indices, self.shape[0])
 
-    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(f"a Rows is not an array: {CURE}.")
 
     def __neg__(self) -> Rows:
         return with_values(self, -self.values)
 
-    def __mul__(self, factor: Any) -> Rows:
+    def __mul__(self, factor: Buffer) -> Rows:
         return with_values(self, self.values * _scalar(factor))
 
     __rmul__ = __mul__
 
-    def __truediv__(self, divisor: Any) -> Rows:
+    def __truediv__(self, divisor: Buffer) -> Rows:
         return with_values(self, self.values / _scalar(divisor))
 
-    def __add__(self, other: Any) -> Any:
+    def __add__(self, other: Rows | Buffer) -> Buffer:
         if type(other) is int and other == 0:  # where Python's `sum` starts
             return self
         if not is_array(other):
@@ -174,13 +178,14 @@ class Rows(ArrayStandIn, metaclass=seal.NamesTheCure):
 
     __radd__ = __add__
 
-    def __sub__(self, other: Any) -> Any:
+    def __sub__(self, other: Rows | Buffer) -> Buffer:
         return self + -other
 
-    def __rsub__(self, other: Any) -> Any:
+    def __rsub__(self, other: Rows | Buffer) -> Buffer:
         return -self + other
 
-    def _paired(self, other: Any) -> tuple[jax.Array, jax.Array]:
+    def _paired(self, other: Rows | Buffer) -> tuple[jax.Array, jax.Array]:
+        """The values of this and of `other` at the rows that this has, for an inner product."""
         self._check_beside(other)
         rows = in_order(self)
         if other is self:
@@ -190,7 +195,8 @@ class Rows(ArrayStandIn, metaclass=seal.NamesTheCure):
         other = in_order(other)
         return rows.values, slots.rows_at(rows.indices, other.indices, other.values)
 
-    def _check_beside(self, other: Any) -> None:
+    def _check_beside(self, other: Rows | Buffer) -> None:
+        """Refuses to combine this with another shape, or to combine stacks."""
         if shape_of(other) != self.shape:
             raise ValueError(
                 f"a Rows of shape {self.shape} met the shape {shape_of(other)}. Nothing is "
@@ -201,19 +207,27 @@ class Rows(ArrayStandIn, metaclass=seal.NamesTheCure):
                 refuse_a_batch(rows, "a Rows")
 
 
-def _assembled(shape: tuple[int, ...], children: Any) -> Rows:
+def _assembled(shape: Shape, children: Iterable[AnyLeaf]) -> Rows:
+    """A `Rows` from its sealed indices and its values, with no check and no merging."""
     rows = object.__new__(Rows)
-    rows.shape, (rows._sealed, rows.values) = shape, children
+    rows.shape = shape
+    rows._sealed, rows.values = children
     return rows
 
 
-_INDICES, _VALUES = map(jax.tree_util.GetAttrKey, ("_sealed", "values"))
-jax.tree_util.register_pytree_with_keys(
-    Rows, lambda x: ([(_INDICES, x._sealed), (_VALUES, x.values)], x.shape), _assembled
-)
+_INDICES = jax.tree_util.GetAttrKey("_sealed")
+_VALUES = jax.tree_util.GetAttrKey("values")
+
+
+def _flatten_with_keys(rows: Rows) -> tuple[list[tuple[Any, AnyLeaf]], Shape]:
+    return [(_INDICES, rows._sealed), (_VALUES, rows.values)], rows.shape
+
+
+jax.tree_util.register_pytree_with_keys(Rows, _flatten_with_keys, _assembled)
 
 
 def with_values(rows: Rows, values: jax.Array) -> Rows:
+    """The same slots, with other values."""
     result = _assembled(rows.shape, (rows._sealed, values))
     result._is_merged = rows._is_merged
     return result
@@ -234,7 +248,7 @@ def refuse_a_batch(rows: Rows, place: str) -> None:
 
 
 @jax.jit
-def _dense(rows: Rows) -> Any:
+def _dense(rows: Rows) -> Buffer:
     if rows.values.ndim > len(rows.shape):
         return jax.vmap(_dense)(rows)
     return rows + jnp.zeros(rows.shape, rows.dtype)
@@ -245,12 +259,13 @@ def _divided(values: jax.Array, count: int) -> jax.Array:
     return values / count
 
 
-def _is_seal(leaf: Any) -> bool:
+def _is_seal(leaf: AnyLeaf) -> bool:
+    """Whether an array holds sealed indices, as keys or as the bare data of keys."""
     is_bare = leaf.dtype == np.uint32 and leaf.shape[-1:] == (1,)
     return bool(is_bare or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
 
 
-def _scalar(factor: Any) -> Any:
+def _scalar(factor: Buffer) -> Buffer:
     if isinstance(factor, Rows) or not is_array(factor) or shape_of(factor):
         raise TypeError(f"a Rows can be scaled only by one number: {CURE}.")
     return factor

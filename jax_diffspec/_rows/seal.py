@@ -1,9 +1,13 @@
-"""Keeping other code from computing with the indices of a `Rows`, and telling it what to do."""
+"""Keeping other code from computing with the indices of a `Rows`, and telling it what to do.
+
+A tool that maps over every leaf of a gradient would scale or add the indices too, and give a wrong
+result in silence. So the indices are *sealed*: stored as PRNG keys, which refuse all arithmetic.
+"""
 
 from __future__ import annotations
 
 import functools
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jax
 import jax.extend.random
@@ -17,7 +21,7 @@ JOIN = (
 _CURES = f"{CURE}; to join microbatches, {JOIN}"
 
 
-def no_randomness(*_: Any) -> NoReturn:
+def no_randomness(*_: object) -> NoReturn:
     raise TypeError(f"these are the indices of a Rows, and no PRNG keys: {CURE}.")
 
 
@@ -43,6 +47,7 @@ class NamesTheCure(type):
 
 @functools.partial(jax.jit, static_argnums=1)
 def sealed(indices: jax.Array, size: int) -> jax.Array:
+    """The indices into a table of `size` rows, as keys."""
     # Counted from the end, so that `zeros_like` of each leaf gives spare slots.
     counted = (size - indices).astype(jnp.uint32)
     keys: jax.Array = jax.random.wrap_key_data(counted[..., None], impl=_SEAL)
@@ -51,6 +56,7 @@ def sealed(indices: jax.Array, size: int) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=1)
 def unsealed(keys: jax.Array, size: int) -> jax.Array:
+    """The indices that `sealed` was given."""
     # A callback, such as that of `jax.debug.print`, is handed a key's bare data.
     is_bare = not jnp.issubdtype(keys.dtype, jax.dtypes.prng_key)
     counted = keys if is_bare else jax.random.key_data(keys)

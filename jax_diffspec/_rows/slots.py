@@ -1,8 +1,11 @@
 """Arrays with one slot for each lookup: merging them, and moving rows from and to a table.
 
-A spare slot has the index `len(table)`. On a mesh each device has all the slots, so only they, and
-never the table, pass between devices. The functions are jitted so that an eager call sends no
-constant to the device, which `jax.transfer_guard` would refuse.
+A slot is an index and a row of values. Shapes are fixed under `jit`, so when repeated indices are
+merged, some slots are left over. Such a *spare* slot has the index `len(table)`.
+
+On a mesh each device has all the slots, so only they, and never the table, pass between devices.
+The functions are jitted so that an eager call sends no constant to the device, which
+`jax.transfer_guard` would refuse.
 """
 
 from __future__ import annotations
@@ -20,7 +23,9 @@ Slots = tuple[jax.Array, jax.Array]  # the indices, and a row for each
 def as_int32(indices: jax.Array, size: int) -> jax.Array:
     """Integers as int32. One that is out of range for this size stays so."""
     limits = jnp.iinfo(indices.dtype)
-    return jnp.clip(indices, max(limits.min, -size - 1), min(limits.max, size)).astype(jnp.int32)
+    lowest = max(limits.min, -size - 1)
+    highest = min(limits.max, size)
+    return jnp.clip(indices, lowest, highest).astype(jnp.int32)
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -33,7 +38,7 @@ def merged(indices: jax.Array, values: jax.Array, size: int) -> Slots:
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def joined(indices: jax.Array, values: jax.Array, size: int, axis: int) -> Slots:
     """Of a stack of slots, merges those that lie along one axis of the stack."""
-    last = indices.ndim - 2
+    last = indices.ndim - 2  # the stack's last axis, which the axis of the slots follows
 
     def join(indices: jax.Array, values: jax.Array) -> Slots:
         indices = jnp.moveaxis(indices, axis, last)
@@ -41,7 +46,9 @@ def joined(indices: jax.Array, values: jax.Array, size: int, axis: int) -> Slots
         merge = functools.partial(_merge, size=size)
         for _ in range(last):
             merge = jax.vmap(merge)
-        return merge(*(jax.lax.collapse(x, last, last + 2) for x in (indices, values)))
+        indices = jax.lax.collapse(indices, last, last + 2)
+        values = jax.lax.collapse(values, last, last + 2)
+        return merge(indices, values)
 
     result: Slots = partitioned(join, indices, values)
     return result
@@ -52,6 +59,7 @@ def _merge(indices: jax.Array, values: jax.Array, size: int) -> Slots:
     count = len(indices)
     if not count:
         return indices, values
+    # A negative index counts from the end. One that is still out of range becomes a spare slot.
     from_the_start = jnp.where(indices < 0, indices + size, indices)
     indices = jnp.where(from_the_start < 0, size, from_the_start)
     # This is `jnp.unique` with its inverse, in fewer passes over the ids.
@@ -80,6 +88,8 @@ def take(table: jax.Array, indices: jax.Array) -> jax.Array:
 
 @jax.jit
 def add_rows(table: jax.Array, indices: jax.Array, rows: jax.Array) -> jax.Array:
+    """The table with the rows added at the indices. Spare slots are dropped."""
+
     def scatter(table: jax.Array, indices: jax.Array, rows: jax.Array) -> jax.Array:
         return table.at[replicated(indices)].add(replicated(rows), mode="drop")
 
@@ -89,6 +99,8 @@ def add_rows(table: jax.Array, indices: jax.Array, rows: jax.Array) -> jax.Array
 
 @jax.jit
 def set_rows(table: jax.Array, indices: jax.Array, rows: jax.Array) -> jax.Array:
+    """The table with the rows written at the indices. Spare slots are dropped."""
+
     def scatter(table: jax.Array, indices: jax.Array, rows: jax.Array) -> jax.Array:
         return table.at[replicated(indices)].set(replicated(rows), mode="drop")
 
