@@ -1,23 +1,25 @@
-"""Making tangent buffers of one tree constant."""
+"""`freeze` and its relatives, which make tangent buffers of one tree constant.
+
+Each works out which buffers are to be frozen from now on. `mark_placement.py` then marks them.
+"""
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
-from .._declare.leaf_kinds import Kind, is_tracer, shape_of
-from .._declare.nodes import one_level
-from .marks import WHOLE_FIELD, unmarked, with_marks, with_plain_keys
-from .nnx_copies import sharing_state
+from .._declare.leaf_kinds import is_tracer, shape_of
+from .._declare.types import PyTree, Selector
+from .mark_placement import marked_anew
 from .parts import Parts, take_apart
-from .plans import Branch, Node, own_span, stands_for_a_buffer
+from .plans import own_span
 from .selectors import select
 
 T = TypeVar("T")
 
 
-def freeze(obj: T, *names: Any) -> T:
+def freeze(obj: T, *names: Selector) -> T:
     """Makes tangent buffers of a tree constant. The mark is part of the treedef.
 
     Args:
@@ -36,10 +38,10 @@ def freeze(obj: T, *names: Any) -> T:
     """
     parts, frozen = _with_frozen_buffers(obj)
     added = _selected(parts, names, "freeze") if names else set(parts.chosen)
-    return _marked_anew(obj, parts, frozen | added)
+    return marked_anew(obj, parts, frozen | added)
 
 
-def unfreeze(obj: T, *names: Any) -> T:
+def unfreeze(obj: T, *names: Selector) -> T:
     """Undoes `freeze`.
 
     Args:
@@ -56,7 +58,7 @@ def unfreeze(obj: T, *names: Any) -> T:
     """
     parts, frozen = _with_frozen_buffers(obj)
     removed = _selected(parts, names, "unfreeze") if names else frozen
-    return _marked_anew(obj, parts, frozen - removed)
+    return marked_anew(obj, parts, frozen - removed)
 
 
 def freeze_numpy(tree: T) -> T:
@@ -74,10 +76,11 @@ def freeze_numpy(tree: T) -> T:
         ['rate']
     """
     parts, frozen = _with_frozen_buffers(tree)
-    free = set(parts.chosen) - frozen
+    unfrozen = set(parts.chosen) - frozen
     for node in parts.plan.movers:
-        buffers = free.intersection(node.span)
-        arrays = [parts.leaves[i] for i in own_span(node) if hasattr(parts.leaves[i], "dtype")]
+        buffers = unfrozen.intersection(node.span)
+        values = [parts.leaves[position] for position in own_span(node)]
+        arrays = [value for value in values if hasattr(value, "dtype")]
         if buffers and any(map(is_tracer, arrays)):
             raise TypeError(
                 f"{parts.place(min(buffers))} is a tracer, which no longer shows whether it was a "
@@ -85,116 +88,47 @@ def freeze_numpy(tree: T) -> T:
             )
         if arrays and all(isinstance(array, np.ndarray | np.generic) for array in arrays):
             frozen |= buffers
-    return _marked_anew(tree, parts, frozen)
+    return marked_anew(tree, parts, frozen)
 
 
-def _with_frozen_buffers(tree: Any) -> tuple[Parts, set[int]]:
-    """The tree with its marks ignored, and the buffers that they freeze, or froze before."""
+def _with_frozen_buffers(tree: PyTree) -> tuple[Parts, set[int]]:
+    """The tree taken apart with its marks ignored, and the positions of its frozen buffers.
+
+    A buffer whose dict was built anew without its mark counts too, so that it gets the mark back.
+    """
     parts = take_apart(tree, "the tree", ignore_marks=True)
     plan = parts.plan
-    lost = {position for node in plan.lost_marks for position in node.span}
-    frozen = {plan.first_position(position) for position in plan.frozen | lost}
+    marked = set(plan.frozen)
+    for node in plan.lost_marks:
+        marked.update(node.span)
+    frozen = {plan.first_position(position) for position in marked}
     integers = {position for position in frozen if _is_integer_scalar(parts, position)}
     return parts, frozen.intersection(parts.chosen) | integers
 
 
 def _is_integer_scalar(parts: Parts, position: int) -> bool:
-    """It never trains, but freezing it by its path tells a fit that it is no start."""
-    is_undeclared = parts.plan.leaves[position].why == Kind.INTEGER
+    """Whether a leaf is a single integer that no declaration covers.
+
+    Such a leaf never trains. But a fit cannot tell whether it was meant as a starting value, and
+    freezing it by its path says that it was not.
+    """
+    is_undeclared = parts.plan.leaves[position].is_fixed_by_its_dtype
     return is_undeclared and not shape_of(parts.leaves[position])
 
 
-def _selected(parts: Parts, selectors: tuple[Any, ...], what: str) -> set[int]:
+def _selected(parts: Parts, selectors: tuple[Selector, ...], what: str) -> set[int]:
+    """The positions of the tangent buffers and the integer scalars that the selectors name."""
     paths = {selector for selector in selectors if isinstance(selector, str)}
-    integers = {
-        leaf.path: position
-        for position, leaf in enumerate(parts.plan.leaves)
-        if leaf.path in paths and _is_integer_scalar(parts, position)
-    }
-    others = [x for x in selectors if not (isinstance(x, str) and x in integers)]
-    (chosen,) = select([parts], others, what)
-    return {i for i in parts.chosen if parts.plan.leaves[i] in chosen}.union(integers.values())
+    integers: dict[str, int] = {}
+    for position, leaf in enumerate(parts.plan.leaves):
+        if leaf.path in paths and _is_integer_scalar(parts, position):
+            integers[leaf.path] = position
 
-
-def _marked_anew(tree: T, parts: Parts, frozen: set[int]) -> T:
-    """A copy with marks for these buffers, and no others."""
-    refusals: dict[Branch, str] = {}
-    while True:
-        marks = _place_marks(parts, frozen, refusals)
-        count = len(refusals)
-        result = _build(parts.plan.root, tree, marks, {}, refusals)
-        if len(refusals) == count:
-            return sharing_state(tree, result)  # type: ignore[no-any-return]
-
-
-def _place_marks(
-    parts: Parts, frozen: set[int], refusals: dict[Branch, str]
-) -> dict[Branch, set[str]]:
-    """For each node that gets a mark, the names in it. `refusals` says why some can hold none."""
-    plan = parts.plan
-    marks: dict[Branch, set[str]] = {}
-
-    def visit(node: Node) -> set[int]:
-        """Marks what it can, and gives the frozen buffers that are left for the node above."""
-        if not isinstance(node, Branch):
-            return frozen.intersection(node.span)
-        if node.first:
-            return set()
-        if node.tangent:  # a point has no buffers of its own, and is frozen as a whole
-            return frozen.intersection(node.span)
-        is_one_buffer = node is not plan.root and stands_for_a_buffer(node)
-        if is_one_buffer and frozen.issuperset(parts.trained(node)):
-            return frozen.intersection(node.span)
-
-        left: set[int] = set()
-        for name, field in node.fields:
-            unmarked_inside = visit(field)
-            if unmarked_inside and node not in refusals and frozen.issuperset(parts.trained(field)):
-                ending = "" if stands_for_a_buffer(field) else WHOLE_FIELD
-                marks.setdefault(node, set()).add(name + ending)
-            else:
-                left |= unmarked_inside
-        return left
-
-    left = visit(plan.root)
-    if left and plan.root in plan.points and frozen.issuperset(plan.tangent):
-        return {root: set(root.names) for root in plan.points}  # it has no node above it
-    if left:
-        causes = [cause for node, cause in refusals.items() if min(left) in node.span]
-        cause = causes[0] if causes else "no node there can hold a mark for it alone"
-        raise TypeError(
-            f"{parts.place(min(left))} cannot be frozen: {cause}. Leave it out with wrt=, or "
-            "freeze all of a dict or a module that holds it."
-        )
-    return marks
-
-
-def _build(
-    node: Node,
-    value: Any,
-    marks: dict[Branch, set[str]],
-    built: dict[Branch, Any],
-    refusals: dict[Branch, str],
-) -> Any:
-    """A copy of `value` with these marks. Adds the nodes that cannot keep theirs to `refusals`."""
-    if not isinstance(node, Branch):
-        return value
-    first = node.first or node
-    if first in built:
-        return built[first]
-
-    _, children, treedef = one_level(with_plain_keys(unmarked(value)))
-    for n, child in enumerate(node.children):
-        children[n] = _build(child, children[n], marks, built, refusals)
-    built[first] = treedef.unflatten(children)
-
-    # A class's unflatten may copy a marked child into a plain container.
-    kept = one_level(built[first])[1] if any(x in marks for x in node.children) else ()
-    for child, given, held in zip(node.children, children, kept, strict=False):
-        if isinstance(child, Branch) and child in marks and type(held) is not type(given):
-            refusals[child] = "the class around it drops the mark"
-    try:
-        built[first] = with_marks(built[first], tuple(sorted(marks.get(node, ()))))
-    except TypeError:
-        refusals[node] = f"a {node.cls.__name__} takes no subclass to hold the mark"
-    return built[first]
+    # `select` would refuse the path of an integer, since it matches no tangent buffer.
+    other_selectors = []
+    for selector in selectors:
+        if not isinstance(selector, str) or selector not in integers:
+            other_selectors.append(selector)
+    (leaves,) = select([parts], other_selectors, what)
+    buffers = {position for position in parts.chosen if parts.plan.leaves[position] in leaves}
+    return buffers.union(integers.values())

@@ -1,0 +1,115 @@
+"""Copying a tree with the marks that freeze a given set of its buffers.
+
+A mark goes on the lowest node that can hold it. Whether a node can shows only when it is built, so
+the marks are placed, the tree is built, and both are done again until no further node refuses.
+"""
+
+from __future__ import annotations
+
+from typing import TypeAlias, TypeVar
+
+from .._declare.nodes import one_level
+from .._declare.types import PyTree
+from .marks import WHOLE_FIELD, unmarked, with_marks, with_plain_keys
+from .nnx_copies import sharing_state
+from .parts import Parts
+from .plans import Branch, Node, stands_for_a_buffer
+
+T = TypeVar("T")
+
+Placement: TypeAlias = dict[Branch, set[str]]  # The marks of each node that gets any.
+Refusals: TypeAlias = dict[Branch, str]  # Why each of some nodes can hold no mark.
+
+
+def marked_anew(tree: T, parts: Parts, frozen: set[int]) -> T:
+    """A copy with marks for the buffers at these positions, and no others.
+
+    `parts` is the tree, taken apart with its present marks ignored.
+    """
+    refusals: Refusals = {}
+    while True:
+        placement = _place_marks(parts, frozen, refusals)
+        known_refusals = len(refusals)
+        copy: T = _build(parts.plan.root, tree, placement, {}, refusals)
+        if len(refusals) == known_refusals:
+            return sharing_state(tree, copy)
+
+
+def _place_marks(parts: Parts, frozen: set[int], refusals: Refusals) -> Placement:
+    plan = parts.plan
+    placement: Placement = {}
+
+    def is_all_frozen(node: Node) -> bool:
+        return frozen.issuperset(parts.trained(node))
+
+    def visit(node: Node) -> set[int]:
+        """Marks what it can, and gives the frozen buffers that are left for the node above."""
+        if not isinstance(node, Branch):
+            return frozen.intersection(node.span)
+        if node.first:  # A shared NNX object is marked where it first stands.
+            return set()
+        if node.tangent:  # A point has no buffers of its own, and is frozen as a whole.
+            return frozen.intersection(node.span)
+        if node is not plan.root and stands_for_a_buffer(node) and is_all_frozen(node):
+            return frozen.intersection(node.span)
+
+        left_over: set[int] = set()
+        for name, field in node.fields:
+            left_in_field = visit(field)
+            if left_in_field and node not in refusals and is_all_frozen(field):
+                mark = name if stands_for_a_buffer(field) else name + WHOLE_FIELD
+                placement.setdefault(node, set()).add(mark)
+            else:
+                left_over |= left_in_field
+        return left_over
+
+    left_over = visit(plan.root)
+    if not left_over:
+        return placement
+    root = plan.root
+    if isinstance(root, Branch) and root.space and frozen.issuperset(plan.tangent):
+        return {root: set(root.names)}  # A point with no node above it holds its own marks.
+    raise _cannot_be_frozen(parts, min(left_over), refusals)
+
+
+def _cannot_be_frozen(parts: Parts, position: int, refusals: Refusals) -> TypeError:
+    causes = [cause for node, cause in refusals.items() if position in node.span]
+    cause = causes[0] if causes else "no node there can hold a mark for it alone"
+    return TypeError(
+        f"{parts.place(position)} cannot be frozen: {cause}. Leave it out with wrt=, or "
+        "freeze all of a dict or a module that holds it."
+    )
+
+
+def _build(
+    node: Node, value: PyTree, placement: Placement, built: dict[Branch, PyTree], refusals: Refusals
+) -> PyTree:
+    """A copy of `value` with these marks. Adds the nodes that cannot keep theirs to `refusals`.
+
+    `built` has the copies so far, so that a shared NNX object stays one object.
+    """
+    if not isinstance(node, Branch):
+        return value
+    first = node.first or node
+    if first in built:
+        return built[first]
+
+    _, children, treedef = one_level(with_plain_keys(unmarked(value)))
+    for index, child in enumerate(node.children):
+        children[index] = _build(child, children[index], placement, built, refusals)
+    copy = treedef.unflatten(children)
+
+    if any(child in placement for child in node.children):
+        # A class's unflatten may copy a marked child into a plain container.
+        _, kept_children, _ = one_level(copy)
+        for child, passed, kept in zip(node.children, children, kept_children, strict=False):
+            if isinstance(child, Branch) and child in placement and type(kept) is not type(passed):
+                refusals[child] = "the class around it drops the mark"
+
+    marks = tuple(sorted(placement.get(node, ())))
+    try:
+        copy = with_marks(copy, marks)
+    except TypeError:
+        refusals[node] = f"a {node.cls.__name__} takes no subclass to hold the mark"
+    built[first] = copy
+    return copy
