@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._declare.leaf_kinds import Kind, common_dtype, is_stand_in
+from .._declare.leaf_kinds import ArrayStandIn, Kind, common_dtype
 from .._declare.no_tangent import NoTangent
+from .._declare.types import Buffer, PyTree
 from .parts import Parts
+from .plans import Branch
 from .read_tangent import read
 from .selectors import parameters
 
 
-def vdot(a: Any, b: Any) -> jax.Array:
+def vdot(a: PyTree, b: PyTree) -> jax.Array:
     """The inner product of two trees' tangent buffers.
 
     Args:
@@ -30,12 +30,14 @@ def vdot(a: Any, b: Any) -> jax.Array:
         8.0
     """
     parts = parameters(a, "the first tree")
-    both = parts.buffers, read(parts, b, "the second tree")
-    pairs = zip(*(_without_padding(parts, buffers) for buffers in both), strict=True)
-    return _sum_of_products([(x, y) for x, y in pairs if y is not NoTangent])
+    buffers_of_b = read(parts, b, "the second tree")
+    lefts = _without_padding(parts, parts.buffers)
+    rights = _without_padding(parts, buffers_of_b)
+    pairs = zip(lefts, rights, strict=True)
+    return _sum_of_products([(left, right) for left, right in pairs if right is not NoTangent])
 
 
-def norm(tree: Any) -> jax.Array:
+def norm(tree: PyTree) -> jax.Array:
     """The Euclidean norm of a tree's tangent buffers.
 
     Args:
@@ -50,31 +52,60 @@ def norm(tree: Any) -> jax.Array:
     """
     parts = parameters(tree, "the tree")
     buffers = _without_padding(parts, parts.buffers)
-    return jnp.sqrt(_sum_of_products([(x, x) for x in buffers]).real)
+    squared_norm = _sum_of_products([(buffer, buffer) for buffer in buffers])
+    return jnp.sqrt(squared_norm.real)
 
 
-def _without_padding(parts: Parts, buffers: list[Any]) -> list[Any]:
-    """With zero in the slots that a sparse class with its structure at hand calls padding."""
+def _without_padding(parts: Parts, buffers: list[Buffer]) -> list[Buffer]:
+    """The buffers, with zero in each slot of a sparse class that is padding."""
     leaves = parts.with_buffers(buffers).leaves
     for node in parts.plan.branches:
-        kinds = {parts.plan.leaves[i].kind for i in node.structure}
-        if node.spec and node.spec.coordinates and kinds == {Kind.INTEGER}:
-            is_entry = jnp.all(node.spec.coordinates(parts.whole(node)) >= 0, axis=-1)
-            for i in (i for i in parts.trained(node) if leaves[i] is not NoTangent):
-                trailing = tuple(range(is_entry.ndim, jnp.ndim(leaves[i])))
-                leaves[i] = jnp.where(jnp.expand_dims(is_entry, trailing), leaves[i], 0)
+        is_entry = _slots_with_entries(parts, node)
+        if is_entry is None:
+            continue
+        for position in parts.trained(node):
+            values = leaves[position]
+            if values is not NoTangent:
+                trailing_axes = tuple(range(is_entry.ndim, jnp.ndim(values)))
+                leaves[position] = jnp.where(jnp.expand_dims(is_entry, trailing_axes), values, 0)
     return parts.with_leaves(leaves).buffers
 
 
-def _paired(x: Any, y: Any) -> tuple[Any, Any]:
-    if is_stand_in(x):
-        return x._paired(y)  # type: ignore[no-any-return]
-    return y._paired(x)[::-1] if is_stand_in(y) else (x, y)
+def _slots_with_entries(parts: Parts, node: Branch) -> jax.Array | None:
+    """Whether each slot of a sparse node is an entry. Padding has a negative coordinate.
+
+    It is `None` for any other node, and for a gradient that was made without its structure.
+    """
+    spec = node.spec
+    if spec is None or not spec.coordinates:
+        return None
+    kinds = {parts.plan.leaves[position].kind for position in node.structure}
+    if kinds != {Kind.INTEGER}:
+        return None
+    return jnp.all(spec.coordinates(parts.whole(node)) >= 0, axis=-1)
 
 
-def _sum_of_products(pairs: list[tuple[Any, Any]]) -> jax.Array:
-    pairs = [_paired(x, y) for x, y in pairs]
-    # Half precision would overflow or stall in a long sum.
-    dtype = common_dtype([np.float32(0), *(x for pair in pairs for x in pair)])
-    terms = [jnp.sum(jnp.asarray(x, dtype).conj() * jnp.asarray(y, dtype)) for x, y in pairs]
-    return sum(terms[1:], terms[0]) if terms else jnp.zeros((), dtype)
+def _as_arrays(left: Buffer, right: Buffer) -> tuple[Buffer, Buffer]:
+    """If one is a stand-in such as `Rows`, just the entries of both where it may not be zero."""
+    if isinstance(left, ArrayStandIn):
+        return left._paired(right)
+    if isinstance(right, ArrayStandIn):
+        right_entries, left_entries = right._paired(left)
+        return left_entries, right_entries
+    return left, right
+
+
+def _sum_of_products(pairs: list[tuple[Buffer, Buffer]]) -> jax.Array:
+    pairs = [_as_arrays(left, right) for left, right in pairs]
+    # Half precision would overflow or stall in a long sum, so the dtype is at least `float32`.
+    operands: list[Buffer] = [np.float32(0)]
+    for pair in pairs:
+        operands.extend(pair)
+    dtype = common_dtype(operands)
+
+    terms = []
+    for left, right in pairs:
+        terms.append(jnp.sum(jnp.asarray(left, dtype).conj() * jnp.asarray(right, dtype)))
+    if not terms:
+        return jnp.zeros((), dtype)
+    return sum(terms[1:], terms[0])  # To start from zero would add an operation.

@@ -1,14 +1,18 @@
-"""`tree.map`: a function applied to the tangent buffers of some trees."""
+"""`tree.map`: a function applied to the tangent buffers of some trees.
+
+A *row* is what all the trees hold for one leaf, and so the arguments of one call of the function.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from .._declare.field_roles import Role
 from .._declare.leaf_kinds import Kind, same_values
 from .._declare.libraries import equinox, nnx
 from .._declare.no_tangent import NoTangent
+from .._declare.types import AnyLeaf, Buffer, PyTree
 from .nnx_copies import sharing_state
 from .parts import Parts, take_apart
 from .plans import Plan
@@ -19,9 +23,9 @@ T = TypeVar("T")
 
 
 def map(
-    f: Callable[..., Any],
+    f: Callable[..., Buffer],
     tree: T,
-    *rest: Any,
+    *rest: PyTree,
     frozen: bool | None = None,
     constants: bool | None = None,
 ) -> T:
@@ -50,85 +54,135 @@ def map(
     """
     parts = take_apart(tree, "the tree", ignore_marks=bool(frozen)).checked()
     refuse_lost_marks(parts)
-    fixed = _fixed_floats_to_map(parts, rest, frozen, constants)
-    columns = [align(parts, other, f"tree {n}") for n, other in enumerate(rest, start=2)]
-    for n, column in enumerate(columns, start=2):
-        refuse_other_patterns(parts, column, f"tree {n}")
-    rows = ([parts.leaves[i], *(column[i] for column in columns)] for i in parts.chosen)
-    results = [NoTangent if any(x is NoTangent for x in row) else f(*row) for row in rows]
+    fixed_rows = _fixed_floats_to_map(parts, rest, frozen, constants)
+
+    results = []
+    for row in _rows_of_buffers(parts, rest):
+        if any(value is NoTangent for value in row):
+            results.append(NoTangent)
+        else:
+            results.append(f(*row))
 
     leaves = list(parts.leaves)
-    for position, row in fixed.items():
+    for position, row in fixed_rows.items():
         leaves[position] = f(*row)
     if frozen and rest:
         _take_counters(parts, rest[-1], leaves)
-    result = parts.with_leaves(leaves).moved(results)
-    return sharing_state(tree, result)  # type: ignore[no-any-return]
+    mapped: T = parts.with_leaves(leaves).moved(results)
+    return sharing_state(tree, mapped)
 
 
-def _take_counters(parts: Parts, last: Any, leaves: list[Any]) -> None:
-    """Equinox corrects a running mean by its count of steps, which must not stay at the first."""
+def _rows_of_buffers(parts: Parts, others: Sequence[PyTree]) -> list[list[Buffer]]:
+    """The row of each tangent buffer, once the other trees are known to fit the first."""
+    labels = [f"tree {number}" for number in range(2, len(others) + 2)]
+    columns = [align(parts, other, label) for other, label in zip(others, labels, strict=True)]
+    for column, label in zip(columns, labels, strict=True):
+        refuse_other_patterns(parts, column, label)
+    columns.insert(0, parts.leaves)
+    rows = []
+    for position in parts.chosen:
+        rows.append([column[position] for column in columns])
+    return rows
+
+
+def _take_counters(parts: Parts, last_tree: PyTree, leaves: list[AnyLeaf]) -> None:
+    """Puts the integers of each Equinox `State` of the last tree into `leaves`.
+
+    Equinox corrects a running mean by its count of steps, which must not stay at the first tree's.
+    """
     states = [node for node in parts.plan.branches if equinox.is_state(node.cls)]
     if not states:
         return
-    given = take_apart(last, "the tree", Role.CONSTANT)
-    by_path = {leaf.path: x for leaf, x in zip(given.plan.leaves, given.leaves, strict=True)}
-    for leaf in (parts.plan.leaves[position] for node in states for position in node.span):
-        if leaf.kind is Kind.INTEGER and by_path.get(leaf.path, NoTangent) is not NoTangent:
-            leaves[leaf.span.start] = by_path[leaf.path]
+    last = take_apart(last_tree, "the tree", Role.CONSTANT)
+    by_path = {leaf.path: value for leaf, value in zip(last.plan.leaves, last.leaves, strict=True)}
+    for state in states:
+        for position in state.span:
+            leaf = parts.plan.leaves[position]
+            counter = by_path.get(leaf.path, NoTangent)
+            if leaf.kind is Kind.INTEGER and counter is not NoTangent:
+                leaves[position] = counter
 
 
 def _fixed_floats_to_map(
-    parts: Parts, others: Sequence[Any], frozen: bool | None, constants: bool | None
-) -> dict[int, list[Any]]:
-    """For each float that does not train but is to be mapped, what each tree holds for it."""
-    plan = parts.plan
-    statistics, settings = _statistics_and_settings(plan)
+    parts: Parts, others: Sequence[PyTree], frozen: bool | None, constants: bool | None
+) -> dict[int, list[Buffer]]:
+    """By position, the row of each float that does not train but is to be mapped.
+
+    Where the options leave it open whether the user wants a float mapped, this raises.
+    """
+    statistics, settings = _statistics_and_settings(parts.plan)
+    has_others = bool(others)
     rows = {}
     for position, row in _fixed_floats_in_all(parts, others).items():
-        if position in plan.frozen or position in statistics:
-            is_frozen = position in plan.frozen
-            if frozen is None and (is_frozen or (others and constants is None)):
-                raise ValueError(
-                    f"{parts.place(position)} is {'frozen' if is_frozen else 'a running statistic'}"
-                    ", so it is unclear whether to map it. Pass frozen=True to map it too, as for "
-                    "an average or a cast, or frozen=False to leave it as it is, as for a step."
-                )
+        if position in parts.plan.frozen:
+            # With `frozen=True`, the marks were ignored, so a frozen buffer is a tangent by now.
+            if frozen is None:
+                raise _needs_the_frozen_option(parts.place(position), "frozen")
+            is_mapped = False
+        elif position in statistics:
+            if has_others and frozen is None and constants is None:
+                raise _needs_the_frozen_option(parts.place(position), "a running statistic")
             # With one tree, as in a cast, a statistic stays the Variable that the model updates.
-            is_mapped = not is_frozen and (constants or (frozen and bool(others)))
+            is_mapped = bool(constants or (frozen and has_others))
+        elif position in settings:
+            is_mapped = False
         else:
-            may_differ = not all(same_values(row[0], other) for other in row[1:])
-            is_unclear = constants is None and frozen is not False and position not in settings
-            if may_differ and is_unclear:
-                raise ValueError(
-                    f"{parts.place(position)} is constant, but the trees may differ there, so it "
-                    "is unclear whether to map it. Pass constants=True to map it too, as for a "
-                    "running mean, or constants=False to keep the first tree's."
-                )
-            is_mapped = constants and position not in settings
+            if constants is None and frozen is not False and _may_differ(row):
+                raise _needs_the_constants_option(parts.place(position))
+            is_mapped = bool(constants)
         if is_mapped:
             rows[position] = row
     return rows
 
 
-def _fixed_floats_in_all(parts: Parts, others: Sequence[Any]) -> dict[int, list[Any]]:
-    """The frozen and constant floats for which every tree holds a float."""
+def _may_differ(row: list[Buffer]) -> bool:
+    first, *others = row
+    return not all(same_values(first, other) for other in others)
+
+
+def _needs_the_frozen_option(place: str, description: str) -> ValueError:
+    return ValueError(
+        f"{place} is {description}, so it is unclear whether to map it. Pass frozen=True to map it "
+        "too, as for an average or a cast, or frozen=False to leave it as it is, as for a step."
+    )
+
+
+def _needs_the_constants_option(place: str) -> ValueError:
+    return ValueError(
+        f"{place} is constant, but the trees may differ there, so it is unclear whether to map it. "
+        "Pass constants=True to map it too, as for a running mean, or constants=False to keep the "
+        "first tree's."
+    )
+
+
+def _fixed_floats_in_all(parts: Parts, others: Sequence[PyTree]) -> dict[int, list[Buffer]]:
+    """By position, the row of each frozen or constant float for which every tree holds a float."""
     plan = parts.plan
-    positions = [i for i in plan.fixed_floats if plan.leaves[i].role is Role.CONSTANT]
-    rows = {position: [parts.leaves[position]] for position in positions}
+    rows = {}
+    for position in plan.fixed_floats:
+        if plan.leaves[position].role is Role.CONSTANT:
+            rows[position] = [parts.leaves[position]]
     for other in others:
         if not rows:
             break
-        given = take_apart(other, "the tree", Role.CONSTANT)
-        pairs = zip(given.plan.leaves, given.leaves, strict=True)
-        floats = {leaf.path: value for leaf, value in pairs if leaf.kind is Kind.FLOAT}
-        paths = {i: plan.leaves[i].path for i in rows}
-        rows = {i: [*row, floats[paths[i]]] for i, row in rows.items() if paths[i] in floats}
+        floats = _floats_by_path(other)
+        for position in list(rows):
+            path = plan.leaves[position].path
+            if path in floats:
+                rows[position].append(floats[path])
+            else:
+                del rows[position]
     return rows
 
 
+def _floats_by_path(tree: PyTree) -> dict[str, Buffer]:
+    parts = take_apart(tree, "the tree", Role.CONSTANT)
+    pairs = zip(parts.plan.leaves, parts.leaves, strict=True)
+    return {leaf.path: value for leaf, value in pairs if leaf.kind is Kind.FLOAT}
+
+
 def _statistics_and_settings(plan: Plan) -> tuple[set[int], set[int]]:
-    """The leaves that another library declares: running statistics, and such as a dropout rate."""
+    """The positions of other libraries' running statistics, and of settings like a dropout rate."""
     statistics: set[int] = set()
     settings: set[int] = set()
     for node in plan.branches:

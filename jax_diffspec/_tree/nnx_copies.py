@@ -1,70 +1,91 @@
-"""Copies of Flax NNX models inside a transform, where a change of their state could get lost."""
+"""Copies of Flax NNX models inside a transform, where a change of their state could get lost.
+
+A layer such as dropout or BatchNorm changes its Variables in place. If it is called on a copy that
+we made, the caller's model would not see the change. So a copy shares those Variables with the
+original, or else refuses to have them changed.
+"""
 
 from __future__ import annotations
 
 import operator
 import sys
-from typing import Any
+from typing import TypeVar
 
 import jax
 
 from .._declare.libraries.nnx import (
-    _STATE,
-    _derives_from,
-    _objects,
+    STATE_VARIABLES,
+    derives_from,
     is_statistic,
     is_variable,
+    outermost_objects,
     variables_in,
 )
+from .._declare.types import PyTree
+
+T = TypeVar("T")
 
 
-def with_read_only_state(tree: Any) -> Any:
+def with_read_only_state(tree: PyTree) -> PyTree:
     """Inside a transform, makes it an error to change a Variable that holds state.
 
-    The tree has just been built from a `rest`, to which no change can get back.
+    It is for a tree that was just rebuilt from its free buffers and a stored rest, such as that of
+    `partition`. No change can get back to that rest.
     """
-    if "flax.nnx" not in sys.modules or not _objects(tree):
+    if not _is_a_traced_model(tree):
         return tree
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree)):
-        for variable in variables_in(tree).values():
-            if not _derives_from(variable.__class__, "Param"):
-                # Each change asks this object whether it may happen. Flax has no public hook for
-                # that which stays out of the treedef.
-                object.__setattr__(variable, "_trace_state", _ReadOnly(type(variable).__name__))
+    for variable in variables_in(tree).values():
+        if not derives_from(variable.__class__, "Param"):
+            # Each change asks this object whether it may happen. Flax has no public hook for
+            # that which stays out of the treedef.
+            object.__setattr__(variable, "_trace_state", _ReadOnly(type(variable).__name__))
     return tree
 
 
-def sharing_state(original: Any, copy: Any) -> Any:
+def sharing_state(original: T, copy: T) -> T:
     """Inside a transform, gives a copy of a tree the original's own Variables of state.
 
     What dropout or BatchNorm changes in the copy then reaches the caller. A Variable that was given
     a new value stays the copy's.
     """
-    if "flax.nnx" not in sys.modules or not _objects(original):
+    if not _is_a_traced_model(original):
         return copy
-    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(original)):
-        return copy
-
-    def chosen(old: Any, new: Any) -> Any:
-        if not _derives_from(old.__class__, *_STATE) or type(old) is not type(new):
-            return new
-        is_unchanged = all(map(operator.is_, jax.tree.leaves(old), jax.tree.leaves(new)))
-        return old if is_unchanged else new
-
-    news, treedef = jax.tree.flatten(copy, is_variable)
-    return jax.tree.unflatten(treedef, map(chosen, jax.tree.leaves(original, is_variable), news))
+    new_leaves, treedef = jax.tree.flatten(copy, is_leaf=is_variable)
+    old_leaves = jax.tree.leaves(original, is_leaf=is_variable)
+    shared: T = jax.tree.unflatten(treedef, map(_old_if_unchanged_state, old_leaves, new_leaves))
+    return shared
 
 
-def stop_statistics(tree: Any) -> None:
+def _old_if_unchanged_state(old: PyTree, new: PyTree) -> PyTree:
+    if not derives_from(old.__class__, *STATE_VARIABLES) or type(old) is not type(new):
+        return new
+    is_unchanged = all(map(operator.is_, jax.tree.leaves(old), jax.tree.leaves(new)))
+    return old if is_unchanged else new
+
+
+def stop_statistics(tree: PyTree) -> None:
     """Stops derivatives at running statistics in place, so that a copy can share them."""
-    variables = variables_in(tree).values() if "flax.nnx" in sys.modules else ()
-    for variable in variables:
-        is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(variable))
-        if is_traced and is_statistic(type(variable)):
+    if "flax.nnx" not in sys.modules:
+        return
+    for variable in variables_in(tree).values():
+        if _holds_a_tracer(variable) and is_statistic(type(variable)):
             variable.copy_from(jax.tree.map(jax.lax.stop_gradient, variable))
 
 
+def _is_a_traced_model(tree: PyTree) -> bool:
+    """Whether a tree holds an NNX object, and is inside a transform."""
+    if "flax.nnx" not in sys.modules or not outermost_objects(tree):
+        return False
+    return _holds_a_tracer(tree)
+
+
+def _holds_a_tracer(tree: PyTree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
 class _ReadOnly:
+    """Takes the place of a Variable's trace state, which Flax asks before each change."""
+
     def __init__(self, kind: str) -> None:
         self._kind = kind
 

@@ -57,7 +57,7 @@ def _flatten_to_our_leaves(tree: PyTree, classes: set[type]) -> tuple[list[AnyLe
     return jax.tree.flatten(tree, is_leaf=lambda node: type(node) in ours)
 
 
-def _kinds_of(leaves: list[AnyLeaf]) -> tuple[Hashable, ...]:
+def _kinds_of(leaves: list[AnyLeaf]) -> tuple[object, ...]:
     """All that a plan needs of each leaf. For a concrete array, the dtype is quickest to get."""
     array_types = set(filter(is_array_type, set(map(type, leaves))))
     kinds = [

@@ -1,9 +1,12 @@
-"""Reading a tangent, cotangent or update that a user gives, against the primal that it is for."""
+"""Reading a tangent, cotangent or update that a user gives, against the primal that it is for.
+
+Throughout, `parts` is the primal, `given` is the user's tree, and `what` is its name in errors.
+`found` is the result of `align`: what `given` holds at the position of each leaf of the primal.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +28,7 @@ from .._declare.leaf_kinds import (
 from .._declare.libraries import jax_sparse, nnx
 from .._declare.no_tangent import NoTangent
 from .._declare.nodes import is_leaf, one_level
+from .._declare.types import AnyLeaf, Buffer, Names, PyTree, PyTreeDef
 from .marks import unmarked
 from .parts import Parts
 from .plans import Branch, Node
@@ -34,45 +38,68 @@ class TreeMismatchError(TypeError, ValueError):
     """JAX raises a `TypeError` for this in some transforms, and a `ValueError` in others."""
 
 
+def read(parts: Parts, given: PyTree, what: str) -> list[Buffer]:
+    """The tangent buffers of `given`, once they are known to pair with those of `parts`."""
+    found = align(parts, given, what)
+    refuse_other_patterns(parts, found, what)
+    return check_shapes(parts, found, what)
+
+
+def read_derivative(parts: Parts, given: PyTree, what: str) -> list[Buffer]:
+    """The buffers of a tangent or cotangent, with zeros for `NoTangent`."""
+    buffers = read(parts, given, what)
+    buffers = check_dtypes(parts, buffers, what, cast=False)
+    return zeros_for_missing(parts, buffers)
+
+
+# The form of the tree
+
+
 def align(
-    parts: Parts, given: Any, what: str, none_is_zero: bool = False, under: Node | None = None
-) -> list[Any]:
+    parts: Parts, given: PyTree, what: str, none_is_zero: bool = False, under: Node | None = None
+) -> list[AnyLeaf]:
     """What `given` holds at the position of each leaf; `NoTangent` where it holds nothing.
 
-    Only the form of the tree is checked. Constant slots may hold anything, and are not read.
+    Only the form of the tree is checked, and only where the primal is tangent. Structure is read
+    where it fits. Constant slots may hold anything, and are not read. With `under`, both `given`
+    and the result are for that node alone.
     """
-    plan = parts.plan
-    found: list[Any] = [NoTangent] * len((under or plan.root).span)
-    offset = (under or plan.root).span.start
-    pending = [(under or plan.root, given)]
+    top = under or parts.plan.root
+    found: list[AnyLeaf] = [NoTangent] * len(top.span)
+    pending = [(top, given)]
+    # Each eager update runs this loop for every node, so the tests stand here and not in helpers.
     while pending:
         node, value = pending.pop()
-        node = node.tangent or node
+        node = node.tangent or node  # For a point, a derivative holds a tangent.
         if value is NoTangent or node.role is Role.CONSTANT:
             continue
-        if isinstance(node, Branch) and node.first:  # it is read where it first stands
-            continue
-        strict = node.role is Role.TANGENT
         if value is None and (none_is_zero or not parts.trained(node)):
             continue
+        must_fit = node.role is Role.TANGENT
+
         if isinstance(node, Branch):
+            if node.first:  # A shared NNX object is read where it first stands.
+                continue
             children = children_like(node, value)
             if children is not None:
                 pending.extend(zip(node.children, children, strict=True))
-            elif strict:
+            elif must_fit:
                 raise _misfit(node, value, what)
-        elif node.span.start in parts.left_out and strict:
             continue
-        elif not strict or hasattr(value, "dtype") or isinstance(value, float | complex | int):
-            if strict and not is_leaf(value):
+
+        position = node.span.start
+        if must_fit:
+            if position in parts.left_out:
+                continue
+            is_numeric = hasattr(value, "dtype") or isinstance(value, float | complex | int)
+            if not is_numeric or not is_leaf(value):
                 raise _misfit(node, value, what)
-            found[node.span.start - offset] = NoTangent if is_placeholder(value) else value
-        else:
-            raise _misfit(node, value, what)
+        if not is_placeholder(value):
+            found[position - top.span.start] = value
     return found
 
 
-def children_like(node: Branch, other: Any) -> list[Any] | None:
+def children_like(node: Branch, other: PyTree) -> list[PyTree] | None:
     """The children of another node, frozen or not; `None` if it is not like this one."""
     other = unmarked(other)
     if type(other) is not node.cls:
@@ -80,64 +107,117 @@ def children_like(node: Branch, other: Any) -> list[Any] | None:
     if nnx.is_module(node.cls):
         return _attributes_like(node, other)
     if jax_sparse.spec(node.cls):
-        return one_level(other)[1] if jax_sparse.has_the_shape(node.treedef, other) else None
+        if not jax_sparse.has_the_shape(node.treedef, other):
+            return None
+        return one_level(other)[1]
     try:
-        return node.treedef.flatten_up_to(other)  # type: ignore[no-any-return]
+        children: list[PyTree] = node.treedef.flatten_up_to(other)
     except ValueError:
         return None
+    return children
 
 
-def _attributes_like(node: Branch, module: Any) -> list[Any] | None:
-    """By name, since `sow` and `eval` change an NNX module after its gradient has been taken."""
+def _attributes_like(node: Branch, module: PyTree) -> list[PyTree] | None:
+    """The children of an NNX module, matched by name; `None` if it has further leaves.
+
+    The treedefs may differ, since `sow` and `eval` change a module after its gradient was taken.
+    """
     names, children, _ = one_level(module)
     by_name = dict(zip(names, children, strict=True))
-    if any(jax.tree.leaves(by_name[name]) for name in by_name.keys() - set(node.names)):
+    further_names = by_name.keys() - set(node.names)
+    if any(jax.tree.leaves(by_name[name]) for name in further_names):
         return None
     return [by_name.get(name, NoTangent) for name in node.names]
 
 
-def read(parts: Parts, given: Any, what: str) -> list[Any]:
-    """The tangent buffers of `given`, once they are known to pair with those of `parts`."""
-    found = align(parts, given, what)
-    refuse_other_patterns(parts, found, what)
-    return check_shapes(parts, found, what)
+def describe(cls: type, names: Names, treedef: PyTreeDef) -> str:
+    """A node, for an error that sets it beside another."""
+    if issubclass(cls, list | tuple):
+        return f"a {cls.__name__} of length {len(names)}"
+    description = f"a {cls.__name__} of {list(names)}"
+    if issubclass(cls, dict | type(None)):
+        return description
+    _, static = treedef.node_data()
+    if isinstance(static, tuple) and static and isinstance(static[0], Layout):
+        # A class that `register` flattens has the names of its static fields, then their values.
+        static = dict(zip(static[0].static, static[1], strict=True))
+    return f"{description} with {static}" if static else description
 
 
-def read_derivative(parts: Parts, given: Any, what: str) -> list[Any]:
-    """The buffers of a tangent or cotangent, with zeros for `NoTangent`."""
-    return zeros_for_missing(parts, check_dtypes(parts, read(parts, given, what), what, cast=False))
+def _describe_value(value: PyTree) -> str:
+    if value is None or is_leaf(value):
+        return "an array" if hasattr(value, "dtype") else repr(value)
+    plain = unmarked(value)
+    names, _, treedef = one_level(plain)
+    return describe(type(plain), names, treedef)
 
 
-def unproven_structure(parts: Parts, found: list[Any]) -> Iterator[tuple[Branch, list[int]]]:
-    """Each node with given structure buffers that are not known to be the primal's, and those."""
-    for node in parts.plan.branches if parts.plan.structure else ():
-        given = [i for i in node.structure if found[i] is not NoTangent]
-        positions = [i for i in given if not same_values(parts.leaves[i], found[i])]
+def _misfit(node: Node, value: PyTree, what: str) -> TreeMismatchError:
+    wanted = "an array"
+    if isinstance(node, Branch):
+        wanted = describe(node.cls, node.names, node.treedef)
+    held = _describe_value(value)
+    return TreeMismatchError(
+        f"{errors.place(what, node.path)} is {held}, but the primal has {wanted} there. Give a "
+        "tree with the structure of a gradient; jax_diffspec.zero_tangent(primal) makes one."
+    )
+
+
+# Structure, such as the indices of a sparse matrix
+
+
+def refuse_other_patterns(parts: Parts, found: list[AnyLeaf], what: str) -> None:
+    """Refuses values that come with other structure than the primal's, since entries pair by slot.
+
+    Only concrete structure is compared, so `jit` gets no further operation.
+    """
+    for node, positions in unproven_structure(parts, found):
+        has_values = any(found[position] is not NoTangent for position in parts.trained(node))
+        if not has_values:
+            continue
+        for position in positions:
+            if differs(parts.leaves[position], found[position]):
+                raise ValueError(other_structure(parts, node, position, what))
+
+
+def unproven_structure(parts: Parts, found: list[AnyLeaf]) -> Iterator[tuple[Branch, list[int]]]:
+    """Each tangent node whose given structure may not be the primal's, with those positions."""
+    if not parts.plan.structure:
+        return
+    for node in parts.plan.branches:
+        positions = []
+        for position in node.structure:
+            if found[position] is NoTangent:
+                continue
+            if not same_values(parts.leaves[position], found[position]):
+                positions.append(position)
         if node.role is Role.TANGENT and positions:
             yield node, positions
 
 
-def refuse_other_patterns(parts: Parts, found: list[Any], what: str) -> None:
-    """Entries are paired by slot. Only concrete structure is compared, which adds no operation."""
-    for node, positions in unproven_structure(parts, found):
-        if any(found[i] is not NoTangent for i in parts.trained(node)):
-            for i in positions:
-                if differs(parts.leaves[i], found[i]):
-                    raise ValueError(other_structure(parts, node, i, what))
+def differs(primal: AnyLeaf, given: AnyLeaf) -> bool:
+    """Whether two structure buffers are known to differ.
 
-
-def differs(primal: Any, given: Any) -> bool:
-    """Whether they are known to differ, but for what `vmap` stacks or a rate turns to floats."""
+    Two differences do not count: `vmap` may have stacked copies of one buffer, and the product of a
+    gradient and a learning rate has floats for its indices.
+    """
     if is_tracer(primal) or is_tracer(given) or kind_of(primal) is not kind_of(given):
         return False
-    one, many = sorted((primal, given), key=lambda buffer: len(shape_of(buffer)))
-    if shape_of(one) != shape_of(many) and is_array(one) and is_array(many):
-        ends = shape_of(many)[len(shape_of(many)) - len(shape_of(one)) :]
-        return ends != shape_of(one) or bool(np.any(np.asarray(one) != np.asarray(many)))
+    if shape_of(primal) != shape_of(given) and is_array(primal) and is_array(given):
+        single, stack = sorted((primal, given), key=lambda buffer: len(shape_of(buffer)))
+        return not _is_a_stack_of(stack, single)
     return same_values(primal, given) is False
 
 
+def _is_a_stack_of(stack: Buffer, single: Buffer) -> bool:
+    batch_axes = len(shape_of(stack)) - len(shape_of(single))
+    if shape_of(stack)[batch_axes:] != shape_of(single):
+        return False
+    return not np.any(np.asarray(single) != np.asarray(stack))
+
+
 def other_structure(parts: Parts, node: Branch, position: int, what: str) -> str:
+    """The message for a structure buffer of a node that differs from the primal's."""
     return (
         f"{errors.place(what, parts.plan.leaves[position].path)} differs from the structure of the "
         f"{node.cls.__name__} in {parts.label}, so its entries would land in the wrong places. Put "
@@ -146,23 +226,32 @@ def other_structure(parts: Parts, node: Branch, position: int, what: str) -> str
     )
 
 
-def check_shapes(parts: Parts, found: list[Any], what: str) -> list[Any]:
-    for i in parts.chosen:
-        if found[i] is not NoTangent and shape_of(found[i]) != shape_of(parts.leaves[i]):
+# Shapes and dtypes
+
+
+def check_shapes(parts: Parts, found: list[AnyLeaf], what: str) -> list[Buffer]:
+    """What was found for each buffer of the primal, which must have its shape or be `NoTangent`."""
+    buffers = []
+    for position in parts.chosen:
+        buffer = found[position]
+        primal = parts.leaves[position]
+        if buffer is not NoTangent and shape_of(buffer) != shape_of(primal):
             raise ValueError(
-                f"{errors.place(what, parts.plan.leaves[i].path)} has shape "
-                f"{shape_of(found[i])}, but {parts.label} has {shape_of(parts.leaves[i])} "
+                f"{errors.place(what, parts.plan.leaves[position].path)} has shape "
+                f"{shape_of(buffer)}, but {parts.label} has {shape_of(primal)} "
                 "there. Nothing is broadcast: give it that shape."
             )
-    return [found[i] for i in parts.chosen]
+        buffers.append(buffer)
+    return buffers
 
 
-def check_dtypes(parts: Parts, buffers: list[Any], what: str, cast: bool) -> list[Any]:
+def check_dtypes(parts: Parts, buffers: list[Buffer], what: str, cast: bool) -> list[Buffer]:
     """The buffers in the primal's dtypes. Python numbers are converted, and arrays if `cast`."""
     checked = []
     for path, primal, buffer in zip(parts.paths, parts.buffers, buffers, strict=True):
-        lossless = is_complex(primal) or not is_complex(buffer)
-        if lossless and (type(buffer) in (int, float, complex) or (cast and is_array(buffer))):
+        may_convert = type(buffer) in (int, float, complex) or (cast and is_array(buffer))
+        # To convert a complex buffer to a real dtype would drop its imaginary part.
+        if may_convert and (is_complex(primal) or not is_complex(buffer)):
             buffer = jnp.asarray(buffer, dtype_of(primal))
         if buffer is not NoTangent and dtype_of(buffer) != dtype_of(primal):
             raise TypeError(
@@ -173,31 +262,11 @@ def check_dtypes(parts: Parts, buffers: list[Any], what: str, cast: bool) -> lis
     return checked
 
 
-def zeros_for_missing(parts: Parts, buffers: list[Any]) -> list[Any]:
-    pairs = zip(parts.buffers, buffers, strict=True)
-    return [jnp.zeros_like(primal) if buffer is NoTangent else buffer for primal, buffer in pairs]
-
-
-def describe(cls: type, names: tuple[str, ...], treedef: Any) -> str:
-    """A node, for an error that sets it beside another."""
-    if issubclass(cls, list | tuple):
-        return f"a {cls.__name__} of length {len(names)}"
-    static = None if issubclass(cls, dict | type(None)) else treedef.node_data()[1]
-    if isinstance(static, tuple) and static and isinstance(static[0], Layout):
-        static = dict(zip(static[0].static, static[1], strict=True))
-    return f"a {cls.__name__} of {list(names)}" + (f" with {static}" if static else "")
-
-
-def _misfit(node: Node, value: Any, what: str) -> TreeMismatchError:
-    wanted = (
-        describe(node.cls, node.names, node.treedef) if isinstance(node, Branch) else "an array"
-    )
-    if value is None or is_leaf(value):
-        held = "an array" if hasattr(value, "dtype") else repr(value)
-    else:
-        names, _, treedef = one_level(value := unmarked(value))
-        held = describe(type(value), names, treedef)
-    return TreeMismatchError(
-        f"{errors.place(what, node.path)} is {held}, but the primal has {wanted} there. Give a "
-        "tree with the structure of a gradient; jax_diffspec.zero_tangent(primal) makes one."
-    )
+def zeros_for_missing(parts: Parts, buffers: list[Buffer]) -> list[Buffer]:
+    """The buffers, with zeros like the primal's in the place of each `NoTangent`."""
+    filled = []
+    for primal, buffer in zip(parts.buffers, buffers, strict=True):
+        if buffer is NoTangent:
+            buffer = jnp.zeros_like(primal)
+        filled.append(buffer)
+    return filled

@@ -1,11 +1,14 @@
-"""Selectors: the one language in which `wrt=`, `freeze` and `mask` choose tangent buffers."""
+"""Selectors: the one language in which `wrt=`, `freeze` and `mask` choose tangent buffers.
+
+A selector is a path pattern, a function of a path and a buffer, a filter of Flax NNX, a collection
+of those, or a mask: a prefix of the tree with bools at its leaves. Here `what` is always the name
+of the argument that the selector was given as, for errors.
+"""
 
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -16,19 +19,20 @@ from .._declare.libraries import nnx
 from .._declare.no_tangent import NoTangent
 from .._declare.nodes import is_leaf, keyed_children, one_level
 from .._declare.subclasses import original_type
+from .._declare.types import BoolTree, KeyPath, PyTree, Selector
 from .marks import CLASSES_OF_OLD_TREEDEFS
 from .parts import Parts, take_apart
 from .path_patterns import PathIndex
-from .plans import Branch, Leaf, Node, own_span
+from .plans import Branch, Leaf, Node, Plan, own_span
 from .read_tangent import children_like, describe
 
-_ONLY = (
+_HINT_FOR_ENTRIES = (
     " A selector chooses whole buffers. To move just some entries of one, give wrap_optimizer, "
     "partition or ravel constraints={path: jax_diffspec.constraints.only(index)}."
 )
 
 
-def parameters(tree: Any, label: str, wrt: Any = None) -> Parts:
+def parameters(tree: PyTree, label: str, wrt: Selector | None = None) -> Parts:
     """A tree that is to be trained, taken apart and narrowed by `wrt`."""
     parts = take_apart(tree, label)
     refuse_lost_marks(parts)
@@ -38,6 +42,7 @@ def parameters(tree: Any, label: str, wrt: Any = None) -> Parts:
 
 
 def refuse_lost_marks(parts: Parts) -> None:
+    """Refuses a tree that was edited after `freeze` so that a frozen buffer might train."""
     for node, change, marked_class in parts.plan.stray_marks:
         if marked_class not in CLASSES_OF_OLD_TREEDEFS:
             raise ValueError(
@@ -53,87 +58,160 @@ def refuse_lost_marks(parts: Parts) -> None:
             )
 
 
-def narrow(trees: list[Parts], wrt: Any, one_mask_each: bool = False) -> list[Parts]:
+def narrow(trees: list[Parts], wrt: Selector, one_mask_each: bool = False) -> list[Parts]:
     """The trees, without the buffers that `wrt` leaves out."""
-    chosen = select(trees, [wrt], "wrt", one_mask_each)
-    return [
-        parts.leaving_out(leaf.span.start for leaf in parts.plan.leaves if leaf not in its_chosen)
-        for parts, its_chosen in zip(trees, chosen, strict=True)
-    ]
+    narrowed = []
+    for parts, chosen in zip(trees, select(trees, [wrt], "wrt", one_mask_each), strict=True):
+        left_out = [leaf.span.start for leaf in parts.plan.leaves if leaf not in chosen]
+        narrowed.append(parts.leaving_out(left_out))
+    return narrowed
 
 
 def select(
-    trees: list[Parts], selectors: Sequence[Any], what: str, one_mask_each: bool = False
+    trees: list[Parts], selectors: Sequence[Selector], what: str, one_mask_each: bool = False
 ) -> list[set[Leaf]]:
-    """For each tree, the leaves that the selectors choose, taken in order."""
-    leaves = [leaf for parts in trees for leaf in parts.plan.leaves]
-    # Trees of one form share a plan, so a leaf is known here by its number among those of them all.
-    starts = [0, *itertools.accumulate(len(parts.leaves) for parts in trees)][:-1]
-    # Any path of a shared NNX Variable stands for its first, where it trains.
-    firsts = [
-        start + parts.plan.first_position(position)
-        for parts, start in zip(trees, starts, strict=True)
-        for position in range(len(parts.leaves))
-    ]
-    paths = functools.cache(lambda: PathIndex(leaf.path for leaf in leaves))
+    """For each tree, the leaves that the selectors choose.
+
+    The selectors are taken in order. Each adds leaves, but a path after a `!` removes them, and if
+    it comes first, it removes them from all. With `one_mask_each`, a mask is a sequence that has
+    one for each tree.
+    """
+    members: list[Selector] = []
+    for selector in selectors:
+        members.extend(_members(selector))
+
+    forest = _Forest(trees, what)
     chosen: set[int] = set()
-    for order, selector in enumerate(x for given in selectors for x in _listed(given)):
-        if isinstance(selector, str) and selector.startswith("!") and not paths().match(selector):
-            chosen = set(range(len(leaves))) if order == 0 else chosen
-            chosen -= {firsts[i] for i in by_path(paths(), leaves, selector[1:], what)}
-        elif isinstance(selector, str):
-            matches = [firsts[i] for i in sorted(by_path(paths(), leaves, selector, what))]
-            _require_a_tangent([leaves[i] for i in matches], selector, what)
-            chosen.update(matches)
+    for order, member in enumerate(members):
+        if not isinstance(member, str):
+            chosen.update(forest.by_function_or_mask(member, one_mask_each))
+        elif forest.is_exclusion(member):
+            if order == 0:
+                chosen = set(range(len(forest.leaves)))
+            chosen.difference_update(forest.matching(member.removeprefix("!")))
         else:
-            matches = []
-            masks = _one_each(selector, len(trees), one_mask_each)
-            for parts, start, mask in zip(trees, starts, masks, strict=True):
-                matches += [firsts[start + position] for position in _choose(parts, mask, what)]
-            if _is_function(selector) and not any(leaves[i].role is Role.TANGENT for i in matches):
-                raise _chooses_nothing(selector, what, leaves)
+            matches = forest.matching(member)
+            _require_a_tangent([forest.leaves[number] for number in matches], member, what)
             chosen.update(matches)
-    return [
-        {leaf for number, leaf in enumerate(parts.plan.leaves, start) if number in chosen}
-        for parts, start in zip(trees, starts, strict=True)
-    ]
+    return forest.leaves_of_each_tree(chosen)
 
 
-def _chooses_nothing(selector: Any, what: str, leaves: list[Leaf]) -> ValueError:
-    known = [leaf.path for leaf in leaves if leaf.role is Role.TANGENT]
-    example = f" such as {known[0]!r}," if known else ""
-    return ValueError(
-        f"the {what} selector {getattr(selector, '__name__', selector)} chooses no tangent buffer. "
-        f"A function is given a path,{example} and the buffer; jax_diffspec.explain lists them, "
-        "and shows what is frozen. Correct the selector, or drop it."
-    )
+class _Forest:
+    """The leaves of several trees, numbered in one sequence.
+
+    Trees of one form share a plan, and so their `Leaf` objects. Only a number tells those apart.
+    """
+
+    def __init__(self, trees: list[Parts], what: str) -> None:
+        self.trees = trees
+        self.what = what
+        self.leaves: list[Leaf] = []
+        self.starts: list[int] = []  # The number of each tree's first leaf.
+        # A shared NNX Variable trains where it first stands, so any of its paths means that place.
+        self.firsts: list[int] = []
+        for parts in trees:
+            start = len(self.leaves)
+            self.starts.append(start)
+            self.leaves += parts.plan.leaves
+            positions = range(len(parts.leaves))
+            self.firsts += [start + parts.plan.first_position(position) for position in positions]
+
+    @functools.cached_property
+    def paths(self) -> PathIndex:
+        return PathIndex(leaf.path for leaf in self.leaves)
+
+    def is_exclusion(self, pattern: str) -> bool:
+        """A key may itself start with `!`, and a pattern that matches such a key means it."""
+        return pattern.startswith("!") and not self.paths.match(pattern)
+
+    def matching(self, pattern: str) -> list[int]:
+        numbers = by_path(self.paths, self.leaves, pattern, self.what)
+        return [self.firsts[number] for number in sorted(numbers)]
+
+    def by_function_or_mask(self, selector: Selector, one_mask_each: bool) -> list[int]:
+        own_selectors = _one_for_each_tree(selector, len(self.trees), one_mask_each)
+        numbers = []
+        for parts, start, own in zip(self.trees, self.starts, own_selectors, strict=True):
+            positions = _choose(parts, own, self.what)
+            numbers += [self.firsts[start + position] for position in positions]
+        if _is_function(selector):
+            has_a_tangent = any(self.leaves[number].role is Role.TANGENT for number in numbers)
+            if not has_a_tangent:
+                raise _chooses_nothing(selector, self.what, self.leaves)
+        return numbers
+
+    def leaves_of_each_tree(self, numbers: set[int]) -> list[set[Leaf]]:
+        leaf_sets = []
+        for parts, start in zip(self.trees, self.starts, strict=True):
+            numbered = enumerate(parts.plan.leaves, start)
+            leaf_sets.append({leaf for number, leaf in numbered if number in numbers})
+        return leaf_sets
 
 
-def _listed(selector: Any) -> Sequence[Any]:
-    """A collection of paths and functions stands for its members."""
-    if isinstance(selector, list | tuple | set | frozenset) and all(
-        isinstance(x, str) or _is_function(x) for x in selector
-    ):
-        if isinstance(selector, list | tuple):
-            return selector
-        return sorted(selector, key=lambda x: str(x).startswith("!"))
-    return [selector]
+# Telling the kinds of selector apart
 
 
-def _is_function(selector: Any) -> bool:
-    """A module of bools is callable too."""
+def _members(selector: Selector) -> Sequence[Selector]:
+    """The members of a collection of paths and functions. Any other selector is its only member."""
+    if not isinstance(selector, list | tuple | set | frozenset):
+        return [selector]
+    if not all(isinstance(member, str) or _is_function(member) for member in selector):
+        return [selector]  # It is a mask.
+    if isinstance(selector, list | tuple):
+        return selector
+    # A set has no order of its own, so its exclusions come last.
+    return sorted(selector, key=lambda member: str(member).startswith("!"))
+
+
+def _is_function(selector: Selector) -> bool:
+    """Being callable is not enough, since a mask in the form of a module is callable too."""
     return callable(selector) and (is_leaf(selector) or type(selector) is jax.tree_util.Partial)
 
 
-def by_path(paths: PathIndex, leaves: list[Leaf], path: str, what: str) -> set[int]:
-    found = paths.match(path)
-    if not found:
-        known = [leaf.path for leaf in leaves if leaf.role is Role.TANGENT]
+def _is_bool(selector: Selector) -> bool:
+    return isinstance(selector, bool | np.bool_)
+
+
+def _one_for_each_tree(selector: Selector, count: int, one_mask_each: bool) -> Sequence[Selector]:
+    if not one_mask_each or _is_bool(selector) or _is_function(selector):
+        return [selector] * count
+    if not isinstance(selector, list | tuple) or len(selector) != count:
         raise ValueError(
-            f"the {what} path {path!r} matches nothing. {errors.suggest(path, known)} Paths start "
-            "inside the tree; jax_diffspec.explain lists them." + (_ONLY if "[" in path else "")
+            f"wrt is a {type(selector).__name__}, but argnums is a sequence. Give paths, or a "
+            f"tuple of {count} trees of bools, one for each differentiated argument."
         )
-    return found
+    return selector
+
+
+def _choose(parts: Parts, selector: PyTree, what: str) -> set[int]:
+    """The positions in one tree that a filter, a function or a mask chooses."""
+    root = parts.plan.root
+    if nnx.is_filter(selector):
+        accepts = nnx.as_predicate(selector)
+        return set(_by_nnx_filter(root, parts.whole(), (), accepts))
+    if _is_function(selector):
+        return _by_function(parts, selector)
+    return set(root.span).difference(_left_out_by_mask(root, selector, what))
+
+
+def _tangent_paths(leaves: list[Leaf]) -> list[str]:
+    return [leaf.path for leaf in leaves if leaf.role is Role.TANGENT]
+
+
+# Paths
+
+
+def by_path(paths: PathIndex, leaves: list[Leaf], path: str, what: str) -> set[int]:
+    """The numbers of the leaves that a pattern matches. There must be at least one."""
+    numbers = paths.match(path)
+    if numbers:
+        return numbers
+    suggestion = errors.suggest(path, _tangent_paths(leaves))
+    hint = _HINT_FOR_ENTRIES if "[" in path else ""
+    raise ValueError(
+        f"the {what} path {path!r} matches nothing. {suggestion} Paths start "
+        f"inside the tree; jax_diffspec.explain lists them.{hint}"
+    )
 
 
 def _require_a_tangent(matches: list[Leaf], path: str, what: str) -> None:
@@ -145,61 +223,63 @@ def _require_a_tangent(matches: list[Leaf], path: str, what: str) -> None:
         )
 
 
-def _one_each(selector: Any, count: int, one_mask_each: bool) -> Sequence[Any]:
-    if not one_mask_each or _is_bool(selector) or _is_function(selector):
-        return [selector] * count
-    if not isinstance(selector, list | tuple) or len(selector) != count:
-        raise ValueError(
-            f"wrt is a {type(selector).__name__}, but argnums is a sequence. Give paths, or a "
-            f"tuple of {count} trees of bools, one for each differentiated argument."
-        )
-    return selector
+# Functions and filters
 
 
-def _choose(parts: Parts, selector: Any, what: str) -> set[int]:
-    if nnx.is_filter(selector):
-        accepts = nnx.as_predicate(selector)
-        return set(_by_nnx_filter(parts.plan.root, parts.whole(), (), accepts))
-    if _is_function(selector):
-        return set(_by_function(parts, selector))
-    root = parts.plan.root
-    return set(root.span).difference(_left_out_by_mask(parts, root, selector, what))
-
-
-def _by_function(parts: Parts, accepts: Callable[[str, Any], Any]) -> Iterator[int]:
-    plan = parts.plan
-    repeated = [plan.leaves[i] for node in plan.repeats for i in node.span]
-    repeated = [
-        x for x in repeated if plan.leaves[plan.first_position(x.span.start)].role is Role.TANGENT
-    ]
-    for node in (*plan.movers, *repeated):
+def _by_function(parts: Parts, accepts: Callable[[str, PyTree], object]) -> set[int]:
+    """Asks the function about each point and tangent leaf, under every path that it has."""
+    positions: set[int] = set()
+    for node in (*parts.plan.movers, *_repeated_tangents(parts.plan)):
         answer = accepts(node.path, parts.whole(node))
         if isinstance(answer, jax.Array | np.ndarray) and answer.size > 1:
-            raise ValueError(f"a selector gave an array for {node.path!r}, not a bool.{_ONLY}")
+            raise ValueError(
+                f"a selector gave an array for {node.path!r}, not a bool.{_HINT_FOR_ENTRIES}"
+            )
         if answer:
-            yield from node.span
+            positions.update(node.span)
+    return positions
+
+
+def _repeated_tangents(plan: Plan) -> Iterator[Leaf]:
+    """The later appearances of the shared leaves that train where they first stand."""
+    for repeat in plan.repeats:
+        for position in repeat.span:
+            if plan.leaves[plan.first_position(position)].role is Role.TANGENT:
+                yield plan.leaves[position]
 
 
 def _by_nnx_filter(
-    node: Node, value: Any, keys: tuple[Any, ...], accepts: Callable[[Any, Any], Any]
+    node: Node, value: PyTree, keys: KeyPath, accepts: Callable[[KeyPath, PyTree], object]
 ) -> Iterator[int]:
-    """As in `nnx.grad`, it is given a tuple of keys and a Variable, and a shared one only once."""
+    """As `nnx.grad` does, gives a filter the keys and each Variable, and a shared one just once."""
     if isinstance(node, Branch) and node.first:
         return
     if not isinstance(node, Branch) or node.tangent or nnx.is_variable(value):
         if accepts(keys, value):
             yield from node.span
         return
-    for child, (key, its_value) in zip(node.children, keyed_children(value), strict=True):
-        yield from _by_nnx_filter(child, its_value, (*keys, key), accepts)
+    for child, (key, child_value) in zip(node.children, keyed_children(value), strict=True):
+        yield from _by_nnx_filter(child, child_value, (*keys, key), accepts)
 
 
-def _is_bool(mask: Any) -> bool:
-    return isinstance(mask, bool | np.bool_)
+def _chooses_nothing(function: Selector, what: str, leaves: list[Leaf]) -> ValueError:
+    name = getattr(function, "__name__", function)
+    known = _tangent_paths(leaves)
+    example = f" such as {known[0]!r}," if known else ""
+    return ValueError(
+        f"the {what} selector {name} chooses no tangent buffer. "
+        f"A function is given a path,{example} and the buffer; jax_diffspec.explain lists them, "
+        "and shows what is frozen. Correct the selector, or drop it."
+    )
 
 
-def _left_out_by_mask(parts: Parts, node: Node, mask: Any, what: str) -> list[int]:
-    if mask is NoTangent and isinstance(node, Branch) and node.first:  # made from a gradient
+# Masks
+
+
+def _left_out_by_mask(node: Node, mask: BoolTree, what: str) -> list[int]:
+    """The positions under a node for which its mask says `False`."""
+    # A mask that was made from a gradient has `NoTangent` where a shared NNX object stands again.
+    if mask is NoTangent and isinstance(node, Branch) and node.first:
         return list(node.span)
     if _is_bool(mask) or not node.span:
         return [] if mask else list(node.span)
@@ -207,38 +287,51 @@ def _left_out_by_mask(parts: Parts, node: Node, mask: Any, what: str) -> list[in
         if node.role is Role.TANGENT:
             raise _misfit(what, node, mask, repr(mask), "a buffer")
         return []
-    # A mask that was made from a gradient has the form of the tangent.
+    # For a point, a mask that was made from a gradient has the form of the tangent.
     if node.tangent and original_type(type(mask)) is not node.cls:
-        return _left_out_by_mask(parts, node.tangent, mask, what)
+        return _left_out_by_mask(node.tangent, mask, what)
+
     left_out = []
-    for child, its_mask in zip(node.children, _masks_of(node, mask, what), strict=True):
-        left_out += _left_out_by_mask(parts, child, its_mask, what)
-    if node.tangent and len(left_out) == len(own_span(node)):  # it moves as a whole, or not at all
+    for child, child_mask in zip(node.children, _masks_of_children(node, mask, what), strict=True):
+        left_out += _left_out_by_mask(child, child_mask, what)
+    # A point moves as a whole, unless the mask leaves out all of its own leaves.
+    if node.tangent and len(left_out) == len(own_span(node)):
         return list(node.span)
     return left_out
 
 
-def _masks_of(node: Branch, mask: Any, what: str) -> Sequence[Any]:
+def _masks_of_children(node: Branch, mask: BoolTree, what: str) -> list[BoolTree]:
     """The mask of each child. Any node with the same names may hold them, such as a dict."""
     if is_leaf(mask):
         raise _misfit(what, node, mask, repr(mask), "a subtree")
     if original_type(type(mask)) is node.cls:
         masks = children_like(node, mask)
     else:
-        names, children, _ = one_level(mask)
-        by_name = dict(zip(names, children, strict=True))
-        fits = by_name.keys() == set(node.names)
-        masks = [by_name[name] for name in node.names] if fits else None
+        masks = _children_by_name(node, mask)
     if masks is None:
-        given = f"a {type(mask).__name__} of another form"
-        raise _misfit(what, node, mask, given, describe(node.cls, node.names, node.treedef))
+        held = f"a {type(mask).__name__} of another form"
+        raise _misfit(what, node, mask, held, describe(node.cls, node.names, node.treedef))
     return masks
 
 
-def _misfit(what: str, node: Node, mask: Any, given: str, wanted: str) -> ValueError:
-    of_entries = isinstance(node, Leaf) or any(getattr(x, "ndim", 0) for x in jax.tree.leaves(mask))
+def _children_by_name(node: Branch, mask: BoolTree) -> list[BoolTree] | None:
+    """The children of a mask in the order of the node's; `None` if their names differ."""
+    names, children, _ = one_level(mask)
+    by_name = dict(zip(names, children, strict=True))
+    if by_name.keys() != set(node.names):
+        return None
+    return [by_name[name] for name in node.names]
+
+
+def _misfit(what: str, node: Node, mask: BoolTree, held: str, wanted: str) -> ValueError:
+    may_mean_entries = isinstance(node, Leaf) or _holds_an_array_with_axes(mask)
+    hint = _HINT_FOR_ENTRIES if may_mean_entries else ""
     return ValueError(
-        f"{errors.place(what, node.path)} holds {given}, where the argument has {wanted}. Give "
+        f"{errors.place(what, node.path)} holds {held}, where the argument has {wanted}. Give "
         "paths as strings, or a prefix of the argument's tree with True or False at its leaves."
-        + (_ONLY if of_entries else "")
+        f"{hint}"
     )
+
+
+def _holds_an_array_with_axes(mask: BoolTree) -> bool:
+    return any(getattr(leaf, "ndim", 0) for leaf in jax.tree.leaves(mask))

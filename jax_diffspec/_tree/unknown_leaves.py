@@ -8,52 +8,67 @@ import enum
 import math
 import types
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from .._declare.attributes import stored
 from .._declare.declarations import declared_base
 from .._declare.leaf_kinds import ARRAYS, Kind, is_ref, kind_of
+from .._declare.types import AnyLeaf, Buffer
 
+# What these hold belongs to the whole program, and not to the object that refers to them.
 _SHARED_BY_ALL = (types.ModuleType, type, enum.Enum)
-_UNTIES = (
+_WARNING_OF_UNTIED_WEIGHTS = (
     "A pytree is copied for each place where it stands, which unties shared weights: if one "
     "instance stands in several places, keep it in one, and pass it to the others."
 )
 
 
-def kind_with_refusals(leaf: Any) -> Kind:
+def kind_with_refusals(leaf: AnyLeaf) -> Kind:
+    """As `kind_of`, but `Kind.REFUSED` for an object that cannot pass as a constant."""
     kind = kind_of(leaf)
-    return Kind.REFUSED if kind is Kind.NOT_JAX_TYPE and refusal(leaf) else kind
+    if kind is Kind.NOT_JAX_TYPE and refusal(leaf):
+        return Kind.REFUSED
+    return kind
 
 
-def hides(obj: Any, test: Callable[[Any], bool], depth: float = math.inf) -> bool:
-    """Whether an object that JAX takes for a leaf has an array inside that passes the test."""
-    level, seen = [obj], set()
+def hides(obj: object, test: Callable[[Buffer], bool], depth: float = math.inf) -> bool:
+    """Whether an object that JAX takes for a leaf has an array inside that passes the test.
+
+    It follows items and attributes, a level at a time, for at most `depth` levels.
+    """
+    level = [obj]
+    seen: set[int] = set()
     while level and depth >= 0:
-        inside: list[Any] = []
+        next_level: list[object] = []
         for value in level:
             if isinstance(value, ARRAYS):
                 if test(value):
                     return True
             elif id(value) not in seen and not isinstance(value, _SHARED_BY_ALL):
                 seen.add(id(value))
-                inside += _contents(value)
-        level, depth = inside, depth - 1
+                next_level += _contents(value)
+        level = next_level
+        depth -= 1
     return False
 
 
-def _contents(obj: Any) -> Iterable[Any]:
+def _contents(obj: object) -> Iterable[object]:
     if isinstance(obj, list | tuple | collections.deque) and obj:
         return obj
-    return (obj if isinstance(obj, dict) else stored(obj)).values()
+    if isinstance(obj, dict):
+        return obj.values()
+    return stored(obj).values()
 
 
-def holds_floats(obj: Any) -> bool:
-    """Near the surface only: an object such as a logger leads on to the whole program."""
+def holds_floats(obj: object) -> bool:
+    """Whether an object has an array of floats near its surface.
+
+    The search is shallow, since an object such as a logger leads on to the whole program.
+    """
     return hides(obj, lambda array: kind_of(array) is Kind.FLOAT, depth=4)
 
 
 def subclass_refusal(cls: type) -> str | None:
+    """The cause and the cure, if an unregistered class has a registered base; else `None`."""
     base = declared_base(cls)
     if base is None:
         return None
@@ -63,10 +78,11 @@ def subclass_refusal(cls: type) -> str | None:
     )
 
 
-def refusal(leaf: Any) -> str | None:
+def refusal(leaf: AnyLeaf) -> str | None:
     """Why a leaf that is no array cannot pass as a constant, with the cure; else `None`."""
     name = type(leaf).__name__
-    if reason := subclass_refusal(type(leaf)):
+    reason = subclass_refusal(type(leaf))
+    if reason:
         return reason
     if is_ref(leaf):
         return (
@@ -91,17 +107,24 @@ def refusal(leaf: Any) -> str | None:
             "would untie shared weights. Take the parameters out with pz.unbind_params(model, "
             "freeze=True), differentiate those, and call pz.bind_variables inside the function."
         )
+    return _refusal_of_hidden_fields(leaf)
+
+
+def _refusal_of_hidden_fields(leaf: AnyLeaf) -> str | None:
+    """The cause and the cure, if an object looks like a model that was never made a pytree."""
+    name = type(leaf).__name__
     has_fields = dataclasses.is_dataclass(leaf) or hasattr(leaf, "__attrs_attrs__")
     if has_fields or (not callable(leaf) and holds_floats(leaf)):
         what = "dataclass" if dataclasses.is_dataclass(leaf) else "class"
         return (
             f"holds an instance of the {what} {name}, which is not a pytree, so its fields would "
-            f"get no derivative. Declare it with jax_diffspec.register({name}). {_UNTIES}"
+            f"get no derivative. Declare it with jax_diffspec.register({name}). "
+            f"{_WARNING_OF_UNTIED_WEIGHTS}"
         )
     if callable(leaf) and holds_floats(leaf):
         return (
             f"is a {name}, a callable that is no pytree, so the floats in it would get no "
             f"derivative. Declare it with jax_diffspec.register({name}); or, if they are fixed, "
-            f"keep it in a constant field or wrap it in a lambda. {_UNTIES}"
+            f"keep it in a constant field or wrap it in a lambda. {_WARNING_OF_UNTIED_WEIGHTS}"
         )
     return None

@@ -1,12 +1,13 @@
 """Passing between the leaves of a point and its tangent, for outputs and custom rules.
 
-In a tree with no tangent space, each of these functions changes nothing.
+A function computes with the leaves of a point, such as the nine numbers of a rotation matrix, but a
+derivative is written in its tangent, such as three angles. In a tree with no tangent space, each of
+these functions changes nothing.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from ..._declare.leaf_kinds import Kind, dtype_of, is_tracer, shape_of
 from ..._declare.no_tangent import NoTangent
+from ..._declare.types import Buffer
 from ..parts import Parts
 from ..plans import Branch, Node, Plan, own_span
 from ..read_tangent import align, check_shapes, zeros_for_missing
@@ -28,80 +30,108 @@ def spaces(plan: Plan) -> Iterator[tuple[Space, Branch, Node]]:
 
 
 def moving(parts: Parts) -> list[int]:
-    """The leaves through which derivatives really flow: a tangent space's are its point's."""
+    """The positions through which derivatives flow: for a point, its floats, not its tangent."""
     plan = parts.plan
     positions = set(parts.trained()) - plan.in_spaces
     for point in plan.points:
-        positions.update(i for i in own_span(point) if plan.leaves[i].kind is Kind.FLOAT)
+        for position in own_span(point):
+            if plan.leaves[position].kind is Kind.FLOAT:
+                positions.add(position)
     return sorted(positions)
 
 
-def buffers_around(base: Parts, moved: Parts) -> list[Any]:
-    """The buffers of `moved`, with tangent spaces centred on `base`."""
+def buffers_around(base: Parts, moved: Parts) -> list[Buffer]:
+    """The buffers of `moved`, with each point written as a tangent at its point in `base`."""
     if not base.plan.points:
         return moved.buffers
-    found, what = list(moved.leaves), "the result of local="
+    what = "the result of local="
+    leaves = list(moved.leaves)
     for space, point, tangent in spaces(base.plan):
         step = space.local(base.whole(point), moved.whole(point), base.place(point))
-        found[tangent.span.start : tangent.span.stop] = align(base, step, what, under=tangent)
-    buffers = zeros_for_missing(base, check_shapes(base, found, what))
-    return [jnp.asarray(b, dtype_of(like)) for b, like in zip(buffers, base.buffers, strict=True)]
+        leaves[tangent.span.start : tangent.span.stop] = align(base, step, what, under=tangent)
+    buffers = zeros_for_missing(base, check_shapes(base, leaves, what))
+    pairs = zip(buffers, base.buffers, strict=True)
+    return [jnp.asarray(buffer, dtype_of(like)) for buffer, like in pairs]
 
 
-def leaves_at(base: Parts, buffers: Sequence[Any]) -> Parts:
+def leaves_at(base: Parts, buffers: Sequence[Buffer]) -> Parts:
     """The inverse of `buffers_around`: the tree with each point moved by its tangent."""
     parts = base.with_buffers(buffers)
     for space, point, tangent in spaces(base.plan):
         start = base.whole(point)
         moved = space.perturb(start, parts.whole(tangent), point.path)
         moved = like_point(start, moved, "perturb", point.path)
-        positions = [i for i in own_span(point) if jax.tree.leaves(base.leaves[i])]
+        # `NoTangent` has a position in a plan, but is no leaf to JAX.
+        positions = [at for at in own_span(point) if jax.tree.leaves(base.leaves[at])]
         parts = parts.choosing(positions).with_buffers(jax.tree.leaves(moved))
     return parts
 
 
-def convert(parts: Parts, vector: list[Any], to_tangents: bool, transpose: bool) -> list[Any]:
-    """Applies the derivative of `buffers_around`, or else of `leaves_at`; or its transpose."""
+def convert(parts: Parts, vector: list[Buffer], to_tangents: bool, transpose: bool) -> list[Buffer]:
+    """Takes a derivative from the leaves of points to their tangents, or back.
+
+    With `to_tangents` it applies the derivative of `buffers_around`, and else that of `leaves_at`.
+    With `transpose` it applies the transpose of that derivative, as a cotangent needs.
+    """
     if not parts.plan.points:
         return vector
     # The change is linear in plain buffers, so their values, which may be gone, do not matter.
     parts = parts.with_buffers(map(_zeros, parts.buffers))
-    points = parts.choosing(moving(parts))
-    leaves, tangents = [jnp.asarray(leaf) for leaf in points.buffers], parts.buffers
+    by_leaves = parts.choosing(moving(parts))
+    leaves = [jnp.asarray(leaf) for leaf in by_leaves.buffers]
 
-    def change(values: list[Any]) -> list[Any]:
-        if to_tangents:
-            return buffers_around(parts, points.with_buffers(values).tangents())
-        return leaves_at(parts, values).choosing(points.chosen).buffers
+    def leaves_to_tangents(values: list[Buffer]) -> list[Buffer]:
+        return buffers_around(parts, by_leaves.with_buffers(values).tangents())
 
-    source, target = (leaves, tangents) if to_tangents else (tangents, leaves)
-    pairs = zip(vector, target if transpose else source, strict=True)
-    vector = [_zeros(like) if _is_zero(x) else x for x, like in pairs]
+    def tangents_to_leaves(values: list[Buffer]) -> list[Buffer]:
+        return leaves_at(parts, values).choosing(by_leaves.chosen).buffers
+
+    if to_tangents:
+        change = leaves_to_tangents
+        inputs, outputs = leaves, parts.buffers
+    else:
+        change = tangents_to_leaves
+        inputs, outputs = parts.buffers, leaves
+
     if transpose:
-        return list(jax.vjp(change, source)[1](vector)[0])
-    return list(jax.jvp(change, (source,), (vector,))[1])
+        cotangents = _with_real_zeros(vector, outputs)
+        _, pull_back = jax.vjp(change, inputs)
+        (converted,) = pull_back(cotangents)
+    else:
+        _, converted = jax.jvp(change, (inputs,), (_with_real_zeros(vector, inputs),))
+    return list(converted)
 
 
-def _is_zero(value: Any) -> bool:
-    return value is NoTangent or isinstance(value, SymbolicZero)
+def _with_real_zeros(vector: list[Buffer], likes: list[Buffer]) -> list[Buffer]:
+    """The vector, with an array of zeros for each `NoTangent` and symbolic zero."""
+    filled = []
+    for value, like in zip(vector, likes, strict=True):
+        if value is NoTangent or isinstance(value, SymbolicZero):
+            value = _zeros(like)
+        filled.append(value)
+    return filled
 
 
-def _zeros(like: Any) -> jax.Array:
+def _zeros(like: Buffer) -> jax.Array:
     if isinstance(like, jax.Array):
         return jnp.zeros_like(like)
     return jnp.zeros(shape_of(like), dtype_of(like))
 
 
-def output_buffers(parts: Parts, order: int) -> list[Any]:
-    """What to differentiate, `order` times, for the derivative of an output."""
+def output_buffers(parts: Parts, order: int) -> list[Buffer]:
+    """What to differentiate, `order` times, for the derivative of an output.
+
+    For a point, that is the tangent which leads to it from a copy of it that is held still.
+    """
     centres = parts
     for point in parts.plan.points:
-        traced = centres.choosing([i for i in own_span(point) if is_tracer(parts.leaves[i])])
+        positions = [position for position in own_span(point) if is_tracer(parts.leaves[position])]
+        traced = centres.choosing(positions)
         centres = traced.with_buffers(_hold(traced.buffers, order)).tangents()
     return buffers_around(centres, parts)
 
 
-def _hold(values: list[Any], order: int) -> list[Any]:
+def _hold(values: list[Buffer], order: int) -> list[Buffer]:
     """Stops the `order` innermost derivatives only.
 
     The origin of an output's tangent is fixed for the transform that reports it, but an enclosing
@@ -111,12 +141,20 @@ def _hold(values: list[Any], order: int) -> list[Any]:
         return values
 
     @jax.custom_jvp
-    def held(values: list[Any]) -> list[Any]:
+    def held(values: list[Buffer]) -> list[Buffer]:
         return values
 
     @held.defjvp
-    def _(primals: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
-        zeros = [t if t.dtype == jax.float0 else jnp.zeros_like(t) for t in tangents[0]]
+    def _(
+        primals: tuple[list[Buffer]], tangents: tuple[list[Buffer]]
+    ) -> tuple[list[Buffer], list[Buffer]]:
+        zeros = [_zero_tangent_like(tangent) for tangent in tangents[0]]
         return _hold(primals[0], order - 1), zeros
 
     return held(values)
+
+
+def _zero_tangent_like(tangent: Buffer) -> Buffer:
+    if tangent.dtype == jax.float0:  # The tangent of an integer is zero already.
+        return tangent
+    return jnp.zeros_like(tangent)
