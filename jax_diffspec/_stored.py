@@ -1,4 +1,11 @@
-"""All that opens what earlier releases stored."""
+"""All that opens what earlier releases stored.
+
+A pickle names each class and function by its module. Four earlier layouts of the package, formats 1
+to 4, had modules that no longer exist. `OldModules` supplies those, and `_look_up` says what each
+name in them stands for: today's object, or one in this file that converts the old data.
+
+Pickles hold the names in this file, so none of them may change.
+"""
 
 from __future__ import annotations
 
@@ -21,6 +28,7 @@ from ._declare.leaf_kinds import is_complex, shape_of
 from ._declare.libraries import nnx
 from ._declare.nodes import is_leaf
 from ._declare.subclasses import frozen_names
+from ._declare.types import AnyLeaf, Buffer, PyTree
 from ._free import rest, unravel
 from ._optax.stamps import Stamp, stamped
 from ._tree import marks
@@ -58,29 +66,40 @@ _MIGRATIONS = """Guard Layout Marks Unravel _FieldsWithMarks frozen_type mark ma
 class OldModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Supplies a module of an earlier release when a pickle asks for it, and not before."""
 
-    def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> Any:
+    def find_spec(
+        self,
+        fullname: str,
+        path: Sequence[str] | None = None,
+        target: types.ModuleType | None = None,
+    ) -> importlib.machinery.ModuleSpec | None:
         package, _, module = fullname.partition(".")
         if package != __package__ or module not in _OLD_MODULES:
             return None
         return importlib.machinery.ModuleSpec(fullname, self, is_package=True)
 
     def exec_module(self, module: types.ModuleType) -> None:
-        vars(module)["__getattr__"] = functools.partial(_look_up, module.__name__.partition(".")[2])
+        _, _, name_in_package = module.__name__.partition(".")
+        vars(module)["__getattr__"] = functools.partial(_look_up, name_in_package)
 
 
 def _look_up(module: str, name: str) -> Any:
     """What a name in an old module stands for today."""
-    is_of_format_4 = module in _FORMAT_4.split()
-    if name in _OF_FORMAT_2 and not is_of_format_4 and module != "_fitting.rest":
+    # Later formats use some of format 2's names, such as `Rest`, for today's objects.
+    has_todays_objects = module in _FORMAT_4.split() or module == "_fitting.rest"
+    if name in _OF_FORMAT_2 and not has_todays_objects:
         return _OF_FORMAT_2[name]
-    if name in _MIGRATIONS.split() and (module, name) != ("_training.unravel", "Unravel"):
+
+    is_todays_unravel = module == "_training.unravel" and name == "Unravel"
+    if name in _MIGRATIONS.split() and not is_todays_unravel:
         return globals()[name]
-    client = module.partition(".")[0]
-    homes = [f".{client}"] if client in ("sparse", "fit") else ["._pickled", ".constraints", "."]
+
+    folder, _, _ = module.partition(".")
+    is_a_client = folder in ("sparse", "fit")
+    homes = [f".{folder}"] if is_a_client else ["._pickled", ".constraints", "."]
     for home in homes:
-        found = vars(importlib.import_module(home, __package__))
-        if name in found and not name.startswith("__"):
-            return found[name]
+        namespace = vars(importlib.import_module(home, __package__))
+        if name in namespace and not name.startswith("__"):
+            return namespace[name]
     raise AttributeError(name)
 
 
@@ -89,7 +108,10 @@ def _look_up(module: str, name: str) -> Any:
 
 
 def _is_a_stamp(base: type, names: Sequence[str]) -> bool:
-    return issubclass(base, tuple | dict) and all(re.search(r"@[0-9a-f]{8}$", x) for x in names)
+    """Whether these marks were an optimizer's stamp, each name of which was "path@checksum"."""
+    if not issubclass(base, tuple | dict):
+        return False
+    return all(re.search(r"@[0-9a-f]{8}$", name) for name in names)
 
 
 class _StampedNode:
@@ -100,7 +122,10 @@ jax.tree_util.register_pytree_node(_StampedNode, lambda _: ((), None), jax.tree.
 
 
 def marked_type(base: type, names: tuple[str, ...]) -> type:
-    """The class in a stored treedef, which does not show what its fields will hold."""
+    """The class for a marked node in a stored treedef.
+
+    A treedef does not show what the fields will hold, so the marks cannot be moved down yet.
+    """
     if _is_a_stamp(base, names):
         return base if is_namedtuple(base) else _StampedNode
     cls = marks.class_with_marks(base, names)
@@ -108,13 +133,16 @@ def marked_type(base: type, names: tuple[str, ...]) -> type:
     return cls
 
 
-def marked(node: Any, names: tuple[str, ...]) -> Any:
+def marked(node: PyTree, names: tuple[str, ...]) -> PyTree:
     """A stored node, with each mark moved down to the node that holds the buffer."""
     if not names:
         return node
     if _is_a_stamp(type(node), names):
-        entries = [name.rpartition("@") for name in names]
-        return stamped(node, Stamp(tuple((path, checksum) for path, _, checksum in entries)))
+        entries = []
+        for name in names:
+            path, _, checksum = name.rpartition("@")
+            entries.append((path, checksum))
+        return stamped(node, Stamp(tuple(entries)))
     if is_leaf(node):  # its class is not registered yet
         return recast(node, marked_type(type(node), names))
 
@@ -125,45 +153,59 @@ def marked(node: Any, names: tuple[str, ...]) -> Any:
     fields = [field for name, field in plan.root.fields if name in names]
     if all(map(stands_for_a_buffer, fields)) or stands_for_a_buffer(plan.root):
         return as_stored
-    if not plan.has_nnx:
-        return freeze(as_stored, [])
 
-    # The rest of the pickle may share NNX Variables with this node, so they must not be copied.
+    # Freezing nothing more writes the marks that the tree has afresh, each in its proper place.
     moved = freeze(as_stored, [])
-    olds, news = (jax.tree.leaves(tree, nnx.is_variable) for tree in (node, moved))
-    for old, new in zip(olds, news, strict=True):
-        if nnx.is_variable(old):
-            object.__setattr__(old, "__class__", type(new))
+    if not plan.has_nnx:
+        return moved
+
+    # `moved` is a copy, but the rest of the pickle may share NNX Variables with this node. So the
+    # node's own Variables take over the classes of their copies, which carry the marks.
+    own_leaves = jax.tree.leaves(node, nnx.is_variable)
+    moved_leaves = jax.tree.leaves(moved, nnx.is_variable)
+    for own, copy in zip(own_leaves, moved_leaves, strict=True):
+        if nnx.is_variable(own):
+            object.__setattr__(own, "__class__", type(copy))
     return marks.with_marks(node, frozen_names(type(moved)))
 
 
-frozen_type, with_frozen_names = marked_type, marked
+# Other names under which pickles hold those two.
+frozen_type = marked_type
+with_frozen_names = marked
 
 
-# Frozen marks, which a class that `register` flattens kept in its instances.
+# A class whose flatten `register` writes once kept its frozen marks in its instances.
 
 
 def _names(frozen: Iterable[str]) -> tuple[str, ...]:
-    """A dot began a name that was marked on behalf of an enclosing instance."""
+    """The marked names, without the dot that began one marked for an enclosing instance."""
     return tuple(sorted({name.removeprefix(".") for name in frozen}))
 
 
-def mark(obj: Any, frozen: Iterable[str], guarded: Any) -> Any:
+def mark(obj: PyTree, frozen: Iterable[str], guarded: object) -> PyTree:
+    """An instance that was stored with its marks. `guarded` has no meaning today."""
     return marked(obj, _names(frozen))
 
 
 class Layout:
+    """The layout in a stored treedef, which held the frozen names. It gives today's layout."""
+
     def __new__(cls, children: Any, static: Any, frozen: Iterable[str] = ()) -> Any:
         names = _names(frozen)
-        return generated_flatten.Layout(children, static, _MarksInALayout(names) if names else ())
+        stored_marks = _MarksInALayout(names) if names else ()
+        return generated_flatten.Layout(children, static, stored_marks)
 
 
 class _MarksInALayout(tuple[str, ...]):
+    """Frozen names. Called with a class, it gives the subclass that has them as marks."""
+
     def __call__(self, cls: type) -> type:
         return marked_type(cls, tuple(self))
 
 
 class Marks(NamedTuple):
+    """The record of marks that such an instance held."""
+
     frozen: Any
     guarded: Any
 
@@ -181,83 +223,113 @@ class Guard:
     """The node around each structure buffer in a gradient's treedef. It gives the buffer."""
 
 
-jax.tree_util.register_pytree_node(Guard, lambda _: ((), None), lambda _, x: next(iter(x)))
+jax.tree_util.register_pytree_node(
+    Guard, lambda _: ((), None), lambda _, children: next(iter(children))
+)
 
 
 class Unravel(unravel.Unravel[Any]):
-    """It was stored beside a vector that is complex if any buffer is."""
+    """An `unravel` that also takes the vector that was stored beside it.
 
-    def _pieces(self, given: Any) -> list[jax.Array]:
+    That vector was complex if any buffer was. Today's has two reals for each complex entry.
+    """
+
+    def _pieces(self, given: Buffer) -> list[jax.Array]:
         likes = self.__coordinates__.likes
         sizes = [math.prod(shape_of(like)) for like in likes]
-        if not any(map(is_complex, likes)) or jnp.shape(given) != (sum(sizes),):
+        is_old_vector = any(map(is_complex, likes)) and jnp.shape(given) == (sum(sizes),)
+        if not is_old_vector:
             return super()._pieces(given)
+
         ends = list(itertools.accumulate(sizes))[:-1]
-        pairs = zip(jnp.split(jnp.asarray(given), ends), likes, strict=True)
-        pieces = [x + 0j if is_complex(like) else x.real for x, like in pairs]
-        return super()._pieces(jnp.concatenate(list(map(unravel.as_reals, pieces))))
+        old_pieces = jnp.split(jnp.asarray(given), ends)
+        real_pieces = []
+        for piece, like in zip(old_pieces, likes, strict=True):
+            in_own_kind = piece + 0j if is_complex(like) else piece.real
+            real_pieces.append(unravel.as_reals(in_own_kind))
+        return super()._pieces(jnp.concatenate(real_pieces))
 
 
-# Format 2 pickled a `rest`, a `rebuild` or an `unravel` with all that was known of its tree.
+# Format 2 pickled a `rest`, a `rebuild` or an `unravel` with all that was known of its tree: a plan
+# of nodes, their static data and the leaves. From those, the tree is built and taken apart afresh.
 
 
 class _Record:
-    """Any object of that kind, with the attributes that it had."""
+    """Stands for any of the classes in `_RECORDS`, and only holds the stored attributes."""
 
     def __new__(cls, *_: Any) -> Any:
         return super().__new__(cls)
 
 
-def _tree(node: Any, statics: list[Any], leaves: Sequence[Any], shared: dict[int, Any]) -> Any:
-    node = getattr(node, "point", node)
-    if not hasattr(node, "form"):
+def _tree(
+    node: Any, statics: list[Any], leaves: Sequence[AnyLeaf], shared: dict[int, PyTree]
+) -> PyTree:
+    """The tree under a node of a stored plan. `shared` collects the nodes with several places."""
+    node = getattr(node, "point", node)  # a node with a tangent space stood around its point
+    if not hasattr(node, "form"):  # it is a leaf
         return leaves[node.span.start]
+
     children = [_tree(child, statics, leaves, shared) for child in node.children]
-    form, static = getattr(node.form, "original", node.form), statics[node.number]
-    if hasattr(form, "layout"):
+    form = getattr(node.form, "original", node.form)  # a frozen form stood around the original
+    static = statics[node.number]
+    if hasattr(form, "layout"):  # a class whose flatten `register` writes
         layout = form.layout
         attributes = zip(layout.children + layout.static, (*children, *static), strict=True)
-        value = marked(assemble(form.cls, attributes), tuple(layout.frozen))
+        tree = marked(assemble(form.cls, attributes), tuple(layout.frozen))
     else:
-        value = getattr(static, "treedef", static).unflatten(children)
-        value = marked(value, frozen_names(getattr(node.form, "subclass", object)))
-    return value if node.reference is None else shared.setdefault(node.reference, value)
+        treedef = getattr(static, "treedef", static)
+        class_with_marks = getattr(node.form, "subclass", object)
+        tree = marked(treedef.unflatten(children), frozen_names(class_with_marks))
+
+    if node.reference is None:
+        return tree
+    return shared.setdefault(node.reference, tree)
 
 
-def _parts(plan: Any, statics: list[Any], leaves: Sequence[Any]) -> Parts:
-    """A `rest` had no values for the tangent buffers."""
-    given = [1.0 if x is None and i in plan.tangent else x for i, x in enumerate(leaves)]
-    parts = take_apart(_tree(plan.root, statics, given, {}), "params")
-    return parts.leaving_out(set(range(len(leaves))).difference(plan.tangent)).choosing(
-        plan.tangent
-    )
+def _parts(plan: Any, statics: list[Any], leaves: Sequence[AnyLeaf]) -> Parts:
+    """Today's `Parts` for a stored plan, with the same buffers chosen."""
+    # A `rest` had no values for the tangent buffers. Any float makes them leaves again.
+    filled = list(leaves)
+    for position in plan.tangent:
+        if filled[position] is None:
+            filled[position] = 1.0
+    parts = take_apart(_tree(plan.root, statics, filled, {}), "params")
+    left_out = set(range(len(leaves))).difference(plan.tangent)
+    return parts.leaving_out(left_out).choosing(plan.tangent)
 
 
 class _Parts:
+    """The `Parts` of format 2, with the methods that its `rebuild` and `unravel` call."""
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.parts = _parts(state["plan"], state["statics"], state["leaves"])
 
-    def perturbed(self, buffers: Any) -> Any:
+    def perturbed(self, buffers: Sequence[Buffer]) -> PyTree:
         return self.parts.perturbed(buffers)
 
     @property
-    def buffers(self) -> list[Any]:
+    def buffers(self) -> list[Buffer]:
         return self.parts.buffers
 
 
-def _unravel(stored: _Parts, vector: Any) -> Any:
+def _unravel(stored: _Parts, vector: Buffer) -> PyTree:
     return Unravel(stored.parts, {})(vector)
 
 
 class _Rest(rest.Rest):
+    """The `Rest` of format 2. It turns into today's as it is loaded."""
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__class__ = rest.Rest  # type: ignore[assignment]
-        vars(self).update(vars(rest.Rest.of(state["parts"].parts, {})))
+        converted = rest.Rest.of(state["parts"].parts, {})
+        vars(self).update(vars(converted))
 
 
-def _rest_around(others: Any, arrays: Iterable[Any]) -> Any:
-    given = dict(zip(others.arrays, arrays, strict=True))
-    leaves = [given.get(i, leaf) for i, leaf in enumerate(others.leaves)]
+def _rest_around(others: Any, arrays: Iterable[Buffer]) -> PyTree:
+    """Unflattens the treedef of such a `Rest`. `others` has all of it but the arrays."""
+    leaves = list(others.leaves)
+    for position, array in zip(others.arrays, arrays, strict=True):
+        leaves[position] = array
     return rest.Rest.of(_parts(others.plan, others.statics, leaves), {})
 
 
