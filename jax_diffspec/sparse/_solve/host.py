@@ -20,15 +20,16 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 T = TypeVar("T")
-_Reply = queue.SimpleQueue[tuple[Any, BaseException | None]]
+_Reply = queue.SimpleQueue[tuple[Any, BaseException | None]]  # a result, or else an error
+_Results = Sequence[jax.ShapeDtypeStruct]
 
 # A signal handler can raise between any two steps of Python, and so leave a `Future` or a `Thread`
 # in a broken state. These queues change in one step.
 _jobs: queue.SimpleQueue[tuple[Callable[[], Any], _Reply] | None] = queue.SimpleQueue()
-_turn = threading.Lock()
-_used = threading.Event()
-_last = threading.local()  # what a callback on this thread raised
-_process_of_worker: int | None = os.getpid()
+_turn = threading.Lock()  # held by the thread whose job the worker has
+_used = threading.Event()  # set once any program has a callback of this module
+_last = threading.local()  # its `error` is what a callback on this thread raised
+_process_of_worker: int | None = os.getpid()  # `None` once the worker has stopped
 
 
 def on_worker(function: Callable[[], T]) -> T:
@@ -48,7 +49,11 @@ def on_worker(function: Callable[[], T]) -> T:
 
 
 def _work() -> None:
-    while (job := _jobs.get()) is not None:
+    """The worker thread. It runs jobs until it is given `None`."""
+    while True:
+        job = _jobs.get()
+        if job is None:
+            return
         function, reply = job
         try:
             reply.put((function(), None))
@@ -64,12 +69,14 @@ _worker.start()
 
 @atexit.register
 def _stop() -> None:
+    """Ends the worker thread, after all callbacks that are still to come."""
     global _process_of_worker
     # A callback that comes while the interpreter shuts down aborts the process. A device runs its
     # programs in order, so this waits for those whose results nobody awaited.
     if _used.is_set():
         for device in jax.local_devices():
-            (jax.device_put(np.zeros(1 << 16, np.float32), device) + 1).block_until_ready()
+            zeros = jax.device_put(np.zeros(1 << 16, np.float32), device)
+            (zeros + 1).block_until_ready()
     # SuperLU raises an error if the interpreter has to clean up after its thread.
     with _turn:
         _process_of_worker = None
@@ -89,7 +96,7 @@ def keeping_interrupts() -> Iterator[None]:
         raise
 
 
-def call(fill: Callable[..., None], results: Sequence[jax.ShapeDtypeStruct], *args: Any) -> Any:
+def call(fill: Callable[..., None], results: _Results, *args: jax.Array) -> Any:
     """Runs `fill(results, *args)` on NumPy arrays. It writes into the results.
 
     Each array has one leading axis for each `vmap`, of size 1 where an argument is not mapped.
@@ -102,11 +109,16 @@ def call(fill: Callable[..., None], results: Sequence[jax.ShapeDtypeStruct], *ar
     )
 
 
-def _in_place(fill: Callable[..., None], results: Sequence[Any], *args: Any) -> Any:
-    # `pure_callback` would copy the arguments on the pool that runs it, and hang if that is full.
+def _in_place(fill: Callable[..., None], results: _Results, *args: jax.Array) -> Any:
+    """For the CPU, where NumPy works on XLA's own buffers.
+
+    `pure_callback` would copy the arguments on the pool that runs it, and hang if that is full.
+    """
+
     def callback(_: Any, outputs: Any, *inputs: Any) -> None:
         try:
-            fill([np.asarray(out) for out in outputs], *map(np.asarray, inputs))
+            output_arrays = [np.asarray(output) for output in outputs]
+            fill(output_arrays, *map(np.asarray, inputs))
         except BaseException as error:
             _last.error = error
             raise
@@ -114,33 +126,53 @@ def _in_place(fill: Callable[..., None], results: Sequence[Any], *args: Any) -> 
     return buffer_callback(callback, list(results), vmap_method="expand_dims")(*args)
 
 
-def _on_copies(fill: Callable[..., None], results: Sequence[Any], *args: Any) -> Any:
+def _on_copies(fill: Callable[..., None], results: _Results, *args: jax.Array) -> Any:
     """For accelerators, whose buffers NumPy cannot read.
 
-    Arrays travel as words: a callback's thread may lack `jax_enable_x64`, and would round them.
+    Arrays travel as 32-bit words, along one more axis at the end. A callback's thread may lack
+    `jax_enable_x64`, and would round an array of double precision.
     """
-    dtypes, rank = [arg.dtype for arg in args], args[0].ndim
+    dtypes = [arg.dtype for arg in args]
+    rank_without_vmap = args[0].ndim
 
-    def callback(*words: Any) -> list[np.ndarray]:
-        pairs = zip(words, dtypes, strict=True)
-        inputs = [np.ascontiguousarray(x).view(dtype)[..., 0] for x, dtype in pairs]
-        batch = np.broadcast_shapes(*(x.shape[: inputs[0].ndim - rank] for x in inputs))
-        outputs = [np.empty(batch + result.shape, result.dtype) for result in results]
+    def callback(*input_words: np.ndarray) -> list[np.ndarray]:
+        inputs = []
+        for words, dtype in zip(input_words, dtypes, strict=True):
+            inputs.append(np.ascontiguousarray(words).view(dtype)[..., 0])
+        vmap_axes = inputs[0].ndim - rank_without_vmap
+        batch_shapes = [array.shape[:vmap_axes] for array in inputs]
+        batch_shape = np.broadcast_shapes(*batch_shapes)
+        outputs = [np.empty(batch_shape + result.shape, result.dtype) for result in results]
         fill(outputs, *inputs)
-        return [out[..., None].view(np.uint32) for out in outputs]
+        return [output[..., None].view(np.uint32) for output in outputs]
 
-    types = [jax.ShapeDtypeStruct((*r.shape, r.dtype.itemsize // 4), np.uint32) for r in results]
-    words = jax.pure_callback(callback, types, *map(_to_words, args), vmap_method="expand_dims")
-    return [_from_words(x, result.dtype) for x, result in zip(words, results, strict=True)]
-
-
-def _to_words(x: jax.Array) -> jax.Array:
-    parts = jnp.stack([x.real, x.imag], axis=-1) if jnp.iscomplexobj(x) else x
-    return jax.lax.bitcast_convert_type(parts, jnp.uint32).reshape(*x.shape, x.dtype.itemsize // 4)
+    word_types = [jax.ShapeDtypeStruct(_shape_in_words(result), np.uint32) for result in results]
+    arg_words = [_to_words(arg) for arg in args]
+    result_words = jax.pure_callback(callback, word_types, *arg_words, vmap_method="expand_dims")
+    pairs = zip(result_words, results, strict=True)
+    return [_from_words(words, result.dtype) for words, result in pairs]
 
 
-def _from_words(words: jax.Array, dtype: Any) -> jax.Array:
-    part = np.finfo(dtype).dtype if dtype.kind == "c" else dtype
-    grouped = words.reshape(*words.shape[:-1], -1, *([2] if part.itemsize == 8 else []))
-    parts = jax.lax.bitcast_convert_type(grouped, part)
-    return jax.lax.complex(parts[..., 0], parts[..., 1]) if part != dtype else parts[..., 0]
+def _shape_in_words(array: jax.Array | jax.ShapeDtypeStruct) -> tuple[int, ...]:
+    return (*array.shape, array.dtype.itemsize // 4)
+
+
+def _to_words(array: jax.Array) -> jax.Array:
+    reals = array
+    if jnp.iscomplexobj(array):
+        reals = jnp.stack([array.real, array.imag], axis=-1)
+    return jax.lax.bitcast_convert_type(reals, jnp.uint32).reshape(_shape_in_words(array))
+
+
+def _from_words(words: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
+    """Undoes `_to_words`."""
+    is_complex = dtype.kind == "c"
+    real_dtype = np.finfo(dtype).dtype if is_complex else dtype
+    # The last axis becomes one over the real numbers of an entry, of which a complex one has two.
+    grouped_shape = [*words.shape[:-1], -1]
+    if real_dtype.itemsize == 8:
+        grouped_shape.append(2)  # the cast joins these two words into one number
+    reals = jax.lax.bitcast_convert_type(words.reshape(grouped_shape), real_dtype)
+    if is_complex:
+        return jax.lax.complex(reals[..., 0], reals[..., 1])
+    return reals[..., 0]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Literal
+from typing import Literal, cast
 
 import jax
 import jax.numpy as jnp
@@ -70,95 +70,130 @@ def solve(
         [-0.25   -0.0625]
     """
     _check_options(method, tol=tol, maxiter=maxiter, x0=x0, preconditioner=preconditioner)
-    operands = _checked_operands(A, b, x0)
-    options, rhs = Options(method, tol, maxiter, preconditioner, check), operands[2]
-    spec = [*sharding_of(rhs)[:-2], None, sharding_of(rhs)[-1]] if rhs.ndim > 1 else [None]
-    spec = [None] * (A.indices.ndim - max(rhs.ndim, 2)) + spec
+    data, indices, rhs, guess = _checked_operands(A, b, x0)
+    options = Options(method, tol, maxiter, preconditioner, check)
+    operands = [data, indices, rhs]
+    if guess is not None:
+        operands.append(guess)
+
+    # The sharding of `x`: as `b` on its batch axes and columns, and whole on all other axes.
+    if rhs.ndim > 1:
+        *of_batch, _, of_columns = sharding_of(rhs)
+        spec = [*of_batch, None, of_columns]
+    else:
+        spec = [None]
+    batch_axes_of_A_alone = A.indices.ndim - max(rhs.ndim, 2)
+    spec = [None] * batch_axes_of_A_alone + spec
+
     # A function may close over tracers or change, so it cannot be a static argument of `jit`.
-    run = _solve if callable(method) or callable(preconditioner) else _solve_jitted
+    has_a_function = callable(method) or callable(preconditioner)
+    run = functools.partial(_solve if has_a_function else _solve_jitted, options)
     with host.keeping_interrupts():
-        x, outcomes = auto_sharded(functools.partial(run, options), *operands, spec=spec, extras=1)
+        x, outcomes = auto_sharded(run, *operands, spec=spec, extras=1)
         if check:
             _raise_on_failure(options, *jds.stop_gradient((A, rhs, x, outcomes)))
-    return x  # type: ignore[no-any-return]
+    return cast(jax.Array, x)
 
 
-def _solve(options: Options, data: Any, indices: Any, *sides: Any) -> Solution:
-    """`sides` is `b`, and `x0` if there is one."""
+def _solve(options: Options, data: jax.Array, indices: jax.Array, *sides: jax.Array) -> Solution:
+    """Solves with each matrix of a batch. `sides` is `b`, and then `x0` if there is one."""
     dtype = data.dtype
-    work = sums.accumulator(dtype)
+    working_dtype = sums.accumulator(dtype)
 
-    def one(data: jax.Array, indices: jax.Array, *sides: jax.Array) -> Solution:
-        cast = (side.astype(work) for side in sides)
-        data, indices, b, *x0 = vary_together(data.astype(work), indices, *cast)
+    def solve_one(data: jax.Array, indices: jax.Array, *sides: jax.Array) -> Solution:
+        wide_data = data.astype(working_dtype)
+        wide_sides = [side.astype(working_dtype) for side in sides]
+        data, indices, b, *guesses = vary_together(wide_data, indices, *wide_sides)
         A = unchecked(data, indices, (len(b), len(b)))
-        x, outcome = _from_guess(options, A, b, *x0) if x0 else _implicit(options, A, b)
+        if guesses:
+            x, outcome = _from_guess(options, A, b, guesses[0])
+        else:
+            x, outcome = _implicit(options, A, b)
         return x.astype(dtype), outcome
 
-    ranks = 1, 2, *(min(side.ndim, 2) for side in sides)
-    return over_batch(one, (data, indices, *sides), ranks)  # type: ignore[no-any-return]
+    # How many axes each operand has, apart from its batch axes.
+    side_ranks = [min(side.ndim, 2) for side in sides]
+    solution: Solution = over_batch(solve_one, (data, indices, *sides), (1, 2, *side_ranks))
+    return solution
 
 
 _solve_jitted = jax.jit(_solve, static_argnums=0)
 
 
 def _implicit(options: Options, A: SparseMatrix, b: jax.Array) -> Solution:
-    return jax.lax.custom_linear_solve(  # type: ignore[no-any-return]
+    """A solve whose derivatives are further solves, with the matrix or with its transpose."""
+    solution: Solution = jax.lax.custom_linear_solve(
         lambda x: A @ x,
         b,
         solve=lambda _, rhs: methods.run(options, A, rhs, transpose=False),
         transpose_solve=lambda _, rhs: methods.run(options, A, rhs, transpose=True),
         has_aux=True,
     )
+    return solution
 
 
 def _from_guess(options: Options, A: SparseMatrix, b: jax.Array, x0: jax.Array) -> Solution:
     """A guess at `x` is no guess at its derivatives, so those come from a solve of their own."""
-    # As a jaxpr, so that what a preconditioner closes over can lose its derivative too.
+    # The search is a jaxpr, so that what a preconditioner closes over loses its derivative too.
     search = jax.make_jaxpr(lambda: methods.run(options, A, b, transpose=False, x0=x0))()
     x, outcome = jax.core.eval_jaxpr(search.jaxpr, jds.stop_gradient(search.consts))
     residual = b - A @ x
     # This right-hand side is zero, which costs no step, but it has the residual's derivatives.
-    return x + _implicit(options, A, residual - jax.lax.stop_gradient(residual))[0], outcome
+    zero = residual - jax.lax.stop_gradient(residual)
+    correction, _ = _implicit(options, A, zero)
+    return x + correction, outcome
 
 
-def _raise_on_failure(options: Options, A: SparseMatrix, b: Any, x: Any, outcomes: Any) -> None:
-    found, codes = checks.concrete(x), checks.concrete(outcomes)
-    if found is None or codes is None or np.isfinite(found).all():
+def _raise_on_failure(
+    options: Options, A: SparseMatrix, b: jax.Array, x: jax.Array, outcomes: jax.Array
+) -> None:
+    """Explains an `x` that is not finite, which is how every failure shows. A traced one passes."""
+    solution = checks.concrete(x)
+    codes = checks.concrete(outcomes)
+    if solution is None or codes is None or np.isfinite(solution).all():
         return
     stored = jnp.where(entries.is_stored(A.indices, A.shape), A.data, 0)
-    given = [values for values in map(checks.concrete, (stored, b)) if values is not None]
-    if not all(np.isfinite(values).all() for values in given):
+    if _is_known_not_finite(stored) or _is_known_not_finite(b):
         cause = "A or b holds NaN or inf. Remove those values."
     elif codes.any():
         cause = CAUSES[Outcome(codes.max())].format(method=options.name)
     else:
-        cause = f"the solution overflows {found.dtype}. Scale A or b, or use a wider dtype."
+        cause = f"the solution overflows {solution.dtype}. Scale A or b, or use a wider dtype."
     raise np.linalg.LinAlgError(f"solve failed: {cause}")
 
 
-def _check_options(method: Any, **options: Any) -> None:
+def _is_known_not_finite(array: jax.Array) -> bool:
+    values = checks.concrete(array)
+    return values is not None and not np.isfinite(values).all()
+
+
+def _check_options(method: str | Solver, **options: object) -> None:
     if not callable(method) and method not in list(_OPTIONS_OF):
         raise ValueError(
             f"solve has no method {method!r}. Choose one of {list(_OPTIONS_OF)}, or pass a "
             "function (A, b) -> x."
         )
     takes = ("tol",) if callable(method) else _OPTIONS_OF[method]
-    unused = [name for name, value in options.items() if value is not None and name not in takes]
+    passed = [name for name, value in options.items() if value is not None]
+    unused = [name for name in passed if name not in takes]
     if unused:
         raise ValueError(
             f"the options {unused} do not apply to method={method!r}. Drop them, or use 'cg' or "
             "'gmres'."
         )
-    given = options["preconditioner"]
-    if not (given is None or callable(given) or (isinstance(given, str) and given == "jacobi")):
+    preconditioner = options["preconditioner"]
+    is_jacobi = isinstance(preconditioner, str) and preconditioner == "jacobi"
+    if not (preconditioner is None or callable(preconditioner) or is_jacobi):
         raise ValueError(
-            f"solve has no preconditioner {given!r}. Pass 'jacobi', or a function of a vector, "
-            "such as lambda r: M @ r."
+            f"solve has no preconditioner {preconditioner!r}. Pass 'jacobi', or a function of a "
+            "vector, such as lambda r: M @ r."
         )
 
 
-def _checked_operands(A: Any, b: Any, x0: Any) -> list[jax.Array]:
+def _checked_operands(
+    A: SparseMatrix, b: ArrayLike, x0: ArrayLike | None
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]:
+    """The matrix's data in the dtype of the result, its indices, and `b` and `x0` as arrays."""
     if not isinstance(A, SparseMatrix):
         raise TypeError(
             f"solve takes a SparseMatrix, not a {type(A).__name__}. Convert it with "
@@ -171,16 +206,18 @@ def _checked_operands(A: Any, b: Any, x0: Any) -> list[jax.Array]:
         )
     if A.shape[0] != A.shape[1]:
         raise ValueError(f"solve got {A}, which is not square. Give a square matrix.")
-    rhs, n = jnp.asarray(b), A.shape[0]
-    if rhs.ndim == 0 or rhs.shape[max(rhs.ndim - 2, 0)] != n:
+    rhs = jnp.asarray(b)
+    n = A.shape[0]
+    row_axis = max(rhs.ndim - 2, 0)
+    if rhs.ndim == 0 or rhs.shape[row_axis] != n:
         raise ValueError(f"b has shape {rhs.shape}, but A is {A.shape}. Give ({n},) or ({n}, k).")
     dtype = jnp.result_type(A.dtype, rhs)
     if not jnp.issubdtype(dtype, jnp.inexact):
         dtype = jnp.result_type(float)
     A = promotion.promoted(A, dtype)
     if x0 is None:
-        return [A.data, A.indices, rhs]
+        return A.data, A.indices, rhs, None
     guess = jnp.asarray(x0)
     if guess.shape[-2:] != rhs.shape[-2:]:
         raise ValueError(f"x0 has shape {guess.shape}, but b has {rhs.shape}. Give it b's shape.")
-    return [A.data, A.indices, rhs, guess]
+    return A.data, A.indices, rhs, guess

@@ -4,6 +4,8 @@ import enum
 
 
 class Outcome(enum.IntEnum):
+    """An integer, so that a compiled program can return it. `CAUSES` explains each failure."""
+
     SOLVED = 0
     SINGULAR = enum.auto()
     STRUCTURALLY_SINGULAR = enum.auto()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +21,8 @@ class System(NamedTuple):
     indices: jax.Array
     b: jax.Array
     tol: float
-    data_scale: jax.Array
-    b_scale: jax.Array
+    data_scale: jax.Array  # what the user's matrix was divided by
+    b_scale: jax.Array  # what the user's right-hand side was divided by
     weights: jax.Array  # they bring the rows to one size, and leave the smallest as it is
 
     @classmethod
@@ -30,11 +30,15 @@ class System(NamedTuple):
         if tol is None:
             tol = 1e-5 if np.finfo(b.dtype).bits == 32 else 1e-10
         data = jnp.where(entries.is_stored(indices, (len(b), len(b))), data, 0)
-        data_scale, b_scale = _magnitude(data), _magnitude(b)
-        data, ones = data / data_scale, jnp.ones_like(b.real)[:, None]
-        sizes = kernel.product(abs(data), indices, ones, len(b), False)[:, 0]
-        sizes = jnp.where(sizes > 0, sizes, sizes.max())
-        weights = jnp.where(sizes > 0, sizes.min() / sizes, 1)
+        data_scale = _magnitude(data)
+        b_scale = _magnitude(b)
+        data = data / data_scale
+
+        # The size of a row is the sum of its entries' sizes. An empty row counts as the largest.
+        ones = jnp.ones_like(b.real)[:, None]
+        row_sizes = kernel.product(abs(data), indices, ones, len(b), False)[:, 0]
+        row_sizes = jnp.where(row_sizes > 0, row_sizes, row_sizes.max())
+        weights = jnp.where(row_sizes > 0, row_sizes.min() / row_sizes, 1)
         return cls(data, indices, b / b_scale, tol, data_scale, b_scale, weights)
 
     @property
@@ -49,9 +53,13 @@ class System(NamedTuple):
 
     @property
     def _target_by_rows(self) -> jax.Array:
-        """A huge row, as a penalty makes, could meet a relative tolerance all by itself."""
+        """A looser target for the residual with the rows brought to one size.
+
+        Without it, solving one huge row, as a penalty makes, could meet the relative tolerance.
+        """
         tol = jnp.maximum(self.tol, self.eps**1.5)
-        return jnp.minimum(100 * tol, jnp.maximum(tol, jnp.sqrt(tol))) * self._by_rows(self.b)
+        looser_tol = jnp.minimum(100 * tol, jnp.maximum(tol, jnp.sqrt(tol)))
+        return looser_tol * self._by_rows(self.b)
 
     def _by_rows(self, vector: jax.Array) -> jax.Array:
         """The norm with the rows brought to one size."""
@@ -60,11 +68,13 @@ class System(NamedTuple):
         return scale * norm(weighted / scale)
 
     def has_unsolved_rows(self, x: jax.Array, residual: jax.Array) -> jax.Array:
+        """Whether the residual is too large once the rows are brought to one size."""
         allowed = 3 * self._target_by_rows + 1000 * self._by_rows(self.rounding(x))
         return self._by_rows(residual) > allowed
 
     @property
     def x_scale(self) -> jax.Array:
+        """What takes a solution of this system to one of the user's."""
         return self.b_scale / self.data_scale
 
     def times(self, x: jax.Array, transpose: bool = False) -> jax.Array:
@@ -75,22 +85,28 @@ class System(NamedTuple):
         return self.eps * self._replace(data=abs(self.data)).times(abs(x))
 
     def judge(
-        self, x: jax.Array, residual: jax.Array, converged: Any, definite: bool = False
+        self, x: jax.Array, residual: jax.Array, converged: jax.Array | bool, definite: bool = False
     ) -> tuple[jax.Array, jax.Array]:
         """Whether `x` is as good as its precision allows, and whether it shows a singular matrix.
 
         `converged` says that the method met its target by its own account, and `definite` that the
         matrix is meant to be definite.
         """
-        rounding, size = self.rounding(x), norm(self.b)
+        rounding = self.rounding(x)
+        rounding_norm = norm(rounding)
+        b_norm = norm(self.b)
         # A singular matrix makes `x`, and so the rounding, as large as it likes.
-        singular = norm(rounding) > 0.1 * size
-        if definite:  # the Rayleigh quotient of `x` is lost in rounding
+        singular = rounding_norm > 0.1 * b_norm
+        if definite:  # it is also singular if the Rayleigh quotient of `x` is lost in rounding
             singular |= abs(dot(x, self.b)) < dot(abs(x), rounding)
-        small = jnp.minimum(_ROUNDINGS * norm(rounding), self.eps ** (1 / 3) * size)
-        explained = jnp.where(converged, _ROUNDINGS, 2) * norm(rounding)
-        allowed = jnp.where(singular, small, jnp.maximum(small, explained))
-        is_small = norm(residual) <= 2 * jnp.maximum(self.tol * size, self.target) + allowed
+
+        # Rounding excuses some of the residual. For a singular matrix it would excuse any, so
+        # there the excuse is capped at a small part of `b`.
+        capped = jnp.minimum(_ROUNDINGS * rounding_norm, self.eps ** (1 / 3) * b_norm)
+        uncapped = jnp.where(converged, _ROUNDINGS, 2) * rounding_norm
+        excused = jnp.where(singular, capped, jnp.maximum(capped, uncapped))
+        tolerated = 2 * jnp.maximum(self.tol * b_norm, self.target)
+        is_small = norm(residual) <= tolerated + excused
         return is_small & ~self.has_unsolved_rows(x, residual), singular
 
 

@@ -1,7 +1,7 @@
 """Direct solves on the host, with a cache of factorisations.
 
-A factorisation has no fixed size, so it cannot be a residual. The backward pass finds it again by
-the matrix's content. Only the worker thread touches the cache.
+A factorisation has no fixed size, so JAX cannot carry it to the backward pass. That pass finds it
+again by the matrix's content. Only the worker thread of `host.py` touches the cache.
 """
 
 from __future__ import annotations
@@ -29,15 +29,19 @@ if TYPE_CHECKING:
 
 # A fit makes a new matrix at each step, so old ones get little room. The latest few get more.
 _MAX_BYTES = 64 << 20
-_FEW, _MAX_BYTES_OF_FEW = 8, 512 << 20
+_FEW = 8
+_MAX_BYTES_OF_FEW = 512 << 20
 
+# From this condition number on, a matrix counts as singular even in double precision.
 _SINGULAR = 0.1 / np.finfo(np.float64).eps
 
 
 @dataclasses.dataclass
 class _Entry:
-    factors: Factors | Outcome
-    warned: bool = False
+    """What the cache keeps for one matrix."""
+
+    factors: Factors | Outcome  # the factors, or the reason why there are none
+    warned: bool = False  # whether the user has been told of its condition number
 
     @property
     def nbytes(self) -> int:
@@ -45,7 +49,9 @@ class _Entry:
 
 
 def _is_too_much(count: int, nbytes: int) -> bool:
-    return count > 1 and nbytes > (_MAX_BYTES if count > _FEW else _MAX_BYTES_OF_FEW)
+    """Whether the cache must drop an entry. It always keeps one, however large."""
+    limit = _MAX_BYTES if count > _FEW else _MAX_BYTES_OF_FEW
+    return count > 1 and nbytes > limit
 
 
 _cache = Recent[_Entry](_is_too_much)
@@ -62,7 +68,8 @@ def solve(
     fill = functools.partial(_on_host, transpose=transpose, check=check)
     results = jax.ShapeDtypeStruct(b.shape, b.dtype), jax.ShapeDtypeStruct((), np.int32)
     indices = kernel.while_lowering(_refuse_export, indices.astype(jnp.int32))
-    x, outcome, _ = vary_together(*host.call(fill, results, data, indices, b), b)
+    x, outcome = host.call(fill, results, data, indices, b)
+    x, outcome, _ = vary_together(x, outcome, b)
     return x, outcome
 
 
@@ -74,17 +81,30 @@ def _refuse_export(_: jax.Array, exported: bool) -> None:
         )
 
 
-def _on_host(results: list[np.ndarray], *args: np.ndarray, transpose: bool, check: bool) -> None:
+def _on_host(
+    results: list[np.ndarray],
+    data: np.ndarray,
+    indices: np.ndarray,
+    b: np.ndarray,
+    *,
+    transpose: bool,
+    check: bool,
+) -> None:
+    """The callback. The worker thread solves, and `x` and the outcomes go into `results`."""
     # The worker gets copies: after an interrupt it runs on, while XLA frees these buffers.
-    own = [*map(np.empty_like, results), *map(np.copy, args)]
-    doubts = host.on_worker(lambda: _solve_each(*own, transpose=transpose, check=check))
-    for result, found in zip(results, own, strict=False):
-        result[...] = found
-    if doubts:
+    own_results = [np.empty_like(result) for result in results]
+    x, outcomes = own_results
+    job = functools.partial(
+        _solve_each, x, outcomes, np.copy(data), np.copy(indices), np.copy(b), transpose, check
+    )
+    conditions = host.on_worker(job)
+    for result, own_result in zip(results, own_results, strict=True):
+        result[...] = own_result
+    if conditions:
         warnings.warn(
-            f"solve: the matrix is singular to {args[0].dtype} precision (condition number about "
-            f"{max(doubts):.1e}), so the result may mean nothing. Use float64, regularise it, or "
-            "pass check=False.",
+            f"solve: the matrix is singular to {data.dtype} precision (condition number about "
+            f"{max(conditions):.1e}), so the result may mean nothing. Use float64, regularise it, "
+            "or pass check=False.",
             _singular_warning(),
             stacklevel=1,
         )
@@ -92,37 +112,67 @@ def _on_host(results: list[np.ndarray], *args: np.ndarray, transpose: bool, chec
 
 @functools.cache
 def _singular_warning() -> type[Warning]:
-    """A filter for SciPy's warning catches it too. SciPy is imported only when it is needed."""
+    """The class of the warning. It derives from SciPy's, so a filter for that catches it too.
+
+    It is made on first use, since SciPy is slow to import.
+    """
     import scipy.linalg
 
     return type("SingularWarning", (jds.DiffspecWarning, scipy.linalg.LinAlgWarning), {})
 
 
 @np.errstate(all="ignore")
-def _solve_each(*arrays: np.ndarray, transpose: bool, check: bool) -> list[float]:
-    """Fills `x` and `outcomes`, and gives the condition numbers that deserve a warning."""
-    x, outcomes, data, indices, b = arrays
-    matrices, size = np.broadcast_shapes(data.shape[:-1], indices.shape[:-2]), b.shape[-2]
-    data = np.broadcast_to(data, matrices + data.shape[-1:])
-    indices = np.broadcast_to(indices, matrices + indices.shape[-2:])
-    b, doubts = np.broadcast_to(b, x.shape), []
-    for at in np.ndindex(matrices):
-        served = tuple(i if n > 1 else slice(None) for i, n in zip(at, matrices, strict=True))
-        entry = _entry_for(data[at], indices[at], size)
+def _solve_each(
+    x: np.ndarray,
+    outcomes: np.ndarray,
+    data: np.ndarray,
+    indices: np.ndarray,
+    b: np.ndarray,
+    transpose: bool,
+    check: bool,
+) -> list[float]:
+    """Fills `x` and `outcomes`, and gives the condition numbers that deserve a warning.
+
+    Each array has one leading axis for each `vmap`, of size 1 where it is not mapped.
+    """
+    batch_shape = np.broadcast_shapes(data.shape[:-1], indices.shape[:-2])
+    size = b.shape[-2]
+    data = np.broadcast_to(data, batch_shape + data.shape[-1:])
+    indices = np.broadcast_to(indices, batch_shape + indices.shape[-2:])
+    b = np.broadcast_to(b, x.shape)
+
+    conditions = []
+    for matrix_index in np.ndindex(batch_shape):
+        served = _sides_served_by(matrix_index, batch_shape)
+        entry = _entry_for(data[matrix_index], indices[matrix_index], size)
         factors = entry.factors
+        # `not <`, so that a condition number of NaN counts as singular.
         if check and not isinstance(factors, Outcome) and not factors.condition < _SINGULAR:
             factors = Outcome.SINGULAR
         if isinstance(factors, Outcome):
-            x[served], outcomes[served] = np.nan, factors
+            x[served] = np.nan
+            outcomes[served] = factors
             continue
+
+        # All the right-hand sides of this matrix become the columns of one solve.
         sides = np.moveaxis(b[served], -2, 0)
-        found = factors.solve(sides.reshape(size, -1), transpose)
-        x[served] = np.moveaxis(found.reshape(sides.shape), 0, -2)
+        solutions = factors.solve(sides.reshape(size, -1), transpose)
+        x[served] = np.moveaxis(solutions.reshape(sides.shape), 0, -2)
         outcomes[served] = Outcome.SOLVED
         if check and not entry.warned and factors.condition > 2 / np.finfo(data.dtype).eps:
             entry.warned = True
-            doubts.append(factors.condition)
-    return doubts
+            conditions.append(factors.condition)
+    return conditions
+
+
+def _sides_served_by(
+    matrix_index: tuple[int, ...], batch_shape: tuple[int, ...]
+) -> tuple[int | slice, ...]:
+    """The index of one matrix's right-hand sides: all, along an axis with a single matrix."""
+    index: list[int | slice] = []
+    for position, length in zip(matrix_index, batch_shape, strict=True):
+        index.append(position if length > 1 else slice(None))
+    return tuple(index)
 
 
 def _factorise(data: np.ndarray, indices: np.ndarray, size: int) -> Factors | Outcome:
