@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,22 +12,25 @@ import numpy as np
 import jax_diffspec as jds
 
 from . import _memory as memory
+from ._types import AnyArray, Buffer, DType, Matrix, MatrixShape, Shape
 
 
-def concrete(array: Any) -> np.ndarray | None:
+def concrete(array: AnyArray) -> np.ndarray | None:
     """The array's values, or `None` if they are traced or lie in another process."""
     if isinstance(array, jax.core.Tracer) or not getattr(array, "is_fully_addressable", True):
         return None
     return np.asarray(array)
 
 
-def is_placeholder(buffer: Any) -> bool:
+def is_placeholder(buffer: Buffer) -> bool:
     """Whether it is one of the things that a hand-made tangent may hold in place of a buffer."""
-    return buffer is None or buffer is jds.NoTangent or getattr(buffer, "dtype", 0) == jax.float0
+    if buffer is None or buffer is jds.NoTangent:
+        return True
+    return hasattr(buffer, "dtype") and buffer.dtype == jax.float0
 
 
-def pattern(indices: Any) -> jax.Array:
-    """The indices of a matrix, which a derivative may lack."""
+def pattern(indices: Buffer) -> jax.Array:
+    """The indices of a matrix, for an operation that needs them. A derivative may have none."""
     if is_placeholder(indices):
         raise TypeError(
             "this SparseMatrix is a derivative, and has no indices. Pass keep_structure=True to "
@@ -39,21 +42,26 @@ def pattern(indices: Any) -> jax.Array:
             "They map batch axes, and not rows. Write A @ x for all rows at once, or map over "
             "row numbers, as in jax.vmap(lambda i: f(A[i]))(jnp.arange(A.shape[0]))."
         )
-    return indices  # type: ignore[no-any-return]
+    checked: jax.Array = indices
+    return checked
 
 
-def is_dense(operand: Any) -> bool:
-    return not hasattr(operand, "todense") and (
-        hasattr(operand, "dtype") or isinstance(operand, int | float | complex | list | tuple)
-    )
+def is_dense(operand: object) -> bool:
+    """Whether this is an array, a number or a list, and not a sparse matrix of any library."""
+    if hasattr(operand, "todense"):
+        return False
+    return hasattr(operand, "dtype") or isinstance(operand, int | float | complex | list | tuple)
 
 
-def matrix_shape(shape: Any, batch: tuple[int, ...]) -> tuple[int, int]:
+def matrix_shape(shape: Sequence[int], batch: Shape) -> MatrixShape:
+    """The rows and columns of the constructor's `shape`, which may start with the batch axes."""
     try:
-        *lead, rows, cols = map(operator.index, shape)
+        *leading, rows, cols = map(operator.index, shape)
     except (TypeError, ValueError):
-        lead, rows, cols = [], -1, -1
-    if min(rows, cols) < 0 or tuple(lead) not in ((), batch):
+        is_valid = False
+    else:
+        is_valid = min(rows, cols) >= 0 and tuple(leading) in ((), batch)
+    if not is_valid:
         raise ValueError(
             f"SparseMatrix got the shape {shape!r}. Give (rows, columns) as two integers that are "
             "not negative; batch axes are read from the buffers."
@@ -61,7 +69,8 @@ def matrix_shape(shape: Any, batch: tuple[int, ...]) -> tuple[int, int]:
     return rows, cols
 
 
-def index_buffer(indices: Any, data_shape: tuple[int, ...], shape: tuple[int, int]) -> jax.Array:
+def index_buffer(indices: Buffer, data_shape: Shape, shape: MatrixShape) -> jax.Array:
+    """Checks the constructor's `indices`, and gives them as signed integers that JAX holds."""
     if not hasattr(indices, "dtype"):
         indices = np.asarray(indices) if len(indices) else np.zeros((0, 2), int)
     if not jnp.issubdtype(indices.dtype, jnp.integer):
@@ -74,7 +83,8 @@ def index_buffer(indices: Any, data_shape: tuple[int, ...], shape: tuple[int, in
             f"SparseMatrix.data has shape {data_shape} and indices {indices.shape}, which do not "
             "match. Give data as (*batch, nse) and indices as (*batch, nse, 2)."
         )
-    if (values := concrete(indices)) is not None:
+    values = concrete(indices)
+    if values is not None:
         _check_range(values, shape)
     dtype = index_dtype(shape)
     if isinstance(indices, jax.Array) and indices.dtype in (np.int64, dtype):
@@ -87,15 +97,17 @@ def index_buffer(indices: Any, data_shape: tuple[int, ...], shape: tuple[int, in
         return jnp.asarray(jax.device_put(memory.copied(values, dtype)))
 
 
-def signed(indices: jax.Array, dtype: Any) -> jax.Array:
-    """In a signed dtype. An index that it cannot hold stays out of range, and does not wrap."""
+def signed(indices: jax.Array, dtype: DType) -> jax.Array:
+    """The indices in a signed dtype. One too large stays out of range, and does not wrap."""
     dtype = jax.dtypes.canonicalize_dtype(dtype)
-    if np.iinfo(indices.dtype).max > np.iinfo(dtype).max:
-        indices = jnp.minimum(indices, np.asarray(np.iinfo(dtype).max, indices.dtype))
+    largest = np.iinfo(dtype).max
+    if np.iinfo(indices.dtype).max > largest:
+        indices = jnp.minimum(indices, np.asarray(largest, indices.dtype))
     return indices.astype(dtype)
 
 
-def index_dtype(shape: tuple[int, int]) -> Any:
+def index_dtype(shape: MatrixShape) -> DType:
+    """A dtype that holds each index of this shape, and also the shape itself, for padding."""
     if max(shape) < 2**31 - 1:
         return np.int32
     if jax.dtypes.canonicalize_dtype(np.int64) != np.int64:
@@ -103,32 +115,35 @@ def index_dtype(shape: tuple[int, int]) -> Any:
     return np.int64
 
 
-def block_rank(data: Any, indices: Any) -> int:
+def block_rank(data: Buffer, indices: Buffer) -> int:
     """How many axes follow `nse` in `data`, as they do in the Jacobian of a sparse output."""
-    entries = pattern(indices).shape[:-1]
-    if data.shape[: len(entries)] != entries:
+    slots_shape = pattern(indices).shape[:-1]
+    if data.shape[: len(slots_shape)] != slots_shape:
         raise ValueError(
             f"SparseMatrix.data has shape {data.shape} and indices {indices.shape}, so their batch "
             "axes differ, as they do once a map has reduced data alone. Put the values on a "
             "matching pattern: for the mean of per-example gradients g of A, use "
             "A.with_data(g.data.mean(0))."
         )
-    return int(data.ndim) - len(entries)
+    return int(data.ndim) - len(slots_shape)
 
 
-def refuse_jacobians(what: str, *matrices: Any) -> None:
+def refuse_jacobians(operation: str, *matrices: Matrix) -> None:
+    """Guards an operation that is not linear in one matrix, so cannot map over a Jacobian."""
     for matrix in matrices:
         if block_rank(matrix.data, matrix.indices):
             raise ValueError(
-                f"{what} got {matrix}, a Jacobian with trailing axes for its input. Apply it to "
-                "the matrix itself, inside the function that you differentiate."
+                f"{operation} got {matrix}, a Jacobian with trailing axes for its input. Apply it "
+                "to the matrix itself, inside the function that you differentiate."
             )
 
 
-def _check_range(indices: np.ndarray, shape: tuple[int, int]) -> None:
-    rows, cols = indices[..., 0], indices[..., 1]
+def _check_range(indices: np.ndarray, shape: MatrixShape) -> None:
+    rows = indices[..., 0]
+    cols = indices[..., 1]
     inside = (rows >= 0) & (rows < shape[0]) & (cols >= 0) & (cols < shape[1])
-    wrong = ~inside & ~((rows == shape[0]) & (cols == shape[1]))
+    is_padding = (rows == shape[0]) & (cols == shape[1])
+    wrong = ~inside & ~is_padding
     if wrong.any():
         entry = np.argwhere(wrong)[0].tolist()
         index = tuple(indices[tuple(entry)].tolist())

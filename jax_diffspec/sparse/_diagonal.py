@@ -34,8 +34,11 @@ def diags(values: ArrayLike, offset: int = 0) -> SparseMatrix:
             "offset, and add the matrices for several diagonals."
         )
     offset = operator.index(offset)
-    indices = np.arange(len(data))[:, None] + np.array([[max(-offset, 0), max(offset, 0)]])
-    return SparseMatrix(data, indices, (len(data) + abs(offset),) * 2)
+    first_row = max(-offset, 0)
+    first_col = max(offset, 0)
+    indices = np.arange(len(data))[:, None] + np.array([[first_row, first_col]])
+    size = len(data) + abs(offset)
+    return SparseMatrix(data, indices, (size, size))
 
 
 def eye(n: int, dtype: DTypeLike | None = None) -> SparseMatrix:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +16,16 @@ from . import _entries as entries
 from . import _memory as memory
 from . import _merging as merging
 from . import _promotion as promotion
-from ._entries import Matrix, Shape
 from ._layout import keeping_concrete, over_sharded_batch
+from ._types import AnyArray, Matrix, MatrixParts
 
 
 @memory.own_transfers()
-def product(A: Matrix, B: Matrix) -> tuple[Any, Any, Shape]:
-    """It has the coordinates that both have, in row order. On traced patterns, padding follows."""
+def product(A: Matrix, B: Matrix) -> MatrixParts:
+    """`A * B`, on the coordinates that both have, in row order.
+
+    If a pattern is traced, their number is unknown, and padding fills up to the smaller `nse`.
+    """
     checks.refuse_jacobians("A * B", A, B)
     if A.shape != B.shape:
         raise ValueError(
@@ -33,29 +35,32 @@ def product(A: Matrix, B: Matrix) -> tuple[Any, Any, Shape]:
     A, B = promotion.together(A, B)
     if eager.serves(A, B):
         return eager.entrywise_product(A, B)
-    if A.nse < B.nse:  # only the second is sorted
+    if A.nse < B.nse:  # `common_plan` sorts only its second pattern, so that is the smaller one
         A, B = B, A
     plan = functools.partial(merging.common_plan, shape=A.shape)
     with keeping_concrete(A.indices, B.indices):
-        in_a, in_b = over_sharded_batch(plan, [A.indices, B.indices], [2, 2])
-    known = checks.concrete(in_b)
-    nse = B.nse if known is None else int(known.max(initial=-1)) + 1
+        a_places, b_places = over_sharded_batch(plan, [A.indices, B.indices], [2, 2])
+    known_places = checks.concrete(b_places)
+    nse = B.nse if known_places is None else int(known_places.max(initial=-1)) + 1
 
-    def merged(data: jax.Array, _: jax.Array, places: jax.Array) -> Any:
-        return merging.merged_data(data, places, nse)
+    def merge_data(data: jax.Array, _indices: jax.Array, places: jax.Array) -> jax.Array:
+        merged: jax.Array = merging.merged_data(data, places, nse)
+        return merged
 
-    data = A._each(merged, in_a, rank=1) * B._each(merged, in_b, rank=1)
-    merge = functools.partial(merging.merged_indices, shape=A.shape, nse=nse)
-    with keeping_concrete(in_b):
-        indices = over_sharded_batch(merge, [B.indices, in_b], [2, 1])
+    a_data = A._each(merge_data, a_places, rank=1)
+    b_data = B._each(merge_data, b_places, rank=1)
+    data = a_data * b_data
+    merge_indices = functools.partial(merging.merged_indices, shape=A.shape, nse=nse)
+    with keeping_concrete(b_places):
+        indices = over_sharded_batch(merge_indices, [B.indices, b_places], [2, 1])
     return data, indices, A.shape
 
 
-def absolute(A: Matrix) -> tuple[Any, Any, Shape]:
+def absolute(A: Matrix) -> MatrixParts:
     return _of_each_entry(A, abs, "abs(A)")
 
 
-def power(A: Matrix, exponent: Any) -> tuple[Any, Any, Shape]:
+def power(A: Matrix, exponent: AnyArray) -> MatrixParts:
     known = checks.concrete(exponent)
     is_real_number = not jnp.ndim(exponent) and not np.iscomplexobj(exponent)
     message = (
@@ -64,18 +69,22 @@ def power(A: Matrix, exponent: Any) -> tuple[Any, Any, Shape]:
     )
     if not is_real_number or (known is not None and not known > 0):
         raise ValueError(f"got p={exponent}, but {message}")
-    # A Python number is weakly typed, for NumPy as for JAX.
+    # A concrete exponent moves to the host. If it is weakly typed, it becomes a Python number,
+    # which NumPy too lets take the dtype of the data.
     if isinstance(exponent, jax.Array) and known is not None:
         exponent = known.item() if exponent.weak_type else known
     data, indices, shape = _of_each_entry(A, lambda data: data**exponent, "A ** p", exponent)
-    return capacity.only_if(exponent > 0, data, message) if known is None else data, indices, shape
+    if known is None:
+        data = capacity.only_if(exponent > 0, data, message)
+    return data, indices, shape
 
 
 @memory.own_transfers()
 def _of_each_entry(
-    A: Matrix, function: Callable[[jax.Array], jax.Array], what: str, *operands: Any
-) -> tuple[Any, Any, Shape]:
-    checks.refuse_jacobians(what, A)
+    A: Matrix, function: Callable[[jax.Array], jax.Array], operation: str, *operands: AnyArray
+) -> MatrixParts:
+    """Applies a function that keeps zero at zero. `operands` are the arrays that it closes over."""
+    checks.refuse_jacobians(operation, A)
     if eager.serves(A, *operands):
         return eager.of_each_entry(A, function)
     A = A.sum_duplicates()

@@ -1,21 +1,26 @@
-"""Running a function written for one matrix on batches, Jacobian blocks and sharded arrays."""
+"""Running a function written for one matrix on batches, Jacobian blocks and sharded arrays.
+
+Batch axes come before the axes of one matrix. Block axes come after those of its `data`: the
+Jacobian of a sparse output has the axes of the input there.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from . import _memory as memory
+from ._types import AnyArray, DType, Shape, ShardingSpec
 
 
-def batch_of(*shapes: tuple[int, ...]) -> tuple[int, ...]:
+def batch_of(*shapes: Shape) -> Shape:
+    """The shape to which these batch shapes broadcast."""
     try:
         return tuple(jnp.broadcast_shapes(*shapes))
     except ValueError:
@@ -25,50 +30,70 @@ def batch_of(*shapes: tuple[int, ...]) -> tuple[int, ...]:
         ) from None
 
 
-def over_batch(fn: Callable[..., Any], args: Sequence[Any], ranks: Sequence[int]) -> Any:
-    """Maps `fn` over the axes in front of each argument's last `rank`, which broadcast."""
-    leads = [arg.shape[: arg.ndim - rank] for arg, rank in zip(args, ranks, strict=True)]
-    batch = batch_of(*leads)
-    for back in range(1, len(batch) + 1):
-        mapped = [len(lead) >= back and lead[-back] == batch[-back] for lead in leads]
-        fn = jax.vmap(fn, [0 if yes else None for yes in mapped])
-    spread = (
-        tuple(i for i, size in enumerate(lead) if size != batch[i - len(lead)]) for lead in leads
-    )
-    return fn(*map(jnp.squeeze, args, spread))
+def over_batch(fn: Callable[..., Any], args: Sequence[AnyArray], ranks: Sequence[int]) -> Any:
+    """Maps `fn` over the batch axes of its arguments, which broadcast.
+
+    `ranks` says how many trailing axes of each argument `fn` takes. The others are batch axes.
+    """
+    own_batches = [arg.shape[: arg.ndim - rank] for arg, rank in zip(args, ranks, strict=True)]
+    batch = batch_of(*own_batches)
+
+    # Nothing is copied to broadcast it. An argument that lacks an axis, or has size 1 where the
+    # batch has more, is not mapped over that axis, and the axis of size 1 is squeezed out.
+    for from_end in range(1, len(batch) + 1):
+        in_axes = []
+        for own in own_batches:
+            is_mapped = len(own) >= from_end and own[-from_end] == batch[-from_end]
+            in_axes.append(0 if is_mapped else None)
+        fn = jax.vmap(fn, in_axes)
+    squeezed = []
+    for arg, own in zip(args, own_batches, strict=True):
+        full = batch[len(batch) - len(own) :]
+        unmapped = [axis for axis in range(len(own)) if own[axis] != full[axis]]
+        squeezed.append(jnp.squeeze(arg, tuple(unmapped)))
+    return fn(*squeezed)
 
 
 def over_sharded_batch(
-    fn: Callable[..., Any], args: Sequence[Any], ranks: Sequence[int], spec: Sequence[Any] = ()
+    fn: Callable[..., Any],
+    args: Sequence[AnyArray],
+    ranks: Sequence[int],
+    spec: Sequence[Any] = (),
 ) -> Any:
     """`over_batch`, inside `auto_sharded`."""
-    return auto_sharded(lambda *each: over_batch(fn, each, ranks), *args, spec=spec)
+    return auto_sharded(lambda *arrays: over_batch(fn, arrays, ranks), *args, spec=spec)
 
 
 def over_blocks(fn: Callable[..., Any], count: int) -> Callable[..., Any]:
     """Maps `fn` over the last `count` axes of its first argument, which trail in its result."""
-
-    def once(inner: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda data, *rest: jax.vmap(lambda d: inner(d, *rest), -1, -1)(data)
-
-    return over_blocks(once(fn), count - 1) if count else fn
+    for _ in range(count):
+        fn = _over_last_axis(fn)
+    return fn
 
 
-def joined(arrays: Sequence[jax.Array], rank: int) -> Any:
-    """Concatenated along the first of their last `rank` axes. Those in front broadcast."""
+def _over_last_axis(fn: Callable[..., Any]) -> Callable[..., Any]:
+    def mapped(data: jax.Array, *rest: jax.Array) -> Any:
+        return jax.vmap(lambda part: fn(part, *rest), in_axes=-1, out_axes=-1)(data)
 
-    def join(*each: jax.Array) -> jax.Array:
-        return jnp.concatenate(each)
-
-    return over_sharded_batch(join, arrays, [rank] * len(arrays))
+    return mapped
 
 
-def is_traced(tree: Any) -> bool:
+def joined(arrays: Sequence[jax.Array], rank: int) -> jax.Array:
+    """The arrays concatenated along the first of their last `rank` axes. Batch axes broadcast."""
+
+    def join(*parts: jax.Array) -> jax.Array:
+        return jnp.concatenate(parts)
+
+    result: jax.Array = over_sharded_batch(join, arrays, [rank] * len(arrays))
+    return result
+
+
+def is_traced(tree: object) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 @contextlib.contextmanager
-def keeping_concrete(*arrays: Any) -> Iterator[None]:
+def keeping_concrete(*arrays: object) -> Iterator[None]:
     """Inside it, what is computed from these arrays is concrete if they are, even under `jit`."""
     if is_traced(arrays):
         yield
@@ -77,31 +102,44 @@ def keeping_concrete(*arrays: Any) -> Iterator[None]:
         yield
 
 
-def vary_together(*arrays: Any) -> list[jax.Array]:
+def vary_together(*arrays: AnyArray) -> list[jax.Array]:
     """Under `shard_map`, makes all vary over the same devices, so shared gradients are summed."""
-    own = [_varying_axes(array) for array in arrays]
-    every = frozenset[Any]().union(*own)
-    missing = (tuple(sorted(every - axes, key=str)) for axes in own)
+    own_axes = [_varying_axes(array) for array in arrays]
+    all_axes = frozenset[Hashable]().union(*own_axes)
+    varied = []
+    for array, axes in zip(arrays, own_axes, strict=True):
+        missing = tuple(sorted(all_axes - axes, key=str))
+        if missing:
+            array = _vary_over(array, missing)
+        varied.append(array)
+    return varied
+
+
+def _vary_over(array: AnyArray, axes: tuple[Hashable, ...]) -> AnyArray:
     pcast = getattr(jax.lax, "pcast", None)
-    vary = functools.partial(pcast, to="varying") if pcast else vars(jax.lax)["pvary"]
-    return [vary(x, axes) if axes else x for x, axes in zip(arrays, missing, strict=True)]
+    if pcast is None:  # older releases of JAX have `pvary` in its place
+        return vars(jax.lax)["pvary"](array, axes)
+    return pcast(array, axes, to="varying")
 
 
-def zeros_varying(like: Any, shape: tuple[int, ...], dtype: Any = None) -> jax.Array:
-    """Zeros that vary as `like` does, which `zeros_like` does not give in JAX 0.6.2."""
-    return vary_together(jnp.zeros(shape, dtype or like.dtype), like)[0]
+def zeros_varying(like: AnyArray, shape: Shape, dtype: DType | None = None) -> jax.Array:
+    """Zeros that vary over the same devices as `like`. In JAX 0.6.2, `zeros_like` does not."""
+    zeros = jnp.zeros(shape, dtype or like.dtype)
+    zeros, _ = vary_together(zeros, like)
+    return zeros
 
 
-def _varying_axes(array: Any) -> frozenset[Any]:
-    aval = jax.typeof(array)
-    return frozenset(
-        aval.manual_axis_type.varying if hasattr(aval, "manual_axis_type") else aval.vma
-    )
+def _varying_axes(array: AnyArray) -> frozenset[Hashable]:
+    """The mesh axes of an enclosing `shard_map` along which the array's value differs."""
+    array_type = jax.typeof(array)
+    if hasattr(array_type, "manual_axis_type"):
+        return frozenset(array_type.manual_axis_type.varying)
+    return frozenset(array_type.vma)  # its name in older releases of JAX
 
 
-def sharding_of(array: Any) -> tuple[Any, ...]:
+def sharding_of(array: AnyArray) -> ShardingSpec:
     """The explicit sharding of each axis; `None` where there is none."""
-    spec: tuple[Any, ...] = tuple(jax.typeof(array).sharding.spec)
+    spec: ShardingSpec = tuple(jax.typeof(array).sharding.spec)
     return spec + (None,) * (int(array.ndim) - len(spec))
 
 
@@ -110,19 +148,29 @@ def auto_sharded(
 ) -> Any:
     """`fn(*args)`, partitioned by the compiler even where the mesh has explicit axes.
 
-    JAX cannot infer the explicit sharding of a gather or scatter. Results get `spec`, but for the
-    `extras` that follow the first, which are replicated.
+    JAX cannot infer the explicit sharding of a gather or scatter, so the caller states it: the
+    results get `spec`. If `extras` is not 0, only the first result does, and that many more follow
+    it, which are replicated.
     """
-    meshes = [
-        jax.sharding.get_abstract_mesh(),
-        *(jax.typeof(x).sharding.mesh for x in jax.tree.leaves(args)),
-    ]
-    mesh = next((mesh for mesh in meshes if not mesh.empty), None)
+    mesh = _mesh_in_use(args)
     if mesh is None or not mesh.explicit_axes:
         return fn(*args)
-    home = jax.sharding if hasattr(jax.sharding, "auto_axes") else None
-    auto_axes = (home or importlib.import_module("jax.experimental.shard")).auto_axes
-    sharding: Any = NamedSharding(mesh, PartitionSpec(*spec))
+    out_sharding: Any = NamedSharding(mesh, PartitionSpec(*spec))
     if extras:
-        sharding = sharding, *[NamedSharding(mesh, PartitionSpec())] * extras
-    return jax.jit(auto_axes(fn, axes=mesh.explicit_axes, out_sharding=sharding))(*args)
+        replicated = NamedSharding(mesh, PartitionSpec())
+        out_sharding = (out_sharding,) + (replicated,) * extras
+    auto_axes = getattr(jax.sharding, "auto_axes", None)
+    if auto_axes is None:  # it is experimental in older releases of JAX
+        auto_axes = importlib.import_module("jax.experimental.shard").auto_axes
+    partitioned = auto_axes(fn, axes=mesh.explicit_axes, out_sharding=out_sharding)
+    return jax.jit(partitioned)(*args)
+
+
+def _mesh_in_use(args: object) -> AbstractMesh | None:
+    """The mesh that the caller has set, or else that of the first argument that has one."""
+    meshes: list[AbstractMesh] = [jax.sharding.get_abstract_mesh()]
+    meshes += [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args)]
+    for mesh in meshes:
+        if not mesh.empty:
+            return mesh
+    return None

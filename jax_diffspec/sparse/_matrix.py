@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -37,10 +38,13 @@ from ._layout import (
 )
 from ._product import matmul as products
 from ._product import terms
+from ._types import AnyArray, Buffer, JaxSparseMatrix, MatrixShape, ScipyMatrix, ShardingSpec
 
 
 def _coordinates(matrix: SparseMatrix) -> jax.Array:
-    return jnp.where(entries.is_stored(matrix.indices, matrix.shape)[..., None], matrix.indices, -1)
+    """The row and column of each value, with `-1` for padding."""
+    is_stored = entries.is_stored(matrix.indices, matrix.shape)
+    return jnp.where(is_stored[..., None], matrix.indices, -1)
 
 
 @jds.register(tangent="data", structure="indices", static="shape", coordinates=_coordinates)
@@ -77,13 +81,16 @@ class SparseMatrix:
     __array_ufunc__ = None  # makes NumPy defer to the reflected operators
     __iter__ = None  # or Python would iterate by `__getitem__`
 
-    def __init__(self, data: Any, indices: Any, shape: Sequence[int]) -> None:
-        data = data if checks.is_placeholder(data) else memory.owned(data)
-        data_shape = np.shape(indices)[:-1] if checks.is_placeholder(data) else data.shape
-        size = checks.matrix_shape(shape, data_shape[:-1])
+    def __init__(self, data: Buffer, indices: Buffer, shape: Sequence[int]) -> None:
+        if checks.is_placeholder(data):
+            data_shape = np.shape(indices)[:-1]
+        else:
+            data = memory.owned(data)
+            data_shape = data.shape
+        matrix_shape = checks.matrix_shape(shape, data_shape[:-1])
         if not checks.is_placeholder(indices):
-            indices = checks.index_buffer(indices, data_shape, size)
-        vars(self).update(data=data, indices=indices, shape=size)
+            indices = checks.index_buffer(indices, data_shape, matrix_shape)
+        vars(self).update(data=data, indices=indices, shape=matrix_shape)
 
     @classmethod
     def fromdense(cls, dense: ArrayLike, nse: int | None = None) -> SparseMatrix:
@@ -96,39 +103,42 @@ class SparseMatrix:
         values = checks.concrete(jds.stop_gradient(array))
         if array.ndim < 2:
             raise ValueError(f"fromdense got shape {array.shape}. Give (*batch, rows, columns).")
-        needed = None if values is None else np.count_nonzero(values, (-2, -1)).max(initial=0)
-        nse = capacity.entry_count(nse, needed and int(needed), "fromdense")
+        needed = None
+        if values is not None:
+            needed = int(np.count_nonzero(values, (-2, -1)).max(initial=0))
+        nse = capacity.entry_count(nse, needed, "fromdense")
+
         if array.ndim == 2 and eager.serves(array):
             shape = array.shape[0], array.shape[1]
-            return unchecked(
-                *eager.padded(*eager.fromdense(np.asarray(array)), shape, nse, array.dtype), shape
-            )
+            nonzeros, coordinates = eager.fromdense(np.asarray(array))
+            data, indices = eager.padded(nonzeros, coordinates, shape, nse, array.dtype)
+            return unchecked(data, indices, shape)
 
-        def one(array: jax.Array) -> tuple[jax.Array, jax.Array]:
-            data, indices = entries.fromdense(array, nse)
-            if values is None and nse < array.size:
-                data = capacity.unless_dropped(data, jnp.count_nonzero(array), "fromdense")
+        def from_one_matrix(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
+            data, indices = entries.fromdense(matrix, nse)
+            if needed is None and nse < matrix.size:
+                data = capacity.unless_dropped(data, jnp.count_nonzero(matrix), "fromdense")
             return data, indices
 
         with keeping_concrete(array):
-            data, indices = over_sharded_batch(one, [array], [2])
+            data, indices = over_sharded_batch(from_one_matrix, [array], [2])
         return cls(data, indices, array.shape[-2:])
 
     @classmethod
-    def from_scipy(cls, matrix: Any) -> SparseMatrix:
+    def from_scipy(cls, matrix: ScipyMatrix) -> SparseMatrix:
         """A SciPy sparse matrix, with its duplicates summed and its explicit zeros kept."""
         return cls(*convert.from_scipy(matrix))
 
     @classmethod
-    def from_bcoo(cls, matrix: Any) -> SparseMatrix:
+    def from_bcoo(cls, matrix: JaxSparseMatrix) -> SparseMatrix:
         """A `BCOO` or `BCSR` with two sparse axes and no dense ones."""
         return cls(*convert.from_bcoo(matrix))
 
-    def to_scipy(self) -> Any:
+    def to_scipy(self) -> ScipyMatrix:
         """A `scipy.sparse.csr_array`."""
         return convert.to_scipy(self.data, checks.pattern(self.indices), self.shape)
 
-    def to_bcoo(self) -> Any:
+    def to_bcoo(self) -> JaxSparseMatrix:
         """A `jax.experimental.sparse.BCOO` with the same entries, in the same order."""
         return convert.to_bcoo(self.data, checks.pattern(self.indices), self.shape)
 
@@ -137,7 +147,7 @@ class SparseMatrix:
         if isinstance(self.data, SparseMatrix):
             return self._with(data=self.data.todense()).todense()
         if eager.serves(self):
-            return eager.sums(self, lambda *at: (..., at), self.shape, self.dtype)
+            return eager.todense(self)
         return self._each(functools.partial(entries.todense, shape=self.shape))
 
     @property
@@ -161,17 +171,19 @@ class SparseMatrix:
     def T(self) -> SparseMatrix:
         """The transpose of each matrix."""
         if eager.serves(self):
-            indices = memory.put(memory.copied(np.asarray(self.indices)[:, ::-1]))
-            return self._with(indices=indices, shape=self.shape[::-1])
-        with keeping_concrete(self.indices):
-            return self._with(
-                indices=checks.pattern(self.indices)[..., ::-1], shape=self.shape[::-1]
-            )
+            swapped = np.asarray(self.indices)[:, ::-1]
+            indices = memory.put(memory.copied(swapped))
+        else:
+            with keeping_concrete(self.indices):
+                indices = checks.pattern(self.indices)[..., ::-1]
+        return self._with(indices=indices, shape=self.shape[::-1])
 
     def with_data(self, data: ArrayLike) -> SparseMatrix:
         """The same pattern with other values."""
-        values, wanted = memory.owned(data), getattr(self.data, "shape", None)
-        if values.shape != (wanted := wanted or self.indices.shape[:-1]):
+        values = memory.owned(data)
+        # The derivative of a frozen matrix has a placeholder for its data, which has no shape.
+        wanted = getattr(self.data, "shape", None) or self.indices.shape[:-1]
+        if values.shape != wanted:
             raise ValueError(
                 f"with_data got shape {values.shape}, but data has shape {wanted}. Give one value "
                 "for each stored entry; for a batch of values, use jax.vmap."
@@ -192,24 +204,25 @@ class SparseMatrix:
 
     def sum(self, axis: int | Sequence[int] | None = None) -> Any:
         """`todense().sum(axis)`. A sum over batch axes alone stays sparse."""
-        lead = len(self.batch_shape)
-        rank = self.data.ndim + 1
-        given = range(rank) if axis is None else np.atleast_1d(axis).tolist()
-        axes = sorted({operator.index(a) % rank for a in given if -rank <= a < rank})
-        if len(axes) != len(given):
-            raise ValueError(f"sum got axis={axis}. Give distinct axes from {-rank} to {rank - 1}.")
-        kept = [a for a in (0, 1) if lead + a not in axes]
+        batch_rank = len(self.batch_shape)
+        axes = _summed_axes(axis, rank=self.data.ndim + 1)
         dtype = jax.eval_shape(jnp.sum, jax.ShapeDtypeStruct((), self.dtype)).dtype
         A = promotion.promoted(self, dtype)
+
+        # Of the matrix's own two axes, 0 is that of the rows and 1 that of the columns.
+        kept = [own for own in (0, 1) if batch_rank + own not in axes]
         if len(kept) == 2:
             return A._sum_matrices(axes)
-        if eager.serves(A):
-            shape = tuple(self.shape[a] for a in kept)
-            return eager.sums(A, lambda *at: (..., tuple(at[a] for a in kept)), shape, dtype)
         keep = kept[0] if kept else None
-        out = A._each(functools.partial(entries.totals, shape=self.shape, keep=keep))
-        shift = 2 - len(kept)
-        return out.sum([a if a < lead else a - shift for a in axes if not lead <= a < lead + 2])
+        if eager.serves(A):
+            return eager.totals(A, keep, dtype)
+        totals = A._each(functools.partial(entries.totals, shape=self.shape, keep=keep))
+
+        # The axes of a Jacobian's input have moved up by the matrix axes that are gone.
+        gone = 2 - len(kept)
+        batch_axes = [summed for summed in axes if summed < batch_rank]
+        block_axes = [summed - gone for summed in axes if summed >= batch_rank + 2]
+        return totals.sum(batch_axes + block_axes)
 
     def diagonal(self, offset: int = 0) -> jax.Array:
         """A diagonal of each matrix; above the main one for a positive `offset`."""
@@ -224,32 +237,35 @@ class SparseMatrix:
         `nse` defaults to the fewest that fit, or under `jit` to the present number.
         """
         if eager.serves(self):
-            values, at = eager.sum_duplicates(self)
+            values, coordinates = eager.sum_duplicates(self)
             nse = capacity.entry_count(nse, len(values), "sum_duplicates")
-            data, indices = eager.padded(values, at, self.shape, nse, self.dtype)
+            data, indices = eager.padded(values, coordinates, self.shape, nse, self.dtype)
             return self._with(data=data, indices=indices)
+
         plan = functools.partial(merging.merge_plan, shape=self.shape)
         with keeping_concrete(self.indices):
             places, counts = over_sharded_batch(plan, [checks.pattern(self.indices)], [2])
-        known = checks.concrete(counts)
-        needed = None if known is None else int(known.max(initial=0))
+        known_counts = checks.concrete(counts)
+        needed = None if known_counts is None else int(known_counts.max(initial=0))
+        # The counts of a closed-over pattern are concrete under `jit` too, but it traces their sum.
         under_jit = checks.concrete(counts + 0) is None
-        nse = self.nse if nse is None and under_jit else nse
+        if nse is None and under_jit:
+            nse = self.nse
         nse = capacity.entry_count(nse, needed, "sum_duplicates")
 
-        def merged(data: jax.Array, _: jax.Array, places: jax.Array) -> jax.Array:
+        def merge_data(data: jax.Array, _indices: jax.Array, places: jax.Array) -> jax.Array:
             data = merging.merged_data(data, places, nse)
             if needed is None and nse < self.nse:
                 return capacity.unless_dropped(data, places.max() + 1, "sum_duplicates")
             return data
 
-        data = self._each(merged, places, rank=1)
-        merge = functools.partial(merging.merged_indices, shape=self.shape, nse=nse)
+        data = self._each(merge_data, places, rank=1)
+        merge_indices = functools.partial(merging.merged_indices, shape=self.shape, nse=nse)
         with keeping_concrete(self.indices):
-            indices = over_sharded_batch(merge, [self.indices, places], [2, 1])
+            indices = over_sharded_batch(merge_indices, [self.indices, places], [2, 1])
         return self._with(data=data, indices=indices)
 
-    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(
             "a SparseMatrix was given where a dense array is needed. For a product, write A @ x "
             "or x @ A; for anything else, use its methods, or convert it with A.todense()."
@@ -262,7 +278,7 @@ class SparseMatrix:
     def __matmul__(self, other: SparseMatrix) -> SparseMatrix: ...
     @overload
     def __matmul__(self, other: ArrayLike) -> jax.Array: ...
-    def __matmul__(self, other: Any) -> Any:
+    def __matmul__(self, other: SparseMatrix | ArrayLike) -> SparseMatrix | jax.Array:
         if isinstance(other, SparseMatrix):
             return unchecked(*terms.unplanned_product(self, other))
         if not _is_operand(other, "@"):
@@ -277,12 +293,16 @@ class SparseMatrix:
     def __mul__(self, other: SparseMatrix | ArrayLike) -> SparseMatrix:
         if isinstance(other, SparseMatrix):
             return unchecked(*entrywise.product(self, other))
-        return self._entrywise(jnp.multiply, other) if _is_operand(other, "*") else NotImplemented
+        if not _is_operand(other, "*"):
+            return NotImplemented
+        return self._entrywise(jnp.multiply, other)
 
     __rmul__ = __mul__
 
     def __truediv__(self, other: ArrayLike) -> SparseMatrix:
-        return self._entrywise(jnp.divide, other) if _is_operand(other, "/") else NotImplemented
+        if not _is_operand(other, "/"):
+            return NotImplemented
+        return self._entrywise(jnp.divide, other)
 
     def __pow__(self, exponent: ArrayLike) -> SparseMatrix:
         if not checks.is_dense(exponent):
@@ -298,9 +318,9 @@ class SparseMatrix:
                 "a SparseMatrix of bools cannot be negated or subtracted, as an array of bools "
                 "cannot. Convert it first, with A.astype(int)."
             )
-        return self._result(
-            memory.put(-np.asarray(self.data)) if eager.serves(self) else -self.data
-        )
+        if eager.serves(self):
+            return self._result(memory.put(-np.asarray(self.data)))
+        return self._result(-self.data)
 
     def __add__(self, other: SparseMatrix | Literal[0]) -> SparseMatrix:
         """The entries of both, side by side, so `nse` adds up; `sum_duplicates` merges them.
@@ -325,17 +345,19 @@ class SparseMatrix:
         A, B = promotion.together(self, other)
         if eager.serves(A, B):
             data = eager.joined([A.data, B.data])
-            return unchecked(data, eager.joined([A.indices, B.indices]), A.shape)
+            indices = eager.joined([A.indices, B.indices])
+            return unchecked(data, indices, A.shape)
         data = joined([A.data, B.data], rank=1 + A._block_rank)
         with keeping_concrete(A.indices, B.indices):
-            return unchecked(data, joined([A.indices, B.indices], rank=2), A.shape)
+            indices = joined([A.indices, B.indices], rank=2)
+        return unchecked(data, indices, A.shape)
 
     __radd__ = __add__
 
     def __sub__(self, other: SparseMatrix) -> SparseMatrix:
         if not isinstance(other, SparseMatrix):
             return self.__add__(other)
-        # In its own dtype, the negative of an unsigned 1 would be 255.
+        # `other` is promoted first, since in `uint8` the negative of 1 would be 255.
         return self.__add__(-other._promoted_for(self.data))
 
     def __rsub__(self, other: Literal[0]) -> SparseMatrix:
@@ -343,34 +365,41 @@ class SparseMatrix:
         return total if total is NotImplemented else -total
 
     def __repr__(self) -> str:
-        try:
-            dims = (*self.batch_shape, *self.shape, *self.data.shape[len(self.batch_shape) + 1 :])
-            if isinstance(self.data, SparseMatrix):
-                raise AttributeError
-            return f"SparseMatrix({self.dtype}{list(dims)}, nse={self.nse})"
-        except (AttributeError, TypeError):  # a Hessian, or placeholders in the fields
-            return f"SparseMatrix(data={self.data!r}, indices={self.indices!r}, shape={self.shape})"
+        is_hessian = isinstance(self.data, SparseMatrix)
+        if not is_hessian:
+            # A field may hold a placeholder, or whatever a map over the tree has put there.
+            with contextlib.suppress(AttributeError, TypeError):
+                block_shape = self.data.shape[len(self.batch_shape) + 1 :]
+                sizes = [*self.batch_shape, *self.shape, *block_shape]
+                return f"SparseMatrix({self.dtype}{sizes}, nse={self.nse})"
+        return f"SparseMatrix(data={self.data!r}, indices={self.indices!r}, shape={self.shape})"
 
     @property
     def _block_rank(self) -> int:
+        """How many axes follow `nse` in `data`, as they do in the Jacobian of a sparse output."""
         return checks.block_rank(self.data, self.indices)
 
-    def _with(self, **fields: Any) -> SparseMatrix:
-        """A copy, which keeps frozen marks, and skips the constructor's checks."""
+    def _with(self, **fields: object) -> SparseMatrix:
+        """A copy with these fields. It keeps frozen marks, and skips the constructor's checks."""
         new = copy.copy(self)
         vars(new).update(fields)
         return new
 
-    def _result(self, data: Any, **fields: Any) -> SparseMatrix:
-        """That of arithmetic. An operand may carry a derivative, which a frozen one would hide."""
+    def _result(self, data: Buffer, **fields: object) -> SparseMatrix:
+        """A copy that holds the result of arithmetic, and is not frozen.
+
+        The other operand may carry a derivative, which a frozen result would hide.
+        """
         result = self._with(data=data, **fields)
-        return result if data is jds.NoTangent else jds.unfreeze(result)
+        if data is jds.NoTangent:
+            return result
+        return jds.unfreeze(result)
 
     def _unfrozen(self) -> SparseMatrix:
         return self._result(self.data)
 
-    def _promoted_for(self, operand: Any) -> SparseMatrix:
-        """In the dtype of its sum with a number, or with the data of another matrix."""
+    def _promoted_for(self, operand: Buffer) -> SparseMatrix:
+        """This matrix in the dtype of its sum with `operand`: a number, or another's data."""
         if checks.is_placeholder(self.data) or checks.is_placeholder(operand):
             return self
         dtype = jnp.result_type(self.dtype, getattr(operand, "dtype", operand))
@@ -378,7 +407,8 @@ class SparseMatrix:
         return promoted
 
     def _plus_derivative(self, other: SparseMatrix) -> SparseMatrix:
-        if checks.is_placeholder(other.data):  # that of a frozen matrix, which stays frozen
+        """Adds a derivative that has no indices, slot by slot."""
+        if checks.is_placeholder(other.data):  # it comes from a frozen matrix, which stays frozen
             return self
         if checks.is_placeholder(self.data):
             return self._result(other.data)
@@ -390,25 +420,32 @@ class SparseMatrix:
         return self._result(self._promoted_for(other.data).data + other.data)
 
     def _each(
-        self, fn: Callable[..., Any], *other: Any, rank: int = 2, spec: Any = ()
+        self, fn: Callable[..., Any], *operands: AnyArray, rank: int = 2, spec: ShardingSpec = ()
     ) -> jax.Array:
-        """`fn(data, indices, *other)` for each matrix; each `other` has `rank` axes a matrix."""
-        ranks = (1 + self._block_rank, 2, *(rank for _ in other))
-        mapped = over_blocks(fn, self._block_rank)
-        args = self.data, self.indices, *other
-        return over_sharded_batch(mapped, args, ranks, spec)  # type: ignore[no-any-return]
+        """`fn(data, indices, *operands)` for each matrix of a batch and each block of a Jacobian.
 
-    def _entrywise(self, op: Callable[..., Any], other: ArrayLike) -> SparseMatrix:
+        Each operand has `rank` axes after its batch axes. `spec` is the sharding of the result.
+        """
+        block_rank = self._block_rank
+        args = (self.data, self.indices, *operands)
+        ranks = [1 + block_rank, 2] + [rank] * len(operands)
+        result: jax.Array = over_sharded_batch(over_blocks(fn, block_rank), args, ranks, spec)
+        return result
+
+    def _entrywise(self, op: Callable[..., jax.Array], other: ArrayLike) -> SparseMatrix:
+        """`op(self, other)` for a dense `other`, where `op` is `jnp.multiply` or `jnp.divide`."""
         dense = jnp.asarray(other)
-        if checks.is_placeholder(self.indices) and dense.ndim == 0:
-            return self if checks.is_placeholder(self.data) else self._result(op(self.data, dense))
+        if checks.is_placeholder(self.indices) and dense.ndim == 0:  # a derivative is scaled
+            if checks.is_placeholder(self.data):
+                return self
+            return self._result(op(self.data, dense))
         dtype = entries.result_dtype(op, self.dtype, dense)
-        if jax.typeof(dense).weak_type:  # as a Python number is; gathering it would make it strong
+        # A Python number is weakly typed. Gathering from it would give it a dtype of its own.
+        if jax.typeof(dense).weak_type:
             dense = dense.astype(dtype)
         dense = dense.reshape((1,) * (2 - dense.ndim) + dense.shape)
-        if any(
-            size not in (1, own) for size, own in zip(dense.shape[-2:], self.shape, strict=True)
-        ):
+        rows, cols = dense.shape[-2:]
+        if rows not in (1, self.shape[0]) or cols not in (1, self.shape[1]):
             raise ValueError(
                 f"a dense operand of shape {np.shape(other)} does not broadcast to {self.shape}. "
                 "Give it that shape, or size 1 in an axis; for a matrix product, use @."
@@ -416,43 +453,67 @@ class SparseMatrix:
         A: SparseMatrix = promotion.promoted(self, dtype)
         return A._with_dense(op, dense)
 
-    def _with_dense(self, op: Callable[..., Any], dense: jax.Array) -> SparseMatrix:
-        """The matrix has the dtype of the result, and `dense` has two axes or more."""
+    def _with_dense(self, op: Callable[..., jax.Array], dense: jax.Array) -> SparseMatrix:
+        """Finishes `_entrywise`: this matrix has the result's dtype, and `dense` has two axes.
+
+        Any further axes of `dense` are batch axes, to which the pattern is broadcast.
+        """
         if dense.ndim == 2 and eager.serves(self, dense):
             return self._result(eager.with_dense(self, dense, op))
-        spec = (None,) * (dense.ndim - checks.pattern(self.indices).ndim) + sharding_of(self.data)
-        one = functools.partial(entries.with_dense, shape=self.shape, op=op)
-        data = self._each(one, dense, spec=spec)
-        stacked = (*data.shape[: data.ndim - self._block_rank], 2)
-        same = stacked == self.indices.shape
-        with keeping_concrete(self.indices):
-            indices = self.indices if same else jnp.broadcast_to(self.indices, stacked)
+        new_batch_rank = dense.ndim - checks.pattern(self.indices).ndim
+        spec = (None,) * new_batch_rank + sharding_of(self.data)
+        for_one_matrix = functools.partial(entries.with_dense, shape=self.shape, op=op)
+        data = self._each(for_one_matrix, dense, spec=spec)
+
+        indices = self.indices
+        indices_shape = (*data.shape[: data.ndim - self._block_rank], 2)
+        if indices.shape != indices_shape:
+            with keeping_concrete(indices):
+                indices = jnp.broadcast_to(indices, indices_shape)
         return self._result(data, indices=indices)
 
     def _sum_matrices(self, axes: list[int]) -> SparseMatrix:
-        lead = len(self.batch_shape)
-        summed = [a for a in axes if a < lead]
-        kept = [self.batch_shape[a] for a in range(lead) if a not in summed]
-        nse = self.nse * math.prod(self.batch_shape[a] for a in summed)
+        """A sum over batch and block axes alone, which are numbered as in `todense()`.
 
-        def fold(buffer: jax.Array) -> jax.Array:
-            moved = jnp.moveaxis(buffer, summed, range(len(kept), lead))
-            return moved.reshape(*kept, nse, *buffer.shape[lead + 1 :])
+        As with `+`, the matrices of a batch add up by setting their entries side by side.
+        """
+        batch_shape = self.batch_shape
+        batch_rank = len(batch_shape)
+        summed = [axis for axis in axes if axis < batch_rank]
+        kept_sizes = [size for axis, size in enumerate(batch_shape) if axis not in summed]
+        nse = self.nse * math.prod(batch_shape[axis] for axis in summed)
 
-        data = self.data.sum([a - 1 for a in axes if a > lead])
+        def fold_into_slots(buffer: jax.Array) -> jax.Array:
+            moved = jnp.moveaxis(buffer, summed, range(len(kept_sizes), batch_rank))
+            return moved.reshape(*kept_sizes, nse, *buffer.shape[batch_rank + 1 :])
+
+        # `data` has one axis where the dense array has two, so its block axes come one earlier.
+        block_axes = [axis - 1 for axis in axes if axis > batch_rank]
+        data = self.data.sum(block_axes)
         with keeping_concrete(self.indices):
-            indices = auto_sharded(fold, self.indices)
-        return self._result(auto_sharded(fold, data), indices=indices)
+            indices = auto_sharded(fold_into_slots, self.indices)
+        return self._result(auto_sharded(fold_into_slots, data), indices=indices)
 
 
-def unchecked(data: Any, indices: Any, shape: tuple[int, int]) -> SparseMatrix:
+def unchecked(data: Buffer, indices: Buffer, shape: MatrixShape) -> SparseMatrix:
     """A matrix on buffers that are known to be right."""
     matrix = object.__new__(SparseMatrix)
     vars(matrix).update(data=data, indices=indices, shape=shape)
     return matrix
 
 
-def _is_operand(other: Any, symbol: str) -> bool:
+def _summed_axes(axis: int | Sequence[int] | None, rank: int) -> list[int]:
+    """The `axis` of `sum` as increasing numbers that are counted from 0."""
+    requested = range(rank) if axis is None else np.atleast_1d(axis).tolist()
+    in_range = [number for number in requested if -rank <= number < rank]
+    distinct = {operator.index(number) % rank for number in in_range}
+    if len(distinct) != len(requested):
+        raise ValueError(f"sum got axis={axis}. Give distinct axes from {-rank} to {rank - 1}.")
+    return sorted(distinct)
+
+
+def _is_operand(other: object, symbol: str) -> bool:
+    """Whether `other` is dense. A sparse one is refused, with a cure for the operator `symbol`."""
     if hasattr(other, "todense"):
         cure = "Convert it with SparseMatrix.from_bcoo or from_scipy."
         if symbol == "/":

@@ -1,9 +1,12 @@
-"""Matching the coordinates of one matrix's entries: with each other, and with other ones."""
+"""Matching the coordinates of one matrix's entries: with each other, and with other ones.
+
+The result of a match is an array of places. For each slot of the matrix, it has the slot of the
+merged matrix to which the value goes, or `-1` if the value goes nowhere.
+"""
 
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,102 +14,145 @@ import numpy as np
 
 from . import _checks as checks
 from . import _sums as sums
-from ._entries import Shape, is_stored, pad_where, plainly_padded
+from ._entries import is_stored, pad_where, plainly_padded
 from ._layout import vary_together, zeros_varying
 from ._product.tuning import hide_constant
+from ._types import MatrixShape
 
 
-def merge_plan(indices: jax.Array, shape: Shape) -> Any:
+def merge_plan(indices: jax.Array, shape: MatrixShape) -> tuple[jax.Array, jax.Array]:
     """Each entry's place among the sorted distinct coordinates (`-1` for padding); their count."""
     indices = plainly_padded(indices, shape)
     known = checks.concrete(indices)
+    order: jax.Array | np.ndarray
     if known is None or (shape[0] + 1) * (shape[1] + 1) >= 2**63:
-        return _places(indices, _row_order(indices), shape)
-    # On a CPU, NumPy sorts some ten times as fast as XLA.
-    keys = known[:, 0].astype(np.int64) * (shape[1] + 1) + known[:, 1]
-    order = np.argsort(keys, kind="stable").astype(jax.dtypes.canonicalize_dtype(int))
-    return _places(indices, order, shape)
+        order = _row_order(indices)
+    else:
+        # A coordinate fits in one integer. On a CPU, NumPy sorts some ten times as fast as XLA.
+        keys = known[:, 0].astype(np.int64) * (shape[1] + 1) + known[:, 1]
+        order = np.argsort(keys, kind="stable").astype(jax.dtypes.canonicalize_dtype(int))
+    places, count = _places(indices, order, shape)
+    return places, count
 
 
 @jax.jit
-def _row_order(indices: jax.Array) -> Any:
-    """Most matrices are in that order already, and need no sort."""
+def _row_order(indices: jax.Array) -> jax.Array:
+    """The slots, sorted by row and then by column. Most matrices are so, and skip the sort."""
     unmoved, _ = vary_together(jnp.arange(indices.shape[0]), indices)
-    is_mixed = jnp.any(_is_after(indices[:-1], indices[1:]))
-    return jax.lax.cond(is_mixed, lambda: jnp.lexsort(indices.T[::-1]), lambda: unmoved)
+    needs_sort = jnp.any(_is_after(indices[:-1], indices[1:]))
+    order: jax.Array = jax.lax.cond(
+        needs_sort, lambda: jnp.lexsort(indices.T[::-1]), lambda: unmoved
+    )
+    return order
 
 
-def is_strictly_ordered(indices: jax.Array, shape: Shape) -> jax.Array:
+def is_strictly_ordered(indices: jax.Array, shape: MatrixShape) -> jax.Array:
     """Whether the entries are in row order, with padding last, and no coordinate is repeated."""
     indices = plainly_padded(indices, shape)
-    return jnp.all(_is_after(indices[1:], indices[:-1]) | ~is_stored(indices[1:], shape))
+    follows_previous = _is_after(indices[1:], indices[:-1])
+    is_padding = ~is_stored(indices[1:], shape)
+    return jnp.all(follows_previous | is_padding)
 
 
-def _is_after(a: jax.Array, b: jax.Array) -> jax.Array:
-    return (a[:, 0] > b[:, 0]) | ((a[:, 0] == b[:, 0]) & (a[:, 1] > b[:, 1]))
+def _is_after(indices: jax.Array, others: jax.Array) -> jax.Array:
+    """For each pair of coordinates, whether the first comes later in row order."""
+    in_later_row = indices[:, 0] > others[:, 0]
+    in_same_row = indices[:, 0] == others[:, 0]
+    in_later_column = indices[:, 1] > others[:, 1]
+    return in_later_row | (in_same_row & in_later_column)
 
 
 @functools.partial(jax.jit, static_argnames="shape")
-def _places(indices: jax.Array, order: jax.Array, shape: Shape) -> tuple[jax.Array, jax.Array]:
+def _places(
+    indices: jax.Array, order: jax.Array, shape: MatrixShape
+) -> tuple[jax.Array, jax.Array]:
+    """Finishes `merge_plan`, given the order that sorts the indices."""
     ordered = indices[order]
-    first = jnp.any(ordered != jnp.roll(ordered, 1, axis=0), axis=1).at[:1].set(True)
-    places = jnp.zeros_like(order).at[order].set(jnp.cumsum(first, dtype=order.dtype) - 1)
+    differs_from_previous = jnp.any(ordered != jnp.roll(ordered, 1, axis=0), axis=1)
+    is_new = differs_from_previous.at[:1].set(True)
+    places = jnp.zeros_like(order)
+    places = places.at[order].set(jnp.cumsum(is_new, dtype=order.dtype) - 1)
     places = jnp.where(is_stored(indices, shape), places, -1)
     return places, places.max(initial=-1) + 1
 
 
 @functools.partial(jax.jit, static_argnames="nse")
 def merged_data(data: jax.Array, places: jax.Array, nse: int) -> jax.Array:
+    """`nse` totals, with each value added at its place."""
     places = hide_constant(places)
-    return sums.at(data, (jnp.where(places < 0, nse, places),), (nse,))
+    places = jnp.where(places < 0, nse, places)  # a place past the end is dropped
+    return sums.at(data, (places,), (nse,))
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "nse"))
-def merged_indices(indices: jax.Array, places: jax.Array, shape: Shape, nse: int) -> jax.Array:
-    out = pad_where(True, jnp.zeros((nse, 2), indices.dtype), shape)
-    return out.at[jnp.where(places < 0, nse, places)].set(indices, mode="drop") if nse else out
+def merged_indices(
+    indices: jax.Array, places: jax.Array, shape: MatrixShape, nse: int
+) -> jax.Array:
+    """The indices that go with `merged_data`. A slot that no entry goes to is padding."""
+    padding = pad_where(True, jnp.zeros((nse, 2), indices.dtype), shape)
+    if not nse:
+        return padding
+    places = jnp.where(places < 0, nse, places)
+    return padding.at[places].set(indices, mode="drop")
 
 
-def common_plan(a: jax.Array, b: jax.Array, shape: Shape) -> Any:
+def common_plan(
+    a_indices: jax.Array, b_indices: jax.Array, shape: MatrixShape
+) -> tuple[jax.Array, jax.Array]:
     """For two patterns, each entry's place among the sorted coordinates that both have, or `-1`."""
-    in_b, _ = merge_plan(b, shape)
-    return _common_places(_find(b, in_b, a, shape), in_b)
+    b_places, _ = merge_plan(b_indices, shape)
+    a_places = _find(b_indices, b_places, a_indices, shape)
+    a_places, b_places = _common_places(a_places, b_places)
+    return a_places, b_places
 
 
 @jax.jit
-def _common_places(in_a: jax.Array, in_b: jax.Array) -> tuple[jax.Array, jax.Array]:
-    # One more place, at the end, is where each `-1` leads.
-    is_common = zeros_varying(in_a, (len(in_b) + 1,), bool).at[in_a].set(True).at[-1].set(False)
-    renumbered = jnp.where(is_common, jnp.cumsum(is_common, dtype=in_b.dtype) - 1, -1)
-    return renumbered[in_a], renumbered[in_b]
+def _common_places(a_places: jax.Array, b_places: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Renumbers places among the coordinates of B, so that only those that A has too count."""
+    # There is one more flag, at the end, to which each `-1` leads.
+    is_common = zeros_varying(a_places, (len(b_places) + 1,), bool)
+    is_common = is_common.at[a_places].set(True)
+    is_common = is_common.at[-1].set(False)
+    renumbered = jnp.where(is_common, jnp.cumsum(is_common, dtype=b_places.dtype) - 1, -1)
+    return renumbered[a_places], renumbered[b_places]
 
 
 @functools.partial(jax.jit, static_argnames="shape")
-def _find(own: jax.Array, places: jax.Array, other: jax.Array, shape: Shape) -> jax.Array:
-    """For each coordinate of `other`, the place that it has in `merge_plan(own)`, or `-1`."""
-    if not len(own):
-        return jnp.full(len(other), -1)
-    table, other = vary_together(merged_indices(own, places, shape, len(own)), other)
-    steps = (len(own) - 1).bit_length()
+def _find(
+    indices: jax.Array, places: jax.Array, sought: jax.Array, shape: MatrixShape
+) -> jax.Array:
+    """The place of each sought coordinate, or `-1`. `places` comes from `merge_plan(indices)`."""
+    nse = len(indices)
+    if not nse:
+        return jnp.full(len(sought), -1)
+    table, sought = vary_together(merged_indices(indices, places, shape, nse), sought)
+    step_count = (nse - 1).bit_length()
 
-    # A binary search. `searchsorted` would need a coordinate in one integer, which may overflow.
-    def advance(step: jax.Array, found: jax.Array) -> jax.Array:
-        further = jnp.minimum(found + (1 << (steps - 1 - step)), len(own) - 1)
-        return jnp.where(_is_after(table[further], other), found, further)
+    # This is a binary search for the last coordinate of the table that is not after the sought one.
+    # `searchsorted` would need a coordinate in one integer, which may overflow.
+    def advance(step: jax.Array, position: jax.Array) -> jax.Array:
+        stride = 1 << (step_count - 1 - step)
+        further = jnp.minimum(position + stride, nse - 1)
+        return jnp.where(_is_after(table[further], sought), position, further)
 
-    found = jax.lax.fori_loop(0, steps, advance, zeros_varying(other, (len(other),), places.dtype))
-    is_there = is_stored(other, shape) & jnp.all(table[found] == other, axis=1)
-    return jnp.where(is_there, found, -1)
+    start = zeros_varying(sought, (len(sought),), places.dtype)
+    position: jax.Array = jax.lax.fori_loop(0, step_count, advance, start)
+    is_there = is_stored(sought, shape) & jnp.all(table[position] == sought, axis=1)
+    return jnp.where(is_there, position, -1)
 
 
 @functools.partial(jax.jit, static_argnames="shape")
 def values_at(
-    data: jax.Array, indices: jax.Array, rows: jax.Array, cols: jax.Array, shape: Shape
+    data: jax.Array, indices: jax.Array, rows: jax.Array, cols: jax.Array, shape: MatrixShape
 ) -> jax.Array:
-    """`todense()[rows, cols]`. Only those are sorted, so a few cost one pass over the entries."""
+    """`todense()[rows, cols]`.
+
+    Only the wanted coordinates are sorted, so a few of them cost one pass over the entries.
+    """
     if not len(rows):
         return data[:0]
     wanted = jnp.stack([hide_constant(rows), hide_constant(cols)], axis=1)
-    places, _ = merge_plan(wanted, shape)
-    found = _find(wanted, places, hide_constant(indices), shape)
-    return sums.pick(merged_data(data, found, len(rows)), (places,))
+    wanted_places, _ = merge_plan(wanted, shape)
+    entry_places = _find(wanted, wanted_places, hide_constant(indices), shape)
+    totals = merged_data(data, entry_places, len(rows))
+    return sums.pick(totals, (wanted_places,))

@@ -3,12 +3,13 @@
 Duplicates add up in the matrix's own dtype: two `True` are `True`, and 200 + 100 is 44 in `uint8`.
 Converted one by one, they would add up to 2 and to 300. So each operation that leaves the dtype
 calls `promoted` first. Within one dtype, sums and products distribute over duplicates as they are.
+
+The leader of a slot is the first slot that has the same coordinate.
 """
 
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,11 +21,11 @@ from . import _entries as entries
 from . import _memory as memory
 from . import _merging as merging
 from . import _patterns as patterns
-from ._entries import Matrix, Shape
 from ._layout import keeping_concrete, over_sharded_batch, sharding_of, vary_together
+from ._types import AnyArray, DType, Matrix, MatrixShape
 
 
-def promoted(A: Matrix, dtype: Any) -> Matrix:
+def promoted(A: Matrix, dtype: DType) -> Matrix:
     """The matrix whose dense array is `A.todense().astype(dtype)`, for a dtype that is wider."""
     if checks.is_placeholder(A.data):
         return A
@@ -33,7 +34,8 @@ def promoted(A: Matrix, dtype: Any) -> Matrix:
         return A
     A = ready_for(A, dtype)
     if eager.serves(A):
-        return A._with(data=memory.put(memory.copied(np.asarray(A.data), dtype)))
+        converted = memory.copied(np.asarray(A.data), dtype)
+        return A._with(data=memory.put(converted))
     return A._with(data=A.data.astype(dtype))
 
 
@@ -45,7 +47,7 @@ def together(*matrices: Matrix) -> list[Matrix]:
 
 
 @memory.own_transfers()
-def ready_for(A: Matrix, dtype: Any) -> Matrix:
+def ready_for(A: Matrix, dtype: DType) -> Matrix:
     """The same matrix, with values that can be converted to `dtype` one by one.
 
     Where it matters, the first slot of a coordinate takes its total, and the others become padding
@@ -54,18 +56,21 @@ def ready_for(A: Matrix, dtype: Any) -> Matrix:
     only_rounds = jnp.issubdtype(A.dtype, jnp.inexact) and jnp.issubdtype(dtype, jnp.inexact)
     if only_rounds or A.dtype == dtype or checks.is_placeholder(A.indices) or A.nse == 0:
         return A
-    # Wide integers seldom overflow. If they do not, converting them is linear, except to bool.
-    is_linear = A.dtype in (np.int32, np.uint32, np.int64, np.uint64) and dtype != np.bool_
+    # Wide integers seldom overflow. If they do not, and the new dtype is not bool, then converting
+    # a sum gives the sum of the converted values, and nothing needs merging.
+    linear_unless_wrapped = (
+        A.dtype in (np.int32, np.uint32, np.int64, np.uint64) and dtype != np.bool_
+    )
     indices = checks.concrete(A.indices)
     if indices is None or A.batch_shape:
-        return _merged(A, _leaders_of_each(A, is_linear))
-    at_rest = eager.serves(A)
-    if at_rest and is_linear and _cannot_wrap(np.asarray(A.data)):
+        return _merged(A, _leaders_of_each(A, linear_unless_wrapped))
+    is_eager = eager.serves(A)
+    if is_eager and linear_unless_wrapped and _cannot_wrap(np.asarray(A.data)):
         return A
     leaders = patterns.leaders(indices, A.shape)
     if leaders is None:
         return A
-    if at_rest:
+    if is_eager:
         data, pattern = eager.merged_in_place(A, leaders)
         return A._with(data=data, indices=pattern)
     with keeping_concrete():
@@ -73,39 +78,54 @@ def ready_for(A: Matrix, dtype: Any) -> Matrix:
     return _merged(A, on_device)
 
 
-def _cannot_wrap(data: Any) -> Any:
+def _cannot_wrap(data: AnyArray) -> AnyArray:
     """Whether no sum of these integers, NumPy's or JAX's, can overflow. That saves a sort."""
     # Half of the range leaves room for the rounding of this sum.
     return abs(data.astype(np.float32)).sum() < float(np.iinfo(data.dtype).max // 2)
 
 
-def _leaders_of_each(A: Matrix, is_linear: bool) -> Any:
+def _leaders_of_each(A: Matrix, linear_unless_wrapped: bool) -> AnyArray:
     """As `patterns.leaders`, for a pattern that is traced or is a batch."""
-    find = functools.partial(_leaders, shape=A.shape)
-    if is_linear and checks.concrete(A.indices) is None and not A._block_rank:
-        return A._each(lambda data, indices: find(indices, _cannot_wrap(data)))
+
+    def unless_harmless(data: jax.Array, indices: jax.Array) -> AnyArray:
+        return _leaders(indices, _cannot_wrap(data), shape=A.shape)
+
+    def from_pattern(indices: jax.Array) -> AnyArray:
+        return _leaders(indices, False, shape=A.shape)
+
+    # The data may spare the search, but only if the pattern is traced anyway: a concrete pattern
+    # must stay concrete, and all blocks of a Jacobian must keep one pattern.
+    if linear_unless_wrapped and checks.concrete(A.indices) is None and not A._block_rank:
+        return A._each(unless_harmless)
     with keeping_concrete(A.indices):
-        return over_sharded_batch(lambda indices: find(indices, False), [A.indices], [2])
+        return over_sharded_batch(from_pattern, [A.indices], [2])
 
 
 @functools.partial(jax.jit, static_argnames="shape")
-def _leaders(indices: jax.Array, is_harmless: Any, shape: Shape) -> Any:
+def _leaders(indices: jax.Array, is_harmless: jax.Array, shape: MatrixShape) -> jax.Array:
+    """The leader of each slot. Padding leads itself, as all do if duplicates do no harm."""
     nse = indices.shape[0]
     slots, indices, is_harmless = vary_together(jnp.arange(nse), indices, is_harmless)
 
     def search() -> jax.Array:
         places, _ = merging.merge_plan(indices, shape)
-        firsts = jnp.full_like(slots, nse).at[jnp.where(places < 0, nse, places)]
-        return jnp.where(places < 0, slots, firsts.min(slots, mode="drop")[places])
+        first_slots = jnp.full_like(slots, nse)
+        targets = jnp.where(places < 0, nse, places)  # that of padding is past the end
+        is_padding = places < 0
+        first_slots = first_slots.at[targets].min(slots, mode="drop")
+        return jnp.where(is_padding, slots, first_slots[places])
 
     # The search sorts, which a matrix from `fromdense` or SciPy, or its transpose, does not need.
     by_rows = merging.is_strictly_ordered(indices, shape)
     by_columns = merging.is_strictly_ordered(indices[:, ::-1], shape[::-1])
-    return jax.lax.cond(is_harmless | by_rows | by_columns, lambda: slots, search)
+    leaders: jax.Array = jax.lax.cond(is_harmless | by_rows | by_columns, lambda: slots, search)
+    return leaders
 
 
 def _merged(A: Matrix, leaders: jax.Array) -> Matrix:
-    def totals(data: jax.Array, _: jax.Array, leaders: jax.Array) -> Any:
+    """The matrix with each value added to its leader, and padding in the slots that are led."""
+
+    def totals(data: jax.Array, _indices: jax.Array, leaders: jax.Array) -> AnyArray:
         return merging.merged_data(data, leaders, A.nse)
 
     def pattern(indices: jax.Array, leaders: jax.Array) -> jax.Array:

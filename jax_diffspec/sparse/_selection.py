@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,103 +11,125 @@ from . import _eager as eager
 from . import _entries as entries
 from . import _memory as memory
 from . import _patterns as patterns
-from ._entries import Matrix, Shape
 from ._layout import auto_sharded, is_traced, keeping_concrete
 from ._product.tuning import hide_constant
+from ._types import AnyArray, AxisKey, ChosenLines, Matrix, MatrixParts, MatrixShape
 
 AXES = "rows", "columns"
 
 
-def select(A: Matrix, axis: int, key: Any) -> tuple[Any, Any, Shape]:
-    data, indices, shape = A.data, A.indices, A.shape
-    chosen = _chosen(key, shape[axis], AXES[axis])
-    new_shape = (shape[0], len(chosen)) if axis else (len(chosen), shape[1])
-    known = checks.concrete(indices)
-    if known is None:
-        return *_pad_the_rest(data, indices, shape, new_shape, axis, chosen), new_shape
-    slots, known = patterns.selection(known, shape, axis, chosen)
-    known = known.astype(checks.index_dtype(new_shape), copy=False)
+def select(A: Matrix, axis: int, key: AxisKey) -> MatrixParts:
+    """`A[key]`, or for axis 1 `A[:, key]`, where the key is a slice or a concrete vector."""
+    chosen = _chosen_lines(key, A.shape[axis], AXES[axis])
+    new_shape = (len(chosen), A.shape[1]) if axis == 0 else (A.shape[0], len(chosen))
+    known_indices = checks.concrete(A.indices)
+    if known_indices is None:
+        data, indices = _pad_the_rest(A, new_shape, axis, chosen)
+        return data, indices, new_shape
+
+    slots, new_indices = patterns.selection(known_indices, A.shape, axis, chosen)
+    new_indices = new_indices.astype(checks.index_dtype(new_shape), copy=False)
     if eager.serves(A):
-        taken = np.asarray(data).take(slots, out=memory.empty(slots.shape, A.dtype), mode="clip")
-        return memory.put(taken), memory.put(known), new_shape
+        taken = memory.empty(slots.shape, A.dtype)
+        np.asarray(A.data).take(slots, out=taken, mode="clip")
+        return memory.put(taken), memory.put(new_indices), new_shape
     with keeping_concrete():
-        indices = jnp.asarray(known)
+        indices = jnp.asarray(new_indices)
     with memory.own_transfers():
-        return auto_sharded(_take, data, slots.astype(np.int32)), indices, new_shape
+        data = auto_sharded(_take, A.data, slots.astype(np.int32))
+    return data, indices, new_shape
 
 
-def as_index(key: Any) -> Any:
-    """An array, which is NumPy's unless the key is traced."""
+def as_index(key: AxisKey) -> AnyArray:
+    """The key as an array, which is NumPy's unless the key is traced."""
     return jnp.asarray(key) if is_traced(key) else np.asarray(key)
 
 
-def positions(key: Any, size: int, what: str) -> tuple[Any, jax.Array | None]:
-    """An index, counted from 0. If it is traced, also whether each is in range."""
+def positions(key: AxisKey, size: int, axis_name: str) -> tuple[AnyArray, jax.Array | None]:
+    """Reads integers or a mask as positions along an axis, counted from 0.
+
+    Returns:
+        The positions and, if they are traced, whether each is in range. Concrete ones are checked
+        here, and come with `None`.
+    """
     array = as_index(key)
-    if array.dtype == bool and is_traced(array):
-        raise _traced(what)
-    if array.dtype == bool and array.shape == (size,):
+    if array.dtype == bool:
+        if is_traced(array):
+            raise _traced_key_error(axis_name)
+        if array.shape != (size,):
+            raise _unfit_key_error(array, size, axis_name)
         return np.flatnonzero(array), None
-    if (array.size and array.dtype.kind not in "iu") or array.dtype == bool:
-        raise _unfit(array, size, what)
+    if array.size and array.dtype.kind not in "iu":  # an empty list becomes an array of floats
+        raise _unfit_key_error(array, size, axis_name)
     if is_traced(array):
         array = checks.signed(array, int)
-        return jnp.where(array < 0, array + size, array), (array >= -size) & (array < size)
+        from_zero = jnp.where(array < 0, array + size, array)
+        in_range = (array >= -size) & (array < size)
+        return from_zero, in_range
+
     outside = (array < -size) | (array >= size)
     if outside.any():
         raise IndexError(
-            f"the index {array[outside][0]} is out of range for {size} {what}. Count from 0."
+            f"the index {array[outside][0]} is out of range for {size} {axis_name}. Count from 0."
         )
     array = array.astype(checks.index_dtype((size, size)))
     return np.where(array < 0, array + size, array), None
 
 
-def _chosen(key: Any, size: int, what: str) -> np.ndarray | range:
+def _chosen_lines(key: AxisKey, size: int, axis_name: str) -> ChosenLines:
     if isinstance(key, slice):
         return range(*key.indices(size))
-    chosen, fits = positions(key, size, what)
-    if fits is not None:
-        raise _traced(what)
+    chosen, in_range = positions(key, size, axis_name)
+    if in_range is not None:  # only traced positions come with it
+        raise _traced_key_error(axis_name)
     if chosen.ndim != 1:
-        raise _unfit(as_index(key), size, what)
+        raise _unfit_key_error(as_index(key), size, axis_name)
     return np.asarray(chosen)
 
 
-def _traced(what: str) -> TypeError:
+def _traced_key_error(axis_name: str) -> TypeError:
     return TypeError(
-        f"the {what} to select are traced, but the result's pattern depends on them. Make them "
-        "with NumPy, and close over them; for dense rows or columns, use jax.vmap over one index."
+        f"the {axis_name} to select are traced, but the result's pattern depends on them. Make "
+        "them with NumPy, and close over them; for dense rows or columns, use jax.vmap over one "
+        "index."
     )
 
 
-def _unfit(array: Any, size: int, what: str) -> IndexError:
+def _unfit_key_error(array: AnyArray, size: int, axis_name: str) -> IndexError:
     return IndexError(
-        f"cannot select {what} by {array.dtype}{list(array.shape)}. Give an integer, a slice, a "
-        f"vector of integers, or a mask of {size} bools."
+        f"cannot select {axis_name} by {array.dtype}{list(array.shape)}. Give an integer, a slice, "
+        f"a vector of integers, or a mask of {size} bools."
     )
 
 
 @jax.jit
 def _take(data: jax.Array, slots: jax.Array) -> jax.Array:
-    return data[hide_constant(slots)] if slots.size else data[:0]
+    if not slots.size:
+        return data[:0]
+    return data[hide_constant(slots)]
 
 
 def _pad_the_rest(
-    data: Any, indices: Any, shape: Shape, new_shape: Shape, axis: int, chosen: np.ndarray | range
-) -> tuple[Any, Any]:
-    """With a traced pattern the count of entries is unknown, so each keeps its slot."""
+    A: Matrix, new_shape: MatrixShape, axis: int, chosen: ChosenLines
+) -> tuple[jax.Array, jax.Array]:
+    """Selects from a traced pattern, for which the number of chosen entries is unknown.
 
-    def run(data: jax.Array, indices: jax.Array) -> tuple[Any, Any]:
-        is_chosen, places = _look_up(chosen, indices[:, axis])
-        kept = entries.is_stored(indices, shape) & is_chosen
-        moved = indices.at[:, axis].set(places.astype(indices.dtype))
-        data = jnp.where(jnp.expand_dims(kept, range(1, data.ndim)), data, jnp.zeros_like(data))
+    So each entry keeps its slot, and those that are not chosen become padding.
+    """
+
+    def select_in_place(data: jax.Array, indices: jax.Array) -> tuple[jax.Array, jax.Array]:
+        is_chosen, new_lines = _look_up(chosen, indices[:, axis])
+        kept = entries.is_stored(indices, A.shape) & is_chosen
+        moved = indices.at[:, axis].set(new_lines.astype(indices.dtype))
+        kept_in_each_block = jnp.expand_dims(kept, range(1, data.ndim))
+        data = jnp.where(kept_in_each_block, data, jnp.zeros_like(data))
         return data, entries.pad_where(~kept, moved, new_shape)
 
-    return auto_sharded(run, data, indices)  # type: ignore[no-any-return]
+    data, indices = auto_sharded(select_in_place, A.data, A.indices)
+    return data, indices
 
 
-def _look_up(chosen: np.ndarray | range, lines: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _look_up(chosen: ChosenLines, lines: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Whether each line is chosen, and its place among the chosen."""
     if isinstance(chosen, range):
         return patterns.is_in(chosen, lines), patterns.place_in(chosen, lines)
@@ -119,9 +139,10 @@ def _look_up(chosen: np.ndarray | range, lines: jax.Array) -> tuple[jax.Array, j
             "an index is repeated, and the matrix has traced indices, so the size of the result is "
             "unknown. Select outside jit, or close over the pattern and use with_data."
         )
-    # One more, which no entry has, gives each search a place to end.
-    table = jnp.asarray(
-        np.pad(ordered.astype(lines.dtype), (0, 1), constant_values=np.iinfo(lines.dtype).max)
-    )
-    found = jnp.searchsorted(table, lines)
-    return table[found] == lines, jnp.asarray(np.pad(places, (0, 1)))[found]
+    # The table ends with a line that no entry has, so that each search ends inside the table.
+    sentinel = np.iinfo(lines.dtype).max
+    table = jnp.asarray(np.pad(ordered.astype(lines.dtype), (0, 1), constant_values=sentinel))
+    in_table = jnp.searchsorted(table, lines)
+    is_chosen = table[in_table] == lines
+    place_of_line = jnp.asarray(np.pad(places, (0, 1)))
+    return is_chosen, place_of_line[in_table]
