@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,85 +19,129 @@ from .tuning import Target
 
 
 def batched(
-    one: Callable[..., Any], target: Target, a: Any, b: Any, indices: Any, **params: Any
-) -> Any:
-    # `vmap` would turn the tuned code's branches into selects, which run both sides.
-    target = Target(target.on_cpu, target.tuned and b.ndim == 2, math.prod(b.shape[:-2]))
-    sizes = *a.shape, *b.shape, *indices.shape
-    if not all(isinstance(size, int) for size in sizes):  # `jax.export` has symbols for some
+    loop: Callable[..., jax.Array],
+    target: Target,
+    first: jax.Array,
+    second: jax.Array,
+    indices: jax.Array,
+    **params: Any,
+) -> jax.Array:
+    """Maps `loop`, which is `product` or `sampled`, over the batch axes of its operands."""
+    # A batch is not tuned: `vmap` would turn that code's branches into selects, and run both sides.
+    tuned = target.tuned and second.ndim == 2
+    target = Target(target.on_cpu, tuned, batch=math.prod(second.shape[:-2]))
+    sizes = *first.shape, *second.shape, *indices.shape
+    if not all(isinstance(size, int) for size in sizes):  # under `jax.export`, some are symbols
         target = Target(on_cpu=False, tuned=False)
     indices = tuning.hide_constant(indices)
-    fn: Callable[..., Any] = functools.partial(one, target=target, **params)
-    shared = tuple(axis for axis, size in enumerate(indices.shape[:-2]) if size == 1)
+
+    # Along an axis where `indices` has size 1, all matrices share one pattern.
+    shared_axes = [axis for axis, size in enumerate(indices.shape[:-2]) if size == 1]
+    mapped: Callable[..., jax.Array] = functools.partial(loop, target=target, **params)
     for axis in reversed(range(indices.ndim - 2)):
-        fn = jax.vmap(fn, (0, 0, None if axis in shared else 0))
-    return fn(a, b, jnp.squeeze(indices, shared))
+        indices_axis = None if axis in shared_axes else 0
+        mapped = jax.vmap(mapped, (0, 0, indices_axis))
+    return mapped(first, second, jnp.squeeze(indices, tuple(shared_axes)))
 
 
-def product(data: Any, x: Any, indices: Any, target: Target, size: int, transpose: bool) -> Any:
-    count, columns = data.shape[0] if size and x.size else 0, x.shape[1]
+def product(
+    data: jax.Array, x: jax.Array, indices: jax.Array, target: Target, size: int, transpose: bool
+) -> jax.Array:
+    """`A @ x`, or `A.T @ x`, with `size` rows. Each entry adds a scaled row of `x` to one row."""
+    count = data.shape[0] if size and x.size else 0  # of the entries to visit
+    columns = x.shape[1]
 
-    def places(start: Any, length: int) -> tuple[jax.Array, jax.Array]:
+    def rows_of_block(start: jax.Array | int, length: int) -> tuple[jax.Array, jax.Array]:
         """The row that each entry writes, which is `size` for padding, and the row it reads."""
-        entries = lax.dynamic_slice_in_dim(indices, start, length)
-        writes, reads, stored = _ends(entries, (size, x.shape[0]), transpose)
-        return jnp.where(stored, writes, size), reads
+        block = lax.dynamic_slice_in_dim(indices, start, length)
+        ends = _ends(block, (size, x.shape[0]), transpose)
+        return jnp.where(ends.is_stored, ends.writes, size), ends.reads
 
-    def add(start: Any, length: int, out: jax.Array) -> jax.Array:
-        writes, reads = places(start, length)
+    def add_block(start: jax.Array | int, length: int, out: jax.Array) -> jax.Array:
+        writes, reads = rows_of_block(start, length)
         values = lax.dynamic_slice_in_dim(data, start, length)[:, None].astype(out.dtype)
-        terms = tuning.vectorised(values * _rows(x, reads), target)
-        numbers = lax.ScatterDimensionNumbers((1,), (0,), (0,))
-        return lax.scatter_add(out, writes[:, None], terms, numbers, mode="drop")
+        terms = tuning.vectorised(values * _gather_rows(x, reads), target)
+        whole_rows = lax.ScatterDimensionNumbers(
+            update_window_dims=(1,), inserted_window_dims=(0,), scatter_dims_to_operand_dims=(0,)
+        )
+        return lax.scatter_add(out, writes[:, None], terms, whole_rows, mode="drop")
 
-    def scatter() -> Any:
+    def by_scatter() -> jax.Array:
         out = zeros_varying(x, (size, columns), accumulator(x.dtype))
-        return tuning.in_blocks(add, count, columns, target, out).astype(x.dtype)
+        return tuning.in_blocks(add_block, count, columns, target, out).astype(x.dtype)
 
-    def tally(start: Any, length: int, counts: jax.Array) -> jax.Array:
-        return counts.at[places(start, length)[0] + 1].add(1, mode="drop")
+    def count_block(start: jax.Array | int, length: int, counts: jax.Array) -> jax.Array:
+        """Counts the entries of each row one place further on, so that the counts start with 0."""
+        writes, _ = rows_of_block(start, length)
+        return counts.at[writes + 1].add(1, mode="drop")
 
-    def compressed() -> Any:
+    def by_csr_kernel() -> jax.Array:
         from jax.experimental.sparse import BCSR
 
-        empty = jnp.zeros(size + 1, jnp.int32)
-        counts = tuning.in_blocks(tally, count, indices.shape[1], target, empty)
-        reads = places(0, count)[1].astype(jnp.int32)
-        return (
-            BCSR((data, reads, jnp.cumsum(counts, dtype=jnp.int32)), shape=(size, x.shape[0])) @ x
-        )
+        counts = jnp.zeros(size + 1, jnp.int32)
+        counts = tuning.in_blocks(count_block, count, indices.shape[1], target, counts)
+        _, reads = rows_of_block(0, count)
+        reads = reads.astype(jnp.int32)
+        row_starts = jnp.cumsum(counts, dtype=jnp.int32)
+        out: jax.Array = BCSR((data, reads, row_starts), shape=(size, x.shape[0])) @ x
+        return out
 
     if not tuning.suits_csr_kernel(count, size, x, target):
-        return scatter()
-    in_order = jnp.all(places(1, count - 1)[0] >= places(0, count - 1)[0])
-    return lax.cond(in_order, compressed, scatter)
+        return by_scatter()
+    later_writes, _ = rows_of_block(1, count - 1)
+    earlier_writes, _ = rows_of_block(0, count - 1)
+    in_row_order = jnp.all(later_writes >= earlier_writes)
+    out: jax.Array = lax.cond(in_row_order, by_csr_kernel, by_scatter)
+    return out
 
 
-def sampled(left: Any, right: Any, indices: Any, target: Target, transpose: bool) -> Any:
-    count, columns = indices.shape[0] if left.size and right.size else 0, right.shape[1]
-    sizes, fused = (left.shape[0], right.shape[0]), tuning.suits_fusion(count, columns, target)
+def sampled(
+    left: jax.Array, right: jax.Array, indices: jax.Array, target: Target, transpose: bool
+) -> jax.Array:
+    """`left @ right.T` at each entry of A, or of `A.T`, with zero for padding."""
+    count = indices.shape[0] if left.size and right.size else 0  # of the entries to visit
+    columns = right.shape[1]
+    sizes = left.shape[0], right.shape[0]
+    is_fused = tuning.suits_fusion(count, columns, target)
     zeros = zeros_varying(left, (indices.shape[0],), accumulator(left.dtype))
 
-    def fill(start: Any, length: int, out: jax.Array) -> jax.Array:
-        writes, reads, _ = _ends(lax.dynamic_slice_in_dim(indices, start, length), sizes, transpose)
-        terms = tuning.vectorised(_rows(left, writes) * _rows(right, reads), target)
-        sums = tuning.fused_sums(terms) if fused else terms.sum(1)
+    def fill_block(start: jax.Array | int, length: int, out: jax.Array) -> jax.Array:
+        block = lax.dynamic_slice_in_dim(indices, start, length)
+        ends = _ends(block, sizes, transpose)
+        terms = _gather_rows(left, ends.writes) * _gather_rows(right, ends.reads)
+        terms = tuning.vectorised(terms, target)
+        sums = tuning.fused_sums(terms) if is_fused else terms.sum(1)
         return lax.dynamic_update_slice_in_dim(out, sums, start, 0)
 
-    if fused:
-        out = tuning.apart(lambda: fill(0, count, zeros), indices, zeros)
+    if is_fused:
+        out = tuning.apart(lambda: fill_block(0, count, zeros), indices, zeros)
     else:
-        out = tuning.in_blocks(fill, count, columns, target, zeros)
-    return jnp.where(_ends(indices, sizes, transpose)[2], out, 0).astype(left.dtype)
+        out = tuning.in_blocks(fill_block, count, columns, target, zeros)
+    stored = _ends(indices, sizes, transpose).is_stored
+    return jnp.where(stored, out, 0).astype(left.dtype)
 
 
-def _ends(indices: jax.Array, sizes: tuple[int, int], transpose: bool) -> tuple[Any, Any, Any]:
-    """The row that each entry writes, the row that it reads, and whether it is no padding."""
-    stored = is_stored(indices, sizes[::-1] if transpose else sizes)
-    return indices[:, int(transpose)], indices[:, int(not transpose)], stored
+class _Ends(NamedTuple):
+    """What each entry connects in `A @ x`, or in `A.T @ x`."""
+
+    writes: jax.Array  # a row of the result
+    reads: jax.Array  # a row of `x`
+    is_stored: jax.Array  # false for padding
 
 
-def _rows(x: jax.Array, rows: jax.Array) -> jax.Array:
-    numbers = lax.GatherDimensionNumbers((1,), (0,), (0,))
-    picked = lax.gather(x, rows[:, None], numbers, (1, x.shape[1]), mode="clip")
+def _ends(indices: jax.Array, sizes: tuple[int, int], transpose: bool) -> _Ends:
+    """`sizes` has the number of rows of the result, and that of `x`."""
+    if transpose:
+        stored = is_stored(indices, sizes[::-1])
+        return _Ends(writes=indices[:, 1], reads=indices[:, 0], is_stored=stored)
+    stored = is_stored(indices, sizes)
+    return _Ends(writes=indices[:, 0], reads=indices[:, 1], is_stored=stored)
+
+
+def _gather_rows(x: jax.Array, rows: jax.Array) -> jax.Array:
+    """`x[rows]` in the dtype to add in. The row of padding is clipped to one that exists."""
+    whole_rows = lax.GatherDimensionNumbers(
+        offset_dims=(1,), collapsed_slice_dims=(0,), start_index_map=(0,)
+    )
+    picked = lax.gather(x, rows[:, None], whole_rows, (1, x.shape[1]), mode="clip")
     return picked.astype(accumulator(x.dtype))

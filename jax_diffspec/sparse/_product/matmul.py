@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from .. import _checks as checks
 from .. import _eager as eager
 from .. import _promotion as promotion
-from .._entries import Matrix, Shape
 from .._layout import auto_sharded, over_batch, over_blocks, sharding_of
+from .._types import Matrix, MatrixShape
 from . import kernel
 
 
-def matmul(A: Matrix, x: Any, from_left: bool) -> jax.Array:
+def matmul(A: Matrix, x: ArrayLike, from_left: bool) -> jax.Array:
     """`x @ A` if `from_left`, and else `A @ x`."""
     x = jnp.asarray(x)
-    checks.block_rank(A.data, A.indices)
+    checks.block_rank(A.data, A.indices)  # which refuses buffers that do not belong together
     shape = A.shape
     inner = shape[0] if from_left else shape[1]
     axis = -1 if from_left or x.ndim == 1 else -2
@@ -32,23 +32,43 @@ def matmul(A: Matrix, x: Any, from_left: bool) -> jax.Array:
     A = promotion.promoted(A, jnp.result_type(A.dtype, x))
     if x.ndim <= 2 and eager.serves(A, x):
         return eager.times_dense(A, x, from_left)
+
     # The result keeps the explicit sharding of the dense operand's free axes.
-    spec = list(sharding_of(x))
-    spec[axis] = None
-    spec = [None] * (A.indices.ndim - max(x.ndim, 2)) + spec
-    run = functools.partial(_matmul, shape=shape, from_left=from_left)
-    return auto_sharded(run, A.data, A.indices, x, spec=spec)  # type: ignore[no-any-return]
+    x_spec = list(sharding_of(x))
+    x_spec[axis] = None
+    new_batch_rank = A.indices.ndim - max(x.ndim, 2)
+    spec = [None] * new_batch_rank + x_spec
+    multiply = functools.partial(_matmul, shape=shape, from_left=from_left)
+    result: jax.Array = auto_sharded(multiply, A.data, A.indices, x, spec=spec)
+    return result
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "from_left"), inline=True)
-def _matmul(data: Any, indices: Any, x: Any, shape: Shape, from_left: bool) -> Any:
+def _matmul(
+    data: jax.Array, indices: jax.Array, x: jax.Array, shape: MatrixShape, from_left: bool
+) -> jax.Array:
     dtype = jnp.result_type(data, x)
-    size, extra = shape[1] if from_left else shape[0], data.ndim - indices.ndim + 1
-    work = jnp.int32 if dtype == jnp.bool_ else dtype
+    work_dtype = jnp.int32 if dtype == jnp.bool_ else dtype
+    size = shape[1] if from_left else shape[0]
+    block_rank = data.ndim - indices.ndim + 1
 
-    def one(data: jax.Array, indices: jax.Array, x: jax.Array) -> jax.Array:
-        columns = x[:, None] if x.ndim == 1 else x.T if from_left else x
-        out = kernel.product(data.astype(work), indices, columns.astype(work), size, from_left)
-        return (out[:, 0] if x.ndim == 1 else out.T if from_left else out).astype(dtype)
+    def of_one_matrix(data: jax.Array, indices: jax.Array, x: jax.Array) -> jax.Array:
+        # The kernel takes columns on the right, so `x @ A` is computed as `(A.T @ x.T).T`.
+        columns = x
+        if x.ndim == 1:
+            columns = x[:, None]
+        elif from_left:
+            columns = x.T
+        data = data.astype(work_dtype)
+        out = kernel.product(data, indices, columns.astype(work_dtype), size, transpose=from_left)
+        if x.ndim == 1:
+            out = out[:, 0]
+        elif from_left:
+            out = out.T
+        return out.astype(dtype)
 
-    return over_batch(over_blocks(one, extra), (data, indices, x), (1 + extra, 2, min(x.ndim, 2)))
+    ranks = (1 + block_rank, 2, min(x.ndim, 2))
+    result: jax.Array = over_batch(
+        over_blocks(of_one_matrix, block_rank), (data, indices, x), ranks
+    )
+    return result

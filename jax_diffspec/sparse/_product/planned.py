@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ from .. import _checks as checks
 from .. import _patterns as patterns
 from .._layout import keeping_concrete
 from .._matrix import SparseMatrix, unchecked
+from .._types import MatrixShape
 from . import terms
 
 
@@ -36,16 +36,20 @@ def plan_product(A: SparseMatrix, B: SparseMatrix) -> ProductPlan:
         [ 1.  2.  2. 13.]
     """
     _check_matrices(A, B)
-    a, b = terms.patterns_of(A, B)
-    found = patterns.product(a, A.shape, b, B.shape)
+    a_indices, b_indices = terms.patterns_of(A, B)
+    scalar_products = patterns.product(a_indices, A.shape, b_indices, B.shape)
     with keeping_concrete():
-        arrays = map(jnp.array, (a, b, *found))  # copies, which donating a matrix cannot delete
-        return ProductPlan(*arrays, shapes=(A.shape, B.shape))
+        # The plan holds copies, which donating a matrix cannot delete.
+        copies = [jnp.array(array) for array in (a_indices, b_indices, *scalar_products)]
+        return ProductPlan(*copies, shapes=(A.shape, B.shape))
 
 
 @jds.register(tangent=(), static="shapes")
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class ProductPlan:
+    """What `plan_product` returns: `plan(A, B)` is `A @ B` on the patterns that it was made for."""
+
+    # The two patterns are followed by the fields of `patterns.Terms`, in its order.
     a_indices: jax.Array
     b_indices: jax.Array
     left: jax.Array
@@ -67,7 +71,7 @@ class ProductPlan:
         return f"ProductPlan({self.shapes[0]} @ {self.shapes[1]})"
 
 
-def _check_matrices(*matrices: Any) -> None:
+def _check_matrices(*matrices: object) -> None:
     for matrix in matrices:
         if not isinstance(matrix, SparseMatrix):
             raise TypeError(
@@ -76,17 +80,23 @@ def _check_matrices(*matrices: Any) -> None:
             )
 
 
-def _unverified(matrix: SparseMatrix, shape: Any, planned: jax.Array, which: str) -> list[Any]:
-    """Refuses another pattern. Traced indices come back with the planned ones, to compare later."""
+def _unverified(
+    matrix: SparseMatrix, shape: MatrixShape, planned: jax.Array, which: str
+) -> list[terms.Comparison]:
+    """Refuses a matrix whose pattern is not the planned one.
+
+    If either is traced, the two are returned instead, for the product to compare when it runs.
+    """
     if (matrix.shape, matrix.nse) != (shape, len(planned)):
         raise ValueError(
             f"the plan was made for a {which} matrix of shape {shape} with nse={len(planned)}, but "
             f"got {matrix}. {terms.CURE}"
         )
-    given, known = checks.concrete(matrix.indices), checks.concrete(planned)
-    if given is None or known is None:
+    known_indices = checks.concrete(matrix.indices)
+    known_planned = checks.concrete(planned)
+    if known_indices is None or known_planned is None:
         return [(matrix.indices, planned)]
-    if (given != known).any():
+    if (known_indices != known_planned).any():
         raise ValueError(
             f"the plan was made for other indices, or another order of them, than the {which} "
             f"matrix has. {terms.CURE}"

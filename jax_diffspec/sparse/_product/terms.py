@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any
+from typing import Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,38 +17,64 @@ from .. import _memory as memory
 from .. import _patterns as patterns
 from .. import _promotion as promotion
 from .. import _sums as sums
-from .._entries import Matrix, Shape
 from .._layout import auto_sharded, batch_of, keeping_concrete, over_batch
 from .._recent import Recent
+from .._types import AnyArray, Matrix, MatrixParts
 from .tuning import hide_constant
 
 CURE = "Make a new one with plan_product."
 
-# These stay on the host, where they belong to no device or mesh, and no donation can delete them.
-_MAX_PLANS, _MAX_BYTES = 128, 512 << 20
+Comparison: TypeAlias = tuple[jax.Array, jax.Array]
+"""The indices of a matrix, and those for which a plan was made, which must equal them."""
+
+_MAX_PLANS = 128
+_MAX_BYTES = 512 << 20
+
+# A plan costs as much as several products, so it is made only once the patterns have recurred.
+_PRODUCTS_BEFORE_A_PLAN = 3
+
+# The terms stay on the host, where they belong to no device or mesh, and no donation deletes them.
 _cache = Recent[patterns.Terms](lambda count, nbytes: count > _MAX_PLANS or nbytes > _MAX_BYTES)
 
 
-def unplanned_product(A: Matrix, B: Matrix) -> tuple[Any, Any, Shape]:
+class HasTerms(Protocol):
+    """A `patterns.Terms`, or a `ProductPlan`, which has the same arrays on a device."""
+
+    @property
+    def left(self) -> AnyArray: ...
+    @property
+    def right(self) -> AnyArray: ...
+    @property
+    def target(self) -> AnyArray: ...
+    @property
+    def indices(self) -> AnyArray: ...
+
+
+def unplanned_product(A: Matrix, B: Matrix) -> MatrixParts:
     """The buffers and the shape of `A @ B`, by the terms of a recent product if it can."""
-    a, b = patterns_of(A, B)
+    both_patterns = patterns_of(A, B)
     if A.dtype != B.dtype:  # a promotion may turn duplicates into padding
         A, B = promotion.together(A, B)
-        a, b = patterns_of(A, B)
-    # A plan costs as much as several products, so it waits until the patterns recur.
-    if eager.serves(A, B) and _cache.sightings((a, b), (A.shape, B.shape)) <= 3:
+        both_patterns = patterns_of(A, B)
+    shapes = A.shape, B.shape
+    if eager.serves(A, B) and _cache.sightings(both_patterns, shapes) <= _PRODUCTS_BEFORE_A_PLAN:
         return eager.product(A, B)
 
-    def find_terms() -> patterns.Terms:
-        return patterns.Terms(*map(memory.copied, patterns.product(a, A.shape, b, B.shape)))
+    def make_terms() -> patterns.Terms:
+        a_indices, b_indices = both_patterns
+        terms = patterns.product(a_indices, A.shape, b_indices, B.shape)
+        aligned = [memory.copied(array) for array in terms]  # so that JAX need not copy them
+        return patterns.Terms(*aligned)
 
-    return by_terms(_cache.find((a, b), (A.shape, B.shape), find_terms), A, B, [])
+    terms = _cache.find(both_patterns, shapes, make_terms)
+    return by_terms(terms, A, B, to_compare=[])
 
 
-def by_terms(terms: Any, A: Matrix, B: Matrix, to_compare: list[Any]) -> tuple[Any, Any, Shape]:
-    """`terms` has the arrays of `patterns.Terms`. Each pair in `to_compare` must be equal."""
-    batch = math.prod(batch_of(A.batch_shape, B.batch_shape))
-    memory.check_room(batch * len(terms.left), 16 + 2 * A.dtype.itemsize, patterns.PRODUCTS)
+def by_terms(terms: HasTerms, A: Matrix, B: Matrix, to_compare: list[Comparison]) -> MatrixParts:
+    """`A @ B` from its terms. The result is guarded by the comparisons, which may be traced."""
+    batch_size = math.prod(batch_of(A.batch_shape, B.batch_shape))
+    bytes_per_term = 16 + 2 * A.dtype.itemsize
+    memory.check_room(batch_size * len(terms.left), bytes_per_term, patterns.PRODUCTS)
     multiply = functools.partial(_multiply, nse=len(terms.indices))
     slots = terms.left, terms.right, terms.target
     A, B = promotion.together(A, B)
@@ -60,30 +86,45 @@ def by_terms(terms: Any, A: Matrix, B: Matrix, to_compare: list[Any]) -> tuple[A
 
 
 @functools.partial(jax.jit, static_argnames="nse")
-def _multiply(a: jax.Array, b: jax.Array, slots: Any, to_compare: Any, nse: int) -> Any:
-    dtype = jnp.result_type(a, b)
-    work = sums.accumulator(dtype)
+def _multiply(
+    a_data: jax.Array,
+    b_data: jax.Array,
+    slots: tuple[jax.Array, jax.Array, jax.Array],
+    to_compare: list[Comparison],
+    nse: int,
+) -> AnyArray:
+    """The `nse` values of the product. `slots` has the terms' `left`, `right` and `target`."""
+    dtype = jnp.result_type(a_data, b_data)
+    work_dtype = sums.accumulator(dtype)
     if not nse:
-        return over_batch(lambda a, b: jnp.zeros(0, dtype), (a, b), (1, 1))
-    (left, right, target), to_compare = jax.tree.map(hide_constant, (slots, to_compare))
-    same = [
-        jnp.all(given.ravel() == jnp.broadcast_to(planned, given.shape).ravel())
-        for given, planned in to_compare
-    ]
+        return over_batch(lambda *_: jnp.zeros(0, dtype), (a_data, b_data), (1, 1))
+    left, right, target = jax.tree.map(hide_constant, slots)
+    to_compare = jax.tree.map(hide_constant, to_compare)
+    matches = [_is_as_planned(indices, planned) for indices, planned in to_compare]
 
-    def one(a: jax.Array, b: jax.Array) -> jax.Array:
-        def terms(part: slice) -> jax.Array:
-            return sums.pick(a, (left[part],)) * sums.pick(b, (right[part],))
+    def of_one_pair(a_data: jax.Array, b_data: jax.Array) -> jax.Array:
+        def scalar_products(part: slice) -> jax.Array:
+            return sums.pick(a_data, (left[part],)) * sums.pick(b_data, (right[part],))
 
         # Each entry's first term needs no scatter, which is the slow part.
-        data = sums.at(terms(slice(nse, None)), (target,), (nse,), terms(slice(nse))).astype(dtype)
+        other_terms = scalar_products(slice(nse, None))
+        first_terms = scalar_products(slice(nse))
+        data = sums.at(other_terms, (target,), (nse,), start=first_terms).astype(dtype)
+        if not matches:
+            return data
         message = f"the plan was made for other patterns. {CURE}"
-        return capacity.only_if(jnp.stack(same).all(), data, message) if same else data
+        return capacity.only_if(jnp.stack(matches).all(), data, message)
 
-    return over_batch(one, (a.astype(work), b.astype(work)), (1, 1))
+    return over_batch(of_one_pair, (a_data.astype(work_dtype), b_data.astype(work_dtype)), (1, 1))
+
+
+def _is_as_planned(indices: jax.Array, planned: jax.Array) -> jax.Array:
+    """Whether each matrix of a batch has the planned pattern."""
+    return jnp.all(indices.ravel() == jnp.broadcast_to(planned, indices.shape).ravel())
 
 
 def patterns_of(A: Matrix, B: Matrix) -> tuple[np.ndarray, np.ndarray]:
+    """Checks that `A @ B` can be planned, and gives the `(nse, 2)` indices of each on the host."""
     checks.refuse_jacobians("a sparse product", A, B)
     if A.shape[1] != B.shape[0]:
         raise ValueError(
@@ -93,6 +134,7 @@ def patterns_of(A: Matrix, B: Matrix) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _one_pattern(matrix: Matrix, which: str) -> np.ndarray:
+    """The concrete indices that all matrices of a batch share."""
     indices = checks.concrete(matrix.indices)
     if indices is None:
         raise TypeError(
@@ -100,10 +142,12 @@ def _one_pattern(matrix: Matrix, which: str) -> np.ndarray:
             "result depends. Make plan = jax_diffspec.sparse.plan_product(A, B) outside jit, and "
             "call plan(A, B); or apply them in turn, as in A @ (B @ x)."
         )
-    each = indices.reshape(np.prod(matrix.batch_shape, dtype=int), matrix.nse, 2)
-    if not len(each) or (each[1:] != each[0]).any():
+    batch_size = math.prod(matrix.batch_shape)
+    of_each = indices.reshape(batch_size, matrix.nse, 2)
+    if not batch_size or (of_each[1:] != of_each[0]).any():
         raise ValueError(
             f"the {which} matrix of a sparse product is a batch with no one pattern. Multiply its "
             "matrices one at a time, or put them all on the union of their patterns."
         )
-    return each[0]  # type: ignore[no-any-return]
+    shared: np.ndarray = of_each[0]
+    return shared

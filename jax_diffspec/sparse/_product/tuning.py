@@ -1,14 +1,14 @@
-"""Ways round XLA and LLVM on a CPU. None changes a result.
+"""Workarounds for slow code that XLA and LLVM make for a CPU. None changes a result.
 
-Each says what the gradient of a product costs without it, by `benchmarks/tuning.py`: the median of
-three runs on the machine of docs/benchmarks.md, and the least in brackets. One that gains under a
-tenth should go.
+Each docstring says how much longer the gradient of a product takes without the workaround, by
+`benchmarks/tuning.py`: the median of three runs on the machine of docs/benchmarks.md, and the least
+in brackets. A workaround that gains under a tenth should be removed.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,21 +19,26 @@ _WIDE = 8  # past this many columns, moving whole rows is what takes the time
 
 
 class Target(NamedTuple):
+    """What a product is being compiled for, which decides the workarounds that apply."""
+
     on_cpu: bool
     tuned: bool  # for one matrix on one CPU device: the code is not partitioned or exported
-    batch: int = 1
+    batch: int = 1  # how many matrices are multiplied at once
 
 
 def hide_constant(indices: jax.Array) -> jax.Array:
-    """XLA would evaluate each operation on closed-over indices while it compiles.
+    """The same indices, on which XLA does not evaluate operations while it compiles.
 
-    That takes seconds at a million entries: see `benchmarks/solve.py`. The barrier is free to run.
+    It would do so for closed-over indices, which takes seconds at a million entries: see
+    `benchmarks/solve.py`. The barrier is free to run.
     """
     return jnp.asarray(lax.optimization_barrier(indices))
 
 
-def in_blocks(step: Callable[..., Any], count: int, columns: int, target: Target, out: Any) -> Any:
-    """Folds `step(start, length, out)` over the entries, in blocks.
+def in_blocks(
+    step: Callable[..., jax.Array], count: int, columns: int, target: Target, out: jax.Array
+) -> jax.Array:
+    """Folds `step(start, length, out)` over `count` entries, in blocks that fit in cache.
 
     XLA writes out all of a scatter's updates before it adds them.
     Without it: 1.4x (1.2x) at 32 columns.
@@ -44,14 +49,20 @@ def in_blocks(step: Callable[..., Any], count: int, columns: int, target: Target
     # For one vector, the temporaries are no larger than the matrix, and a loop only costs time.
     if not target.on_cpu or width == 1:
         return step(0, count, out)
-    block = max(_BLOCK // width, 64)
-    whole, rest = divmod(count, block)
-    if whole:
-        out = lax.fori_loop(0, whole, lambda i, out: step(i * block, block, out), out)
-    return step(count - rest, rest, out) if rest else out
+    length = max(_BLOCK // width, 64)
+    block_count, remainder = divmod(count, length)
+
+    def whole_block(number: jax.Array, out: jax.Array) -> jax.Array:
+        return step(number * length, length, out)
+
+    if block_count:
+        out = lax.fori_loop(0, block_count, whole_block, out)
+    if remainder:
+        out = step(count - remainder, remainder, out)
+    return out
 
 
-def suits_csr_kernel(count: int, size: int, x: Any, target: Target) -> bool:
+def suits_csr_kernel(count: int, size: int, x: jax.Array, target: Target) -> bool:
     """Whether entries in row order should go to jaxlib's threaded kernel, and not a scatter.
 
     Without it: 1.2x (1.1x) at 32 columns.
@@ -59,9 +70,9 @@ def suits_csr_kernel(count: int, size: int, x: Any, target: Target) -> bool:
     if not target.tuned or x.dtype not in (jnp.float32, jnp.float64):
         return False
     rows, columns = x.shape
-    return bool(
-        columns > _WIDE and count * columns > 2 * _BLOCK and max(count, size, rows) < 2**31 - 1
-    )
+    is_large = columns > _WIDE and count * columns > 2 * _BLOCK
+    fits_int32 = max(count, size, rows) < 2**31 - 1
+    return is_large and fits_int32
 
 
 def suits_fusion(count: int, columns: int, target: Target) -> bool:
@@ -73,16 +84,19 @@ def suits_fusion(count: int, columns: int, target: Target) -> bool:
 
 
 def fused_sums(terms: jax.Array) -> jax.Array:
-    """XLA hands a plain sum to a library, which needs all of `terms` in memory.
+    """The sum of each row, written with a subtraction so that XLA does not see a plain sum.
 
-    It fuses this one with the gathers, but as scalar code, which suits short rows only.
+    XLA hands a plain sum to a library, which needs all of `terms` in memory. It fuses this one with
+    the gathers, but as scalar code, which suits short rows only.
     """
-    return jnp.asarray(lax.reduce(terms, jnp.zeros((), terms.dtype), lambda a, b: a - (-b), (1,)))
+    zero = jnp.zeros((), terms.dtype)
+    return jnp.asarray(lax.reduce(terms, zero, lambda total, term: total - (-term), (1,)))
 
 
 def apart(compute: Callable[[], jax.Array], indices: jax.Array, zeros: jax.Array) -> jax.Array:
-    """In a branch, no gather is shared with another product, which would undo the fusion.
+    """`compute()`, in a branch that is skipped only if there is nothing but padding.
 
+    In a branch, no gather is shared with another product, which would undo the fusion.
     Without it: the same time, but over twice the scratch memory, which `test_kernel.py` bounds.
     """
     return jnp.asarray(lax.cond(indices.max() >= 0, compute, lambda: zeros))
@@ -94,6 +108,7 @@ def vectorised(terms: jax.Array, target: Target) -> jax.Array:
     It would unroll a shorter body to scalar code, with few cache misses in flight. Narrower rows
     are unrolled even so, and wider ones never. Without it: 1.6x (1.3x) at 32 columns.
     """
-    if not (target.on_cpu and 16 < terms.shape[1] < 64 and terms.dtype.kind == "f"):
+    helps = target.on_cpu and 16 < terms.shape[1] < 64 and terms.dtype.kind == "f"
+    if not helps:
         return terms
     return jnp.where(jnp.isnan(terms**16), jnp.nan, terms)
