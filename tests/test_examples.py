@@ -59,6 +59,7 @@ class ExamplesTest(parameterized.TestCase):
 
     @parameterized.parameters(
         ["bloch"],
+        ["lifetimes"],
         ["sparse/fit"],
         ["sparse/inverse_poisson", "--side", 24],
         ["sparse/topology"],

@@ -84,7 +84,8 @@ def ravel(
         buffer's standard error in natural units, in a dict by path. `unravel.bounds` is
         `(low, high)`, for each entry. `unravel.linearize(vector)` gives the `names` and `values` of
         the moving entries in natural units, their `slopes` with respect to the vector, and the
-        `idle` directions of the vector, which move none.
+        `idle` directions of the vector, which move none. `unravel.tied` says, by path, why each
+        buffer that follows others is not in the vector.
 
     Examples:
         >>> vector, unravel = jds.ravel({"b": 3.0, "steps": 7, "w": jnp.ones(2)})

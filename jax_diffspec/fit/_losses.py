@@ -84,7 +84,7 @@ class Loss:
         # a few residuals have any, so each slope is averaged over a part of the noise's width.
         count = is_datum.sum(-1)
         sizes = np.ma.masked_array(abs(residuals), ~is_datum)
-        noise = _SIGMA_PER_MEDIAN * np.ma.filled(np.ma.median(sizes, axis=-1), 0)
+        noise = _SIGMA_PER_MEDIAN * np.ma.filled(np.ma.median(sizes, axis=-1), 0)  # type: ignore[no-untyped-call]
         width = np.maximum(noise * count**-0.2, 1e-6 * self.scale)[..., None]
         slopes = (pull(residuals + width) - pull(residuals - width)) / (2 * width)
 

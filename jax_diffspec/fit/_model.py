@@ -18,7 +18,7 @@ from ._types import Unravel
 # The Jacobian is built in blocks, for each of which no array has more entries than this.
 _BLOCK_ENTRIES = 2**21
 
-VectorFunction = Callable[[jax.Array], jax.Array]
+VectorFunction = Callable[[Any], Any]
 Mode = Callable[[VectorFunction, jax.Array], VectorFunction]
 
 
@@ -127,7 +127,8 @@ class Model:
         def block(first: jax.Array, vector: jax.Array, arrays: dict[int, jax.Array]) -> jax.Array:
             linear = mode(lambda vector: self._flat(vector, arrays), vector)
             basis = jax.nn.one_hot(first + jnp.arange(size, dtype="int32"), rows, dtype=self.dtype)
-            return jax.vmap(linear)(basis)
+            rows_of_the_block: jax.Array = jax.vmap(linear)(basis)
+            return rows_of_the_block
 
         arguments = np.int32(0), point, self._data.arrays
         program = Program(block, *arguments)

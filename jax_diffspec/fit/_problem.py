@@ -103,7 +103,7 @@ class Problem:
         return np.where(self.has_tangent_space & (self.start == 0), 1.0, abs(vector))
 
     def cost(self, vector: np.ndarray) -> float:
-        return self.loss.cost(self.model(vector))
+        return float(self.loss.cost(self.model(vector)))
 
     def probe(self, vector: np.ndarray, origin: np.ndarray) -> np.ndarray:
         """The residuals after a move that no trust region limits, or NaN if it is not safe.

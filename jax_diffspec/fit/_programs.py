@@ -8,9 +8,11 @@ the slowest, is looked up: by the text that the compiler would get, and the devi
 from __future__ import annotations
 
 import collections
+import contextlib
+import functools
 import hashlib
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -23,36 +25,91 @@ _CALLBACK = re.compile(r"custom_call @\w*callback")
 _programs: collections.OrderedDict[Hashable, jax.stages.Compiled] = collections.OrderedDict()
 
 
+# It gets a function to call as often as it likes, and that function's arguments.
+Driver = Callable[..., Any]
+
+
 class Program:
-    """A function of trees of arrays, compiled for arguments like the given ones.
+    """A function of trees of arrays, traced for arguments like the given ones.
+
+    With a `driver`, what is compiled is `driver(function, *args)`, such as a loop around the
+    function. That is not traced again to look it up, so a driver must be hashable, and equal to
+    another only if it does the same.
 
     Attributes:
-        jaxpr: its trace. The first inputs are the leaves of the arguments.
+        jaxpr: the function's trace. The first inputs are the leaves of the arguments.
     """
 
-    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
-        # On a GPU or a TPU, a product is by default coarser than its dtype.
-        with jax.disable_jit(False), jax.default_matmul_precision("highest"):
+    def __init__(
+        self, function: Callable[..., Any], *args: Any, driver: Driver | None = None
+    ) -> None:
+        with _settings():
             traced, result = jax.make_jaxpr(function, return_shape=True)(*args)
-            self.jaxpr = _with_constants_as_inputs(traced.jaxpr)
             self._constants = [jnp.asarray(constant) for constant in traced.consts]
+        self.jaxpr = _with_constants_as_inputs(traced.jaxpr)
         self._result = jax.tree.structure(result)
+        self._driver = driver
         self._compiled: jax.stages.Compiled | None = None
-
-    def compile(self, *args: Any) -> jax.stages.Compiled:
-        """The first call does this too. A rule that is missing may show only here."""
-        if self._compiled is None:
-            with jax.disable_jit(False), jax.default_matmul_precision("highest"):
-                self._compiled = _compile(self.jaxpr, self._inputs(args))
-        return self._compiled
 
     def __call__(self, *args: Any) -> Any:
         with jax.disable_jit(False):
             results = self.compile(*args)(*self._inputs(args))
-        return jax.tree.unflatten(self._result, results)
+        return results if self._driver else jax.tree.unflatten(self._result, results)
+
+    def compile(self, *args: Any) -> jax.stages.Compiled:
+        """The first call does this too. A rule that is missing may show only here."""
+        if self._compiled is None:
+            with _settings():
+                self._compiled = self._look_up_or_compile(args)
+        return self._compiled
+
+    def _look_up_or_compile(self, args: Sequence[Any]) -> jax.stages.Compiled:
+        inputs = self._inputs(args)
+        lowered = _lower(functools.partial(_evaluate, self.jaxpr), inputs)
+        text = lowered.as_text()
+        key = (
+            hashlib.sha256(text.encode()).digest(),
+            tuple(variable.aval for variable in (*self.jaxpr.invars, *self.jaxpr.outvars)),
+            tuple(getattr(array, "sharding", None) for array in inputs),
+            jax.config.values["jax_default_device"],
+            self._driver and (self._driver, jax.tree.structure(args), self._result),
+        )
+        program = _programs.pop(key, None)
+        if program is None:
+            if self._driver:
+                lowered = _lower(self._driven(self._driver, jax.tree.structure(args)), inputs)
+            program = lowered.compile()
+        if not _CALLBACK.search(text):
+            _programs[key] = program
+        if len(_programs) > _MAX_PROGRAMS:
+            _programs.popitem(last=False)
+        return program
+
+    def _driven(self, driver: Driver, form: Any) -> Callable[..., Any]:
+        """The driver as a function of the flat inputs. It holds none of the user's arrays."""
+        jaxpr = self.jaxpr
+        result = self._result
+
+        def driven(*inputs: Any) -> Any:
+            constants = inputs[form.num_leaves :]
+
+            def function(*args: Any) -> Any:
+                outputs = _evaluate(jaxpr, *jax.tree.leaves(args), *constants)
+                return jax.tree.unflatten(result, outputs)
+
+            return driver(function, *jax.tree.unflatten(form, inputs[: form.num_leaves]))
+
+        return driven
 
     def _inputs(self, args: Sequence[Any]) -> list[Any]:
         return [*jax.tree.leaves(args), *self._constants]
+
+
+@contextlib.contextmanager
+def _settings() -> Iterator[None]:
+    # On a GPU or a TPU, a product is by default coarser than its dtype.
+    with jax.disable_jit(False), jax.default_matmul_precision("highest"):
+        yield
 
 
 def _with_constants_as_inputs(jaxpr: Any) -> Any:
@@ -62,24 +119,10 @@ def _with_constants_as_inputs(jaxpr: Any) -> Any:
     return jaxpr.replace(constvars=[], invars=inputs, debug_info=names)
 
 
-def _compile(jaxpr: Any, inputs: list[Any]) -> jax.stages.Compiled:
-    def run(*arrays: Any) -> list[Any]:
-        return jax.core.eval_jaxpr(jaxpr, [], *arrays)
+def _evaluate(jaxpr: Any, *inputs: Any) -> list[Any]:
+    return jax.core.eval_jaxpr(jaxpr, [], *inputs)
 
+
+def _lower(function: Callable[..., Any], inputs: list[Any]) -> jax.stages.Lowered:
     # Without `keep_unused`, functions that read different arguments could lower to the same text.
-    lowered = jax.jit(run, keep_unused=True).lower(*inputs)
-    text = lowered.as_text()
-    if _CALLBACK.search(text):
-        return lowered.compile()
-
-    key = (
-        hashlib.sha256(text.encode()).digest(),
-        tuple(variable.aval for variable in (*jaxpr.invars, *jaxpr.outvars)),
-        tuple(getattr(array, "sharding", None) for array in inputs),
-        jax.config.values["jax_default_device"],
-    )
-    program = _programs.pop(key, None) or lowered.compile()
-    _programs[key] = program
-    if len(_programs) > _MAX_PROGRAMS:
-        _programs.popitem(last=False)
-    return program
+    return jax.jit(function, keep_unused=True).lower(*inputs)

@@ -50,7 +50,7 @@ def what_is_fixed(explanation: jds.Explanation, params: Any) -> tuple[list[Row],
     }
     rows, arrays = [], []
     for row in explanation:
-        if row.role != "constant" or row.shape is None or not jnp.issubdtype(row.dtype, jnp.number):
+        if row.role != "constant" or row.dtype is None or not jnp.issubdtype(row.dtype, jnp.number):
             continue
         if row.shape == () and row.path in leaves:
             rows += rows_of(row.path, np.asarray(leaves[row.path]), None, "fixed")

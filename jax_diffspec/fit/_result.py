@@ -113,12 +113,10 @@ class Fit(Generic[T]):
         bounds = _report.bounds_notes(self._unravel, self._vector, self._entries)
         rows = _report.fitted_rows(self._entries, self.covariance, bounds)
 
-        tied, _ = jds.split(self.params, wrt=self._selection["wrt"])
+        buffers, _ = jds.split(self.params, wrt=self._selection["wrt"])
+        for path, tie in self._unravel.tied.items():
+            rows += _report.rows_of(path, np.asarray(buffers[path]), self.errors[path], tie)
         explanation = jds.explain(self.params, **self._selection)
-        for row in explanation:
-            if row.why.startswith(("shared with", "derived")) and row.path in tied:
-                values = np.asarray(tied[row.path])
-                rows += _report.rows_of(row.path, values, self.errors[row.path], row.why)
         fixed_rows, fixed_arrays = _report.what_is_fixed(explanation, self.params)
 
         summary = (

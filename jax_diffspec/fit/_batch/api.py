@@ -1,0 +1,119 @@
+"""`least_squares_batch`: the compiled loop for all the fits, and `least_squares` for the rest."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, TypeVar
+
+import numpy as np
+
+from .._checks import refuse_tracers
+from .._losses import Loss
+from .._search import ConvergenceError
+from .._types import Constraints, PyTree, Residuals, Selector
+from .chunks import rows_of
+from .inputs import Inputs
+from .job import Job
+from .result import Fits
+
+T = TypeVar("T")
+
+_SECONDS_BEFORE_A_BAR = 3
+
+
+def least_squares_batch(
+    residuals: Residuals,
+    params: T,
+    *args: Any,
+    in_axes: PyTree = 0,
+    wrt: Selector | None = None,
+    constraints: Constraints | None = None,
+    absolute_sigma: bool = False,
+    allow_float32: bool = False,
+    loss: str = "linear",
+    f_scale: float = 1.0,
+    progress: bool = True,
+    **others: Any,
+) -> Fits[T]:
+    """`least_squares` for many data sets at once, such as the pixels of a map.
+
+    Args:
+        residuals: the function for one fit.
+        params: the start, for all the fits or for each.
+        args: the data.
+        in_axes: as for `jax.vmap`, for `(params, *args)`.
+        wrt: as for `least_squares`.
+        constraints: as for `least_squares`.
+        absolute_sigma: as for `least_squares`.
+        allow_float32: as for `least_squares`.
+        loss: the name of one of SciPy's losses.
+        f_scale: the size of a residual from which on that loss takes it for an outlier.
+        progress: whether work of more than a few seconds shows a bar, in a terminal or a notebook.
+        others: are refused, since the loop is not SciPy's.
+
+    Returns:
+        The `Fits`. One that fails, or has NaN in its data, has NaN values, and spoils no other.
+
+    Examples:
+        >>> from jax_diffspec.fit import least_squares_batch
+        >>> jax.config.update("jax_enable_x64", True)
+        >>> data = jnp.array([[1.0, 3.0], [4.0, 8.0]])
+        >>> fits = least_squares_batch(lambda p, y: p["m"] - y, {"m": 0.0}, data, in_axes=(None, 0))
+        >>> print(fits.params["m"].round(2), fits.errors["m"].round(2))
+        [2. 6.] [1. 2.]
+    """
+    _refuse_scipys_options(others, loss)
+    refuse_tracers(params, args)
+    inputs = Inputs(params, args, in_axes)
+    with np.errstate(all="ignore"):  # a fit that fails has NaN and infinities on its way
+        job = Job(
+            residuals, inputs, wrt, constraints, Loss(loss, f_scale), absolute_sigma, allow_float32
+        )
+        fits: Fits[T] = Fits(job)
+        if inputs.count:
+            with _progress_bar(inputs.count, progress) as bar:
+                _fill_in(fits, job, bar)
+    return fits
+
+
+def _fill_in(fits: Fits[Any], job: Job, bar: Any) -> None:
+    starts = job.checked_starts()
+    for numbers in job.blocks(np.arange(len(fits))):
+        left = numbers
+        if job.suits_the_loop:
+            outcome, is_answer = job.solver.solve(numbers, starts[numbers])
+            fits._add_from_the_loop(numbers[is_answer], rows_of(outcome, is_answer))
+            # The loop takes only steps that lower the cost, so this was not finite at the start.
+            left = numbers[~is_answer & np.isfinite(outcome.point.cost)]
+            bar.update(len(numbers) - len(left))
+        for number in left.tolist():
+            try:
+                fits._add_single(number, job.fit_alone(number))
+            except (ConvergenceError, ValueError) as error:
+                fits._add_failure(number, str(error))
+            bar.update(1)
+
+
+def _refuse_scipys_options(options: dict[str, Any], loss: Any) -> None:
+    if "bounds" in options:
+        raise TypeError(
+            "least_squares_batch takes no bounds=. Give constraints={path: between(...)}."
+        )
+    if options:
+        raise TypeError(
+            f"least_squares_batch takes no {min(options)}=, since its loop is not SciPy's. Drop "
+            "it, or call least_squares for each fit."
+        )
+    if callable(loss):
+        raise TypeError(
+            "least_squares_batch takes a loss only by its name, such as 'soft_l1'. For a function, "
+            "call least_squares for each fit."
+        )
+
+
+def _progress_bar(total: int, is_wanted: bool) -> Any:
+    from tqdm import tqdm
+
+    is_watched = sys.stderr.isatty() or "ipykernel" in sys.modules
+    is_shown = is_wanted and is_watched
+    return tqdm(total=total, unit="fit", delay=_SECONDS_BEFORE_A_BAR, disable=not is_shown)

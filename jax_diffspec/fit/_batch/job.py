@@ -1,0 +1,136 @@
+"""What a call of `least_squares_batch` asks for, once that has been checked."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+import jax_diffspec as jds
+
+from .._answer import Candidate
+from .._least_squares import checked_problem, least_squares
+from .._losses import Loss
+from .._problem import Problem
+from .._result import Fit, fit_at
+from .._types import Constraints, PyTree, Residuals, Selector
+from .inputs import Inputs
+from .solver import BatchSolver
+
+# The fits go through the rounds of the loop in blocks of this many chunks, which bounds the memory.
+_CHUNKS_IN_A_BLOCK = 64
+
+
+class Job:
+    """The inputs and the options of a batch.
+
+    Attributes:
+        example: the start of one fit, which shows the form of them all.
+        problem: that fit's problem.
+    """
+
+    def __init__(
+        self,
+        function: Residuals,
+        inputs: Inputs,
+        wrt: Selector | None,
+        constraints: Constraints | None,
+        loss: Loss,
+        absolute_sigma: bool,
+        allow_float32: bool,
+    ) -> None:
+        self.inputs = inputs
+        self.wrt = wrt
+        self.absolute_sigma = absolute_sigma
+        self._function = function
+        self._constraints = constraints
+        self._loss = loss
+        self._allow_float32 = allow_float32
+
+        number = inputs.first_finite_start()
+        self.example, args = inputs.one(number)
+        if number is None and inputs.has_many_starts:
+            self._constraints = None  # a made-up start need not keep to them
+        self.problem = self._problem(self.example, args, number)
+        self.solver = BatchSolver(function, inputs, self.problem)
+
+    @property
+    def suits_the_loop(self) -> bool:
+        """It measures no tangent anew, and holds no spare coordinate still, as of a unit vector."""
+        problem = self.problem
+        return not problem.has_tangent_space and problem.count == len(problem.start)
+
+    def blocks(self, numbers: np.ndarray) -> Iterator[np.ndarray]:
+        size = _CHUNKS_IN_A_BLOCK * self.solver.chunk_size
+        for first in range(0, len(numbers), size):
+            yield numbers[first : first + size]
+
+    def checked_starts(self) -> np.ndarray:
+        """The vector of each start. That of a start with NaN in it has NaN."""
+        starts = self.solver.starts()
+        if not self.inputs.has_many_starts:
+            return starts
+        is_inside = (self.problem.low <= starts) & (starts <= self.problem.high)
+        is_suspect = ~is_inside.all(axis=1) & self.inputs.is_finite_start()
+        for number in np.flatnonzero(is_suspect).tolist():
+            self._problem(*self.inputs.one(number), number)  # it raises, and gives the cause
+        return starts
+
+    def fit_alone(self, number: int) -> Fit[Any]:
+        params, args = self.inputs.one(number)
+        return least_squares(
+            self._function,
+            params,
+            *args,
+            wrt=self.wrt,
+            constraints=self._constraints,
+            absolute_sigma=self.absolute_sigma,
+            allow_float32=self._allow_float32,
+            loss=self._loss.function,
+            f_scale=self._loss.scale,
+        )
+
+    def fit_at(self, number: int, vector: np.ndarray) -> Fit[Any]:
+        """The whole `Fit` for a point that the loop has found."""
+        with np.errstate(all="ignore"):
+            problem = self._problem(*self.inputs.one(number), number)
+            return fit_at(Candidate(problem, vector), self.absolute_sigma)
+
+    def buffer_numbers(self) -> dict[int, int | None]:
+        """For each leaf that a fit moves, by position, its number among the tangent buffers.
+
+        The leaf of a point in a tangent space is no buffer itself, and has `None`.
+        """
+        buffers, rebuild = jds.split(self.example, wrt=self.wrt)
+        found: dict[int, int | None] = {}
+
+        def look(arrays: list[jax.Array]) -> None:
+            number_of = {id(array): number for number, array in enumerate(arrays)}
+            moved = rebuild(dict(zip(buffers, arrays, strict=True)))
+            for position, leaf in enumerate(jax.tree.leaves(moved)):
+                if isinstance(leaf, jax.core.Tracer):
+                    found[position] = number_of.get(id(leaf))
+
+        jax.eval_shape(look, list(buffers.values()))
+        return found
+
+    def _problem(self, params: PyTree, args: Sequence[PyTree], number: int | None) -> Problem:
+        if self.inputs.has_many_starts:
+            self._refuse_a_start_outside(params, number)
+        return checked_problem(
+            self._function,
+            params,
+            args,
+            self.wrt,
+            self._constraints,
+            self._loss,
+            self._allow_float32,
+        )
+
+    def _refuse_a_start_outside(self, params: PyTree, number: int | None) -> None:
+        try:
+            jds.ravel(params, wrt=self.wrt, constraints=self._constraints or {}, bounds="all")
+        except ValueError as error:
+            raise ValueError(f"in fit {number}, {error}") from None
