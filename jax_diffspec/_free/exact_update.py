@@ -34,8 +34,10 @@ class ExactUpdate(ArrayStandIn):
     @classmethod
     def between(cls, old: Buffer, new: jax.Array) -> ExactUpdate:
         old = jnp.asarray(old, new.dtype)
-        change = new - old
-        remainder = new - (old + change)
+        # A masked logit stays at -inf, from which nothing can be subtracted.
+        is_same = new == old
+        change = jnp.where(is_same, 0, new - old)
+        remainder = jnp.where(is_same, 0, new - (old + change))
         return cls(change, remainder)
 
     @property
@@ -55,6 +57,6 @@ class ExactUpdate(ArrayStandIn):
     def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.change, dtype)
 
-    def _paired(self, other: Buffer) -> tuple[jax.Array, Buffer]:
+    def paired_with(self, other: Buffer) -> tuple[jax.Array, Buffer]:
         """The arrays that stand for this update and another in an inner product."""
         return self.change, getattr(other, "change", other)

@@ -21,6 +21,7 @@ from .._declare.leaf_kinds import (
     dtype_of,
     is_array,
     is_complex,
+    is_stand_in,
     is_tracer,
     shape_and_dtype,
     shape_of,
@@ -155,6 +156,8 @@ class Ties:
             all_reads.update(formula.reads)
         sources = point.choosing(sorted(all_reads.difference(derived)))
 
+        _refuse_what_formulas_cannot_take(point, gradient, derived, sources.chosen)
+
         def derived_values(arrays: list[jax.Array]) -> list[Buffer]:
             moved = point.with_leaves(sources.with_buffers(arrays).leaves)
             self._derive_in_place(moved)
@@ -162,13 +165,19 @@ class Ties:
 
         arrays = [jnp.asarray(buffer, dtype_of(buffer)) for buffer in sources.buffers]
         values, pull_back = jax.vjp(derived_values, arrays)
+        given = [jnp.asarray(gradient[position]) for position in derived]
+        scale = _scale_for_half_precision(given, values)
         cotangents = []
-        for position, value in zip(derived, values, strict=True):
-            cotangents.append(jnp.asarray(gradient[position], value.dtype))
+        for cotangent, value in zip(given, values, strict=True):
+            cotangents.append(
+                (cotangent if scale is None else cotangent / scale).astype(value.dtype)
+            )
         has_one_per_example = cotangents[0].ndim > values[0].ndim
         if has_one_per_example:
             pull_back = jax.vmap(pull_back)
         (slopes,) = pull_back(cotangents)
+        if scale is not None:
+            slopes = [slope * scale for slope in slopes]
         return dict(zip(sources.chosen, slopes, strict=True))
 
     def updates(self, parts: Parts, steps: list[Buffer]) -> list[Buffer]:
@@ -214,6 +223,40 @@ class Ties:
 
 
 NO_TIES = Ties()
+
+
+def _refuse_what_formulas_cannot_take(
+    point: Parts, gradient: Mapping[int, Buffer], derived: list[int], sources: Sequence[int]
+) -> None:
+    for position in derived:
+        if is_complex(point.leaves[position]):
+            raise TypeError(
+                f"{point.place(position)} is derived and complex, and an optimizer cannot tell "
+                "whether its gradient has been conjugated. Derive its real and imaginary parts as "
+                "two buffers, or compute it inside the loss."
+            )
+    for position in (*derived, *sources):
+        if is_stand_in(gradient[position]):
+            raise ValueError(
+                f"{point.place(position)} takes part in a derived tie, which would move all its "
+                "rows, but its gradient is a Rows. Leave it out of rows=, or compute the derived "
+                "value inside the loss."
+            )
+
+
+def _scale_for_half_precision(gradients: list[jax.Array], values: list[Buffer]) -> jax.Array | None:
+    """A power of 2 that brings the gradients of float16 buffers near 1, if they come wider.
+
+    After a loss scale has been taken out, float16 could not hold them on their way back.
+    """
+    largest = []
+    for gradient, value in zip(gradients, values, strict=True):
+        if value.dtype == jnp.float16 and gradient.dtype != jnp.float16:
+            largest.append(jnp.max(jnp.abs(gradient), initial=0).astype(jnp.float32))
+    if not largest:
+        return None
+    _, exponent = jnp.frexp(jnp.max(jnp.stack(largest)))
+    return jnp.ldexp(jnp.float32(1), exponent)
 
 
 def find_ties(parts: Parts, groups: Sequence[list[int]], derived: Mapping[int, Derived]) -> Ties:

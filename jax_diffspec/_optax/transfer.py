@@ -206,7 +206,7 @@ class _Refit:
 
     def _refuse_hidden_entries(self, key_path: KeyPath, leaf: AnyLeaf) -> None:
         """Refuses a leaf with no owner that is large enough to hold a changed buffer's state."""
-        if any(_could_hold(leaf, self.coordinates.likes[number]) for number in self.hidden):
+        if any(_could_hold(leaf, self.coordinates.free_shapes[number]) for number in self.hidden):
             path = self.paths[self.hidden[0]]
             raise _refusal(key_path, f"it does not show where the entries of {path!r} are")
 
@@ -231,8 +231,11 @@ def _refuse_moved_buffers(old_buffers: dict[str, Buffer], new: Parts) -> None:
             former_paths[id(buffer)] = path
 
     for path, buffer in new_buffers.items():
-        replaces_another = path in old_buffers and old_buffers[path] is not buffer
-        if replaces_another and id(buffer) in former_paths:
+        if id(buffer) not in former_paths or old_buffers.get(path) is buffer:
+            continue
+        replaces_another = path in old_buffers
+        is_replaced = former_paths[id(buffer)] in new_buffers
+        if replaces_another or is_replaced:
             raise ValueError(
                 f"the buffer at {former_paths[id(buffer)]!r} has moved to {path!r}, but its state "
                 "cannot follow it. Call optimizer.init for the new parameters."

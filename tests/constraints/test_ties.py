@@ -44,6 +44,9 @@ class TiesTest(parameterized.TestCase):
         vector, unravel = jds.ravel(given, constraints=WITHIN)
         free, rest = jds.partition(given, constraints=WITHIN)
         self.assertEqual(unravel.names, ["start", "widths.0"])
+        self.assertEqual(
+            unravel.tied, {"area": "derived", "end": "derived", "widths.1": "shared with widths.0"}
+        )
         leaves_close(unravel(vector + 1), written_out(1.5, 1.0))
         moved = jax.tree.map(lambda x: x + 1, free)
         leaves_close(jax.jit(jds.combine)(moved, rest), written_out(1.5, 1.0))
@@ -135,6 +138,30 @@ class TiesTest(parameterized.TestCase):
 
         moved = compile(step)({"a": jnp.zeros(()), "d": jnp.ones(())})
         np.testing.assert_allclose(moved["d"], np.exp(-20), 1e-6)
+
+    def test_a_half_precision_copy_and_a_masked_one(self):
+        within = {
+            "half": derived(lambda p: p["a"].astype("float16")),
+            "masked": derived(lambda p: jnp.where(jnp.array([True, False]), p["a"], -jnp.inf)),
+        }
+        params = {"a": jnp.ones(()), "half": jnp.ones((), "float16"), "masked": jnp.zeros(2)}
+        params = jds.combine(*jds.partition(params, constraints=within))
+        optimizer = jds.wrap_optimizer(optax.sgd(1e8), constraints=within)
+        gradient = {"a": 0.0, "half": jnp.float32(5e-9), "masked": jnp.zeros(2)}
+        updates, _ = optimizer.update(gradient, optimizer.init(params), params)
+        leaves_close(jds.apply_updates(params, updates), [0.5, 0.5, np.array([0.5, -np.inf])], 1e-3)
+
+    def test_what_a_formula_cannot_take_in_training(self):
+        params = {"d": jnp.ones(2), "t": jnp.ones((3, 2))}
+        optimizer = jds.wrap_optimizer(
+            optax.sgd(1.0), constraints={"d": derived(lambda p: p["t"][0])}
+        )
+        gradient = jds.grad(lambda p: p["t"][np.array([1])].sum(), rows="t")(params)
+        with self.assertRaisesRegex(ValueError, "'t' takes part in a derived tie.*rows="):
+            optimizer.update(gradient, optimizer.init(params), params)
+        params["d"] = params["d"] + 0j
+        with self.assertRaisesRegex(TypeError, "'d' is derived and complex.*two buffers"):
+            optimizer.update(params, optimizer.init(params), params)
 
     def test_many_derived_buffers_build_the_tree_a_few_times(self):
         trees = []

@@ -166,6 +166,8 @@ class TransferTest(parameterized.TestCase):
         optimizer, old = jds.wrap_optimizer(optax.trace(0.5)), [jnp.ones(2), jnp.zeros(2)]
         with self.assertRaisesRegex(ValueError, "'0' has moved to '1'.*optimizer.init"):
             jds.transfer_state(optimizer, optimizer.init(old), old, [jnp.ones(2), *old])
+        with self.assertRaisesRegex(ValueError, "'1' has moved to '2'"):
+            jds.transfer_state(optimizer, optimizer.init(old), old, [old[0], jnp.ones(2), old[1]])
 
     def test_a_first_step_that_would_jump(self):
         optimizer, params = jds.wrap_optimizer(optax.contrib.acprop(0.01)), {"a": 1.0, "b": 2.0}
