@@ -7,10 +7,10 @@ gather, a scatter or a sort. So those run with automatic axes, and the caller na
 from __future__ import annotations
 
 import importlib
+import importlib.util
 from collections.abc import Callable
 
 import jax
-from jax.experimental.shard_alike import shard_alike
 from jax.sharding import NamedSharding, PartitionSpec
 
 from .._declare.leaf_kinds import is_tracer
@@ -81,5 +81,8 @@ def sharded_like(array: jax.Array, other: Buffer) -> jax.Array:
     mesh = jax.typeof(other).sharding.mesh
     if not is_tracer(array) or mesh.empty or mesh.explicit_axes or mesh.manual_axes:
         return array
-    pair: tuple[jax.Array, jax.Array] = shard_alike(array, other)
+    module = "jax.experimental.shard_alike"
+    if importlib.util.find_spec(module) is None:  # JAX 0.12 has no way to ask for this
+        return array
+    pair: tuple[jax.Array, jax.Array] = importlib.import_module(module).shard_alike(array, other)
     return pair[0]

@@ -1,5 +1,6 @@
 """Large tables on a mesh: the result of one device, and only a few rows between devices."""
 
+import importlib.util
 import math
 import re
 
@@ -85,8 +86,9 @@ class MeshesTest(parameterized.TestCase):
             return jax.grad(lambda table, ids: loss(table, ids[0]) + loss(table, ids[1]))
 
         optimizer = jds.wrap_optimizer(optax.adam(0.1), constraints={"": only(index)})
-        for axis_type in (AxisType.Explicit, AxisType.Auto):
-            self.check(optimizer, of_each, axis_type, P("i"))
+        self.check(optimizer, of_each, AxisType.Explicit, P("i"))
+        if importlib.util.find_spec("jax.experimental.shard_alike"):
+            self.check(optimizer, of_each, AxisType.Auto, P("i"))
 
     @pytest.mark.slow
     def test_eagerly_with_the_stack_and_the_columns_sharded(self):
