@@ -235,7 +235,7 @@ class Unravel(unravel.Unravel[Any]):
     """
 
     def _pieces(self, given: Buffer) -> list[jax.Array]:
-        likes = self.__coordinates__.likes
+        likes = self.__coordinates__.free_shapes
         sizes = [math.prod(shape_of(like)) for like in likes]
         is_old_vector = any(map(is_complex, likes)) and jnp.shape(given) == (sum(sizes),)
         if not is_old_vector:

@@ -305,7 +305,7 @@ class Call:
 def _jax_accepts(trees: Iterable[Parts], accepted: frozenset[Kind]) -> bool:
     """Whether JAX's own transform would treat the trees as this package does."""
     for parts in trees:
-        if not parts.plan.plain or parts.left_out or not parts.plan.kinds <= accepted:
+        if not parts.plan.is_plain or parts.left_out or not parts.plan.kinds <= accepted:
             return False
     return True
 

@@ -260,7 +260,7 @@ class custom_vjp(_CustomFunction[T]):
         return output
 
     def _refuse_declared_classes(self, tree: PyTree, label: str) -> None:
-        if not take_apart(tree, label).plan.plain:
+        if not take_apart(tree, label).plan.is_plain:
             raise TypeError(
                 f"{self._name} has a rule from {self._jaxs_rules[0].method}, which takes no "
                 f"declared class, but there is one in {label}. Use defvjp, or pass the free "

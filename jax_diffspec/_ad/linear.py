@@ -144,10 +144,10 @@ def _tangents_for_jax(
 
 def _is_in_jaxs_form(primal: Parts, tangent: PyTree) -> bool:
     """Whether a tangent uses none of the forms that this package accepts and JAX does not."""
-    if not primal.plan.plain:
+    if not primal.plan.is_plain:
         return False
     parts = take_apart(tangent, "the tangent", Role.CONSTANT)
-    if not parts.plan.plain:
+    if not parts.plan.is_plain:
         return False
     pairs = zip(parts.plan.leaves, parts.leaves, strict=True)
     leaf_by_path = {node.path: leaf for node, leaf in pairs}

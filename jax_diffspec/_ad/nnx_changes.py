@@ -16,7 +16,13 @@ from typing import Any, TypeAlias
 
 import jax
 
-from .._declare.libraries.nnx import _STATE, _derives_from, _objects, is_object, variables_in
+from .._declare.libraries.nnx import (
+    STATE_VARIABLES,
+    derives_from,
+    is_object,
+    outermost_objects,
+    variables_in,
+)
 from .._declare.types import Buffer, PyTree
 
 Arguments: TypeAlias = dict[Any, PyTree]  # by position, an int, or by keyword, a str
@@ -48,7 +54,7 @@ class Snapshot:
     """What the Variables and modules in some trees hold now, to tell later whether that changed."""
 
     def __init__(self, trees: PyTree) -> None:
-        self.objects = _objects(trees)
+        self.objects = outermost_objects(trees)
         self.before = self._content() if self.objects else None
 
     def _content(self) -> tuple[Graph, list[Buffer]]:
@@ -87,7 +93,7 @@ class Changes:
             yield
             return
         with _nnx().update_context(self):
-            originals = _objects(list(self.arguments.values()))
+            originals = outermost_objects(list(self.arguments.values()))
             self._graph, self._state = _split(originals, self)
             yield
 
@@ -115,7 +121,7 @@ class Changes:
     def _state_from(self, trees: list[PyTree]) -> State:
         """A state with the paths of the caller's objects, and the values that `trees` has there."""
         nnx = _nnx()
-        _, traced_state = _split(_objects(trees))
+        _, traced_state = _split(outermost_objects(trees))
         value_by_path = dict(nnx.to_flat_state(traced_state))
         paths = [path for path, _ in nnx.to_flat_state(self._state)]
         state = nnx.from_flat_state({path: value_by_path[path] for path in paths})
@@ -146,7 +152,7 @@ def refuse_diff_state(argnums: Any) -> None:
     """Refuses an `nnx.DiffState`, which NNX's own `grad` takes in `argnums`."""
     numbers = argnums if isinstance(argnums, list | tuple) else [argnums]
     for number in numbers:
-        if _derives_from(number.__class__, "DiffState"):
+        if derives_from(number.__class__, "DiffState"):
             raise TypeError(
                 "argnums takes no nnx.DiffState. Give its two parts apart: "
                 f"argnums={number.argnum}, wrt={getattr(number.filter, '__name__', number.filter)}."
@@ -161,7 +167,7 @@ def refuse_shared_parameters(arguments: Arguments, differentiated: Container[int
     for key, tree in arguments.items():
         for variable_id, variable in variables_in(tree).items():
             first = first_holders.setdefault(variable_id, key)
-            trains = not _derives_from(variable.__class__, *_STATE)
+            trains = not derives_from(variable.__class__, *STATE_VARIABLES)
             if first != key and trains and (first in differentiated or key in differentiated):
                 raise ValueError(
                     f"arguments {first} and {key} share a {type(variable).__name__}, so its "

@@ -40,7 +40,7 @@ class ArrayStandIn:
     This library treats it as a single leaf.
     """
 
-    def _paired(self, other: Any) -> tuple[jax.Array, jax.Array]:
+    def paired_with(self, other: Any) -> tuple[jax.Array, jax.Array]:
         """The entries of this array that may not be zero, and those of `other` in their places."""
         raise NotImplementedError
 

@@ -19,7 +19,7 @@ import jax
 from .attributes import is_namedtuple, is_pytree_class
 from .types import Names, PyTree, PyTreeDef
 
-_NAMES = "__jds_frozen__"  # The attribute in which a marked subclass holds its frozen names.
+FROZEN_NAMES = "__jds_frozen__"  # The attribute in which a marked subclass holds its frozen names.
 
 # For each class whose flatten `register` wrote, the function that gives a subclass that flatten.
 _registrars: dict[type, Callable[[type], None]] = {}
@@ -30,13 +30,13 @@ LOCK = threading.RLock()  # It guards both tables. Hold it to call `make_subclas
 
 def frozen_names(cls: type) -> Names:
     """The names that a marked subclass freezes. Any other class has none."""
-    names: Names = vars(cls).get(_NAMES, ())
+    names: Names = vars(cls).get(FROZEN_NAMES, ())
     return names
 
 
 def original_type(cls: type) -> type:
     """The class itself, or the one whose marked subclass it is."""
-    return cls.__mro__[1] if _NAMES in vars(cls) else cls
+    return cls.__mro__[1] if FROZEN_NAMES in vars(cls) else cls
 
 
 def make_subclass(

@@ -111,7 +111,7 @@ class Coordinates:
         return self.ties.checked(self.parts, free)
 
     @functools.cached_property
-    def likes(self) -> list[Buffer]:
+    def free_shapes(self) -> list[Buffer]:
         """For each buffer, something with the shape and the dtype of its coordinates."""
         likes = self.parts.buffers
         for number, only in self.constrained.items():
@@ -156,7 +156,7 @@ class Coordinates:
         if entries.shape != only.shape(buffer.shape):
             raise ValueError(
                 f"the free coordinates of {self.place(number)} have shape {shape_of(free)}, "
-                f"but need {self.likes[number].shape}. For a batch, use jax.vmap."
+                f"but need {self.free_shapes[number].shape}. For a batch, use jax.vmap."
             )
         return only.put(entries, buffer)
 

@@ -112,7 +112,7 @@ def explain(
     held = 0
     for number, only in coordinates.constrained.items():
         shape = shape_of(coordinates.buffer(number))
-        not_free += math.prod(shape) - math.prod(coordinates.likes[number].shape)
+        not_free += math.prod(shape) - math.prod(coordinates.free_shapes[number].shape)
         held += math.prod(shape) - math.prod(only.shape(shape))
     for position in coordinates.ties.followers:
         not_free += math.prod(shape_of(parts.leaves[position]))
@@ -145,7 +145,7 @@ def _describe_constraint(coordinates: Coordinates, number: int) -> str:
     """A buffer's constraint, with the count of its free coordinates if that is not its size."""
     only = coordinates.constrained[number]
     size = math.prod(shape_of(coordinates.buffer(number)))
-    free_size = math.prod(coordinates.likes[number].shape)
+    free_size = math.prod(coordinates.free_shapes[number].shape)
     if free_size == size:
         return repr(only)
     return f"{only!r}: {free_size:,} free"

@@ -83,7 +83,7 @@ class Unravel(Generic[T]):
 
         The index is that in the buffer, unless the free coordinates have a shape of their own.
         """
-        return self._names([shape_of(like) for like in self.__coordinates__.likes])
+        return self._names([shape_of(like) for like in self.__coordinates__.free_shapes])
 
     @property
     def tied(self) -> dict[str, str]:
@@ -110,7 +110,7 @@ class Unravel(Generic[T]):
         slopes = [np.zeros((0, size))]
         idle = [np.zeros((0, size))]
         for number, span in enumerate(self._spans):
-            like = coordinates.likes[number]
+            like = coordinates.free_shapes[number]
             # This matrix picks the buffer's coordinates out of the vector.
             selection = np.eye(span.stop - span.start, size, span.start)
             if number not in coordinates.sets:
@@ -190,7 +190,7 @@ class Unravel(Generic[T]):
 
     def _values_at(self, positions: list[int], reals: list[jax.Array]) -> jax.Array:
         """Some leaves as one real vector, from the coordinates of each buffer as real numbers."""
-        pieces = list(map(_from_reals, reals, self.__coordinates__.likes))
+        pieces = list(map(_from_reals, reals, self.__coordinates__.free_shapes))
         leaves = self.__coordinates__.filled(pieces).leaves
         values = [as_reals(leaves[position]) for position in positions]
         return jnp.concatenate(values, dtype=common_dtype(values))
@@ -224,7 +224,7 @@ class Unravel(Generic[T]):
         """Where the coordinates of each buffer lie in the vector."""
         spans = []
         start = 0
-        for like in self.__coordinates__.likes:
+        for like in self.__coordinates__.free_shapes:
             stop = start + _count_of_reals(like)
             spans.append(slice(start, stop))
             start = stop
@@ -250,7 +250,7 @@ class Unravel(Generic[T]):
             pieces = [vector[span] for span in self._spans]
         else:
             pieces = jax.lax.split(vector, [span.stop - span.start for span in self._spans])
-        return list(map(_from_reals, pieces, self.__coordinates__.likes))
+        return list(map(_from_reals, pieces, self.__coordinates__.free_shapes))
 
 
 def as_reals(array: NumPyOrJaxArray) -> NumPyOrJaxArray:

@@ -56,7 +56,7 @@ class Position:
         arrays = jax.tree.leaves(stored)
 
         stored_shapes = [shape_of(array) for array in arrays]
-        needed_shapes = [coordinates.likes[number].shape for number in numbers]
+        needed_shapes = [coordinates.free_shapes[number].shape for number in numbers]
         if stored_shapes != needed_shapes:
             positions = [self.parts.chosen[number] for number in numbers]
             paths = self.parts.choosing(positions).paths
@@ -66,7 +66,7 @@ class Position:
             )
 
         for number, array in zip(numbers, arrays, strict=True):
-            previous = jnp.asarray(array, coordinates.likes[number].dtype)
+            previous = jnp.asarray(array, coordinates.free_shapes[number].dtype)
             self.free[number] = steps.resume(coordinates.sets[number], self.free[number], previous)
 
     def free_params(self) -> PyTree:

@@ -184,7 +184,7 @@ class Rows(ArrayStandIn, metaclass=seal.NamesTheCure):
     def __rsub__(self, other: Rows | Buffer) -> Buffer:
         return -self + other
 
-    def _paired(self, other: Rows | Buffer) -> tuple[jax.Array, jax.Array]:
+    def paired_with(self, other: Rows | Buffer) -> tuple[jax.Array, jax.Array]:
         """The values of this and of `other` at the rows that this has, for an inner product."""
         self._check_beside(other)
         rows = in_order(self)

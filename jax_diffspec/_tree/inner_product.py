@@ -88,9 +88,9 @@ def _slots_with_entries(parts: Parts, node: Branch) -> jax.Array | None:
 def _as_arrays(left: Buffer, right: Buffer) -> tuple[Buffer, Buffer]:
     """If one is a stand-in such as `Rows`, just the entries of both where it may not be zero."""
     if isinstance(left, ArrayStandIn):
-        return left._paired(right)
+        return left.paired_with(right)
     if isinstance(right, ArrayStandIn):
-        right_entries, left_entries = right._paired(left)
+        right_entries, left_entries = right.paired_with(left)
         return left_entries, right_entries
     return left, right
 

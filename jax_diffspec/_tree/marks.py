@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 from .._declare import subclasses
 from .._declare.attributes import declared_fields, recast
 from .._declare.libraries import flax_serialization
-from .._declare.subclasses import _NAMES, frozen_names
+from .._declare.subclasses import FROZEN_NAMES, frozen_names
 from .._declare.types import Names, PyTree
 from .frozen_keys import frozen_key, plain_key, was_frozen
 
@@ -44,7 +44,7 @@ def with_marks(node: PyTree, names: Names) -> PyTree:
 def unmarked(node: PyTree) -> PyTree:
     """Undoes `with_marks`."""
     cls = type(node)
-    if _NAMES not in vars(cls):
+    if FROZEN_NAMES not in vars(cls):
         return node
     return copy_as(node, cls.__mro__[1])
 
@@ -92,7 +92,7 @@ def _make_class(base: type, names: Names) -> type:
         return with_marks, (unmarked(node), names)
 
     reduce_class = class_with_marks, (base, names)
-    namespace = {**_overrides(base), "__reduce_ex__": reduce_instance, _NAMES: names}
+    namespace = {**_overrides(base), "__reduce_ex__": reduce_instance, FROZEN_NAMES: names}
     title = f"{base.__name__}[frozen {', '.join(names)}]"
     return subclasses.make_subclass(base, title, namespace, copy_as, reduce_class)
 

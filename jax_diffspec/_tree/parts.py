@@ -207,7 +207,9 @@ class Parts:
             # The values of a sparse matrix are its first leaf. Its padding gets no derivative.
             values_position = matrix.span.start
             if self.trained(matrix) == [values_position]:
-                parts.leaves[values_position] = jax_sparse.live_data(parts.whole(matrix))
+                parts.leaves[values_position] = jax_sparse.data_with_padding_stopped(
+                    parts.whole(matrix)
+                )
         return parts._with_points_moved(is_update=False)
 
     def moved(self, buffers: Sequence[Buffer]) -> PyTree:

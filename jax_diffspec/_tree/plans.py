@@ -139,7 +139,7 @@ class Plan:
         repeats: the later appearances of NNX objects that are shared.
         padded: JAX's sparse matrices whose padding would get a derivative unless it is masked.
         has_nnx: whether the tree holds an NNX object.
-        plain: whether nothing of ours is in the tree, so that it may follow JAX's own rules.
+        is_plain: whether nothing of ours is in the tree, so that it may follow JAX's own rules.
     """
 
     def __init__(
@@ -171,7 +171,7 @@ class Plan:
         self.repeats = [branch for branch in branches if branch.first]
         self.padded = [branch for branch in branches if jax_sparse.has_live_padding(branch.cls)]
         self.has_nnx = any(nnx.is_object(branch.cls) for branch in branches)
-        self.plain = self._is_plain(role)
+        self.is_plain = self._is_plain(role)
 
     def _is_plain(self, role: Role) -> bool:
         if self.faults or self.repeats or Kind.NO_TANGENT in self.kinds:

@@ -110,8 +110,3 @@ def variables_in(tree: PyTree) -> dict[int, Any]:
         return {}
     graph = sys.modules["flax.nnx"].iter_graph(objects)
     return {id(node): node for _, node in graph if is_variable(node)}
-
-
-_STATE = STATE_VARIABLES
-_derives_from = derives_from
-_objects = outermost_objects
