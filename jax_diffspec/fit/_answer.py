@@ -58,6 +58,7 @@ class Candidate:
         if not np.isfinite(point.cost):
             return Fault("the residuals are not finite. Give bounds that keep them so.")
 
+        # A caller's `ftol`, which is a part of the whole cost, loosens the test up to one share.
         loosened = min(ftol * point.cost / point.share, 1) if point.share else 0
         if self.could_gain(max(criteria.ALLOWED_GAIN, loosened)) or self._runs_off():
             return self._describe_the_step()
@@ -96,11 +97,11 @@ class Candidate:
         """
         point = self.point
         root = point.quadratic.axes.root
-        errors = np.linalg.norm(root, axis=1)
+        unit_errors = np.linalg.norm(root, axis=1)
         noise = 2 * np.sqrt(point.cost) * self.rounding + self.rounding**2
         noticeable = point.share / 100 + 2 * self.step.gain + noise
-        for entry in np.argsort(abs(point.vector - start) / errors)[:_MAX_RIDGE_ENTRIES]:
-            if not errors[entry]:
+        for entry in np.argsort(abs(point.vector - start) / unit_errors)[:_MAX_RIDGE_ENTRIES]:
+            if not unit_errors[entry]:
                 continue
             move = criteria.third_of_an_error(root, entry, np.asarray(point.share))
             for end in (point.vector + move, point.vector - move):
@@ -120,7 +121,7 @@ class Candidate:
         is_blind = ~axes.is_seen
         gain = np.sum((offsets @ axes.left[: len(offsets), is_blind]) ** 2)
         # For a direction with no effect at all, the factorisation may pick out any one residual.
-        squares = np.sort((self.point.weights * self.point.residuals) ** 2)[::-1]
+        squares = np.sort((self.point.root_weights * self.point.residuals) ** 2)[::-1]
         by_chance = squares[: is_blind.sum()].sum() + SIGNIFICANT * self.point.share
         return bool(gain > by_chance + self.rounding**2)
 
@@ -131,8 +132,8 @@ class Candidate:
         if self.rounding <= _SLIGHT * np.linalg.norm(quadratic.matrix @ vector):
             return False
         # The terms of a ratio, or of a unit vector, cancel too, but are no larger than the model.
-        model = self._change_on_moving_to(self.problem.within_bounds(np.zeros(len(vector))))
-        return bool(self.rounding > _SLIGHT * np.linalg.norm(model) > 0)
+        signal = self._change_on_moving_to(self.problem.within_bounds(np.zeros(len(vector))))
+        return bool(self.rounding > _SLIGHT * np.linalg.norm(signal) > 0)
 
     def _describe_the_step(self) -> Fault:
         vector = self.point.vector
@@ -160,11 +161,12 @@ class Candidate:
         sizes = self.problem.sizes(vector)
         terms = criteria.size_of_terms(sizes, quadratic.norms)
 
+        # Thousands of roundings, to show a coarser one, but at most a few standard errors.
         nudge = np.fmin(eps**0.75 * sizes, 3 * np.sqrt(self.point.share) / quadratic.norms)
         nudged = self.problem.within_bounds(vector + nudge)
         expected = np.linalg.norm(quadratic.matrix @ (nudged - vector))
         surprise = float(abs(np.linalg.norm(self._change_on_moving_to(nudged)) - expected))
-        # Less is curvature, and more is a jump in the model.
+        # A surprise that is small beside the step is curvature, and a huge one is a jump.
         is_rounding = expected / 4 <= surprise <= np.sqrt(eps) * terms
         return float(2 * max(eps * terms, surprise if is_rounding else 0))
 
@@ -191,7 +193,7 @@ class Candidate:
     def _slight_sizes(self, entry: int) -> Iterator[float]:
         """Lengths of change at which to try an entry. It is enough that it responds at one."""
         yield self.slight
-        # `rounding` is only a bound. Beside a centre of 1e14, a step that clears it is not small.
+        # `rounding` is only a bound. For a narrow line at 1e14 Hz it is far from slight.
         yield _SLIGHT * np.sqrt(self.point.share)
         # In a global fit, the entry's own data may be in far smaller units than the others.
         yield _SLIGHT * self._largest_residuals[entry]
@@ -199,12 +201,12 @@ class Candidate:
     @functools.cached_property
     def _largest_residuals(self) -> np.ndarray:
         """For each entry, the largest of the residuals that depend on it."""
-        sizes = abs(self.point.weights * self.point.residuals)
+        sizes = abs(self.point.root_weights * self.point.residuals)
         slopes = self.problem.model.slopes(self.point.vector)
         return np.array([np.max(sizes, where=row != 0, initial=0) for row in slopes])
 
     def _change_on_moving_to(self, vector: np.ndarray) -> np.ndarray:
         """The change of the weighted residuals."""
         residuals = self.problem.probe(vector, self.point.vector)
-        change: np.ndarray = (residuals - self.point.residuals) * self.point.weights
+        change: np.ndarray = (residuals - self.point.residuals) * self.point.root_weights
         return change

@@ -19,7 +19,7 @@ _DWARFING = 100
 
 
 def share_of(weights: Array, residuals: Array, data_count: Array) -> Array:
-    """Under a robust loss, an outlier adds no more to a share than it pulls on the fit."""
+    """The mean square of the weighted residuals, in which an outlier counts only as it pulls."""
     return ((weights * residuals) ** 2).sum(-1) / (data_count + (data_count == 0))
 
 
@@ -39,7 +39,7 @@ def is_loose(errors: Array, sizes: Array) -> Array:
 
 
 def are_several(is_marked: Array) -> Array:
-    """One loose entry is only an offset near zero. Several can run off together."""
+    """Whether more than one entry is marked. One loose entry is only an offset near zero."""
     return is_marked.sum(-1) > 1
 
 

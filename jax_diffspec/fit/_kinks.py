@@ -43,7 +43,7 @@ def is_at_a_vertex(problem: Problem, point: Point, entry: int, slight: float) ->
     sides = list(_changes_of_slight_size(problem, point, entry, slight))
     for change, for_half_the_step in sides:
         is_quadratic = 3 < np.linalg.norm(change) / np.linalg.norm(for_half_the_step) < 5
-        if not is_quadratic or change @ (point.weights**2 * point.residuals) <= 0:
+        if not is_quadratic or change @ (point.root_weights**2 * point.residuals) <= 0:
             return False
     return bool(sides)
 

@@ -96,7 +96,7 @@ def _classify(problem: Problem, point: Point, slight: float) -> _Entries:
 def _where_a_direction_comes_back(
     problem: Problem, point: Point, start: np.ndarray, entries: _Entries
 ) -> Iterator[_WayOut]:
-    """As that of a time constant does, when it is brought back from zero or from infinity."""
+    """Trials with a Jacobian of higher rank, as when a time constant comes back from infinity."""
     if not entries.is_blind.any():
         return
     rank_here = point.quadratic.axes.is_seen.sum()

@@ -38,7 +38,7 @@ class Point:
         is_datum: for each residual, whether it is or could become other than zero.
         share: one residual's share of the cost. Under a robust loss, an outlier adds no more to it
             than it pulls on the fit.
-        weights: the root of the loss's weight for each residual.
+        root_weights: the root of the loss's weight for each residual.
         quadratic: the cost after a step, to first order in the residuals.
     """
 
@@ -47,7 +47,7 @@ class Point:
     cost: float
     is_datum: np.ndarray
     share: float
-    weights: np.ndarray
+    root_weights: np.ndarray
     quadratic: Quadratic
 
 
@@ -82,7 +82,7 @@ class Problem:
         self.has_tangent_space = any(map(_has_tangent, jax.tree.leaves(params, _has_tangent)))
 
     def measured_from(self, vector: np.ndarray) -> tuple[Problem, np.ndarray]:
-        """The same problem and point, with each tangent space's tangent taken at that point."""
+        """The same problem and point, with the origin of each tangent space moved there."""
         if not self.has_tangent_space:
             return self, vector
         problem = self._with_params(self.unravel(vector))
@@ -99,7 +99,11 @@ class Problem:
         return self.model.rounded(np.clip(vector, self.low, self.high))
 
     def sizes(self, vector: np.ndarray) -> np.ndarray:
-        """How large each entry is. A tangent is zero wherever its point is, and counts as 1."""
+        """How large each entry is.
+
+        A tangent starts at 0 and so shows no size. In a tree that has one, each entry that starts
+        at 0 counts as 1.
+        """
         return np.where(self.has_tangent_space & (self.start == 0), 1.0, abs(vector))
 
     def cost(self, vector: np.ndarray) -> float:

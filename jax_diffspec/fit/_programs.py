@@ -33,7 +33,7 @@ class Program:
     """A function of trees of arrays, traced for arguments like the given ones.
 
     With a `driver`, what is compiled is `driver(function, *args)`, such as a loop around the
-    function. That is not traced again to look it up, so a driver must be hashable, and equal to
+    function. The driver is not traced to look a program up, so it must be hashable, and equal to
     another only if it does the same.
 
     Attributes:

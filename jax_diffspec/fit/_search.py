@@ -61,9 +61,12 @@ def search(problem: Problem, solver: Solver) -> Candidate:
 
 def _beside_a_kink(stuck: Candidate, solver: Solver) -> Candidate | None:
     """If the solver is stuck on a kink, and each side of it has an answer, the lower of the two."""
-    slight = max(1e-3 * np.sqrt(stuck.point.share), 4 * stuck.rounding)
+    # The gap between the sides adds to the error, so it clears rounding by less than `slight` does.
+    gap = max(1e-3 * np.sqrt(stuck.point.share), 4 * stuck.rounding)
     answers = []
-    for side in sides_of_a_kink(stuck.problem, stuck.point, slight):
+    if stuck.problem.has_tangent_space:  # its coordinates, and so the bounds, change with each run
+        return None
+    for side in sides_of_a_kink(stuck.problem, stuck.point, gap):
         vector = side.within_bounds(stuck.point.vector)
         if solver.stopped or not np.isfinite(side.cost(vector)):
             return None
@@ -154,6 +157,10 @@ def _run_on(
         if not may_go_on:
             break
         if fault.way_out is not None:
+            try:
+                problem.point(fault.way_out)
+            except SlopeError:  # no run can begin there
+                break
             vector = fault.way_out
     return None
 
@@ -171,8 +178,8 @@ def _after_full_steps(candidate: Candidate) -> Candidate:
         lands = ((end != point.vector) & ((end == problem.low) | (end == problem.high))).any()
         if not lands and not candidate.step.gain > _WORTH_A_STEP * point.share:
             break
-        blur = ALLOWED_GAIN * point.share + (np.sqrt(point.cost) + candidate.rounding) ** 2
-        if not problem.loss.cost(problem.probe(end, point.vector)) <= blur:
+        highest_cost = ALLOWED_GAIN * point.share + (np.sqrt(point.cost) + candidate.rounding) ** 2
+        if not problem.loss.cost(problem.probe(end, point.vector)) <= highest_cost:
             break
         try:
             after = Candidate(problem, end)

@@ -1,8 +1,9 @@
 """One run of SciPy's solver, which is trusted with the path but not with the verdict.
 
-SciPy gets a small square problem with the same cost, gradient and `J.T @ J`, whatever the loss. It
-would otherwise spend its time on the SVD of a tall Jacobian. Its unknowns are the changes of the
-entries, each in a unit of its own, so that its tolerances mean the same in any units.
+SciPy gets a reduced problem, with the residuals turned onto one axis. It has the same cost,
+gradient and `J.T @ J`, whatever the loss, and spares it the SVD of a tall Jacobian. Its unknowns
+are the changes of the entries, each in a unit of its own, so that its tolerances mean the same in
+any units.
 """
 
 from __future__ import annotations
@@ -37,6 +38,8 @@ class Solver:
                 raise TypeError(f"least_squares takes no {name}=. {cure}")
         self._options = dict(options)
         self._evaluations_left = self._options.pop("max_nfev", None)
+        if self._evaluations_left is not None and self._evaluations_left < 1:
+            raise ValueError(f"max_nfev is {self._evaluations_left}. Give at least 1, or None.")
         self.ftol = options.get("ftol") or 0.0
         self.stopped: str | None = None
 
@@ -52,19 +55,22 @@ class Solver:
         size = np.sqrt(first.cost)
         units = _units(problem, first, by_slopes)
         latest = first
+        evaluations = 0
 
         def vector_at(change: np.ndarray) -> np.ndarray:
             return problem.within_bounds(start + change * units)
 
-        def square_residuals(change: np.ndarray) -> np.ndarray:
+        def reduced_residuals(change: np.ndarray) -> np.ndarray:
+            nonlocal evaluations
+            evaluations += 1
             residuals = np.zeros(len(start) + 1)
             residuals[0] = np.sqrt(problem.cost(vector_at(change))) / size
             return residuals
 
-        def square_jacobian(change: np.ndarray) -> np.ndarray:
+        def reduced_jacobian(change: np.ndarray) -> np.ndarray:
             nonlocal latest
             latest = problem.point(vector_at(change))
-            return _square_jacobian(latest) * (units / size)  # type: ignore[no-any-return]
+            return _reduced_jacobian(latest) * (units / size)  # type: ignore[no-any-return]
 
         options = self._options_for(problem, units, by_slopes)
         if options.get("callback"):
@@ -72,10 +78,13 @@ class Solver:
         solve: Any = scipy.optimize.least_squares
         bounds = (problem.low - start) / units, (problem.high - start) / units
         try:
-            result = solve(square_residuals, 0 * start, square_jacobian, bounds, **options)
+            result = solve(reduced_residuals, 0 * start, reduced_jacobian, bounds, **options)
         except (SlopeError, np.linalg.LinAlgError):
+            self._charge(evaluations)
             return latest.vector
-        self._count(result)
+        if result.status == -2:
+            self.stopped = "the callback stopped it. Let it run longer."
+        self._charge(result.nfev)
         return vector_at(result.x)
 
     def _options_for(self, problem: Problem, units: np.ndarray, by_slopes: bool) -> dict[str, Any]:
@@ -90,11 +99,9 @@ class Solver:
             return options | self._options | {"x_scale": self._options["x_scale"] / units}
         return options | self._options
 
-    def _count(self, result: Any) -> None:
-        if result.status == -2:
-            self.stopped = "the callback stopped it. Let it run longer."
+    def _charge(self, evaluations: int) -> None:
         if self._evaluations_left is not None:
-            self._evaluations_left -= result.nfev
+            self._evaluations_left -= evaluations
             if self._evaluations_left <= 0:
                 self.stopped = "it used up max_nfev. Raise that, or give a better start or bounds."
 
@@ -108,7 +115,7 @@ def _units(problem: Problem, point: Point, by_slopes: bool) -> np.ndarray:
     return np.minimum(units, problem.high - problem.low)  # type: ignore[no-any-return]
 
 
-def _square_jacobian(point: Point) -> np.ndarray:
+def _reduced_jacobian(point: Point) -> np.ndarray:
     """The Jacobian, turned so that the residuals have all their length in the first of them."""
     matrix = point.quadratic.stacked
     offsets = point.quadratic.offsets

@@ -28,6 +28,14 @@ class Uncertainty:
         # A blind direction is known only to the noise over the gap to the others.
         self._leak = np.clip(axes.noise / np.min(axes.strengths[is_seen], initial=1), 1e-6, 1e-2)
 
+    @classmethod
+    def of_root(cls, root: np.ndarray) -> Uncertainty:
+        """That of a fit in which the data determine every direction."""
+        uncertainty = cls.__new__(cls)
+        uncertainty.root = root
+        uncertainty.blind = np.zeros((len(root), 0))
+        return uncertainty
+
     def errors(self, size_along: Callable[[np.ndarray], Any]) -> np.ndarray:
         """`size_along(matrix)` gives the norm of each quantity's slopes times that matrix."""
         errors = np.asarray(size_along(self.root), float)

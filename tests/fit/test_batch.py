@@ -9,6 +9,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.optimize
 from careless_fits import CURVES, judge, tasks
@@ -315,3 +316,25 @@ def test_a_bar_shows_only_where_someone_watches(is_terminal, progress, monkeypat
     monkeypatch.setattr("jax_diffspec.fit._batch.api._SECONDS_BEFORE_A_BAR", 0)
     least_squares_batch(residuals, START, spectra(40), in_axes=(None, 0), progress=progress)
     assert ("40/40" in screen.getvalue()) == (is_terminal and progress)
+
+
+@in_double
+def test_one_fit_of_a_batch_is_what_it_was_when_the_data_change():
+    data = spectra(40)
+    expected = least_squares(residuals, START, data[0])
+    fits = least_squares_batch(residuals, START, data, in_axes=(None, 0))
+    assert_allclose(fits[0].residuals, expected.residuals, atol=1e-4)
+    data[:] = spectra(40, seed=1)
+    assert_allclose(fits[0].covariance, expected.covariance, 1e-2)
+    assert_allclose(fits[0].chi_square, expected.chi_square, 1e-6)
+    assert fits[0].residuals is None and "width" in str(fits[0])
+
+
+@pytest.mark.parametrize("scale", [1e-19, 1e20])
+def test_single_precision_where_squares_leave_its_range(scale):
+    data = pd.DataFrame(np.random.default_rng(0).normal(2, 0.1, (2, 30)) * scale)
+    fits = least_squares_batch(
+        lambda p, y: p - y, scale, data, in_axes=(None, 0), allow_float32=True
+    )
+    assert_allclose(fits.params, data.mean(axis=1), 1e-5)
+    assert_allclose(fits.errors[""], data.sem(axis=1), 1e-3)

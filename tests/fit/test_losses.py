@@ -55,7 +55,11 @@ def test_a_stated_noise_is_the_least_that_the_errors_assume():
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"loss": "l1"}, "no loss 'l1'.*soft_l1"), ({"f_scale": 0}, "f_scale is 0.*positive")],
+    [
+        ({"loss": "l1"}, "no loss 'l1'.*soft_l1"),
+        ({"f_scale": 0}, "f_scale is 0.*positive"),
+        ({"max_nfev": 0}, "max_nfev is 0"),
+    ],
 )
 def test_a_loss_that_is_none(options, message):
     with pytest.raises(ValueError, match=message):

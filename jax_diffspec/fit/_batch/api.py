@@ -83,8 +83,8 @@ def _fill_in(fits: Fits[Any], job: Job, bar: Any) -> None:
         if job.suits_the_loop:
             outcome, is_answer = job.solver.solve(numbers, starts[numbers])
             fits._add_from_the_loop(numbers[is_answer], rows_of(outcome, is_answer))
-            # The loop takes only steps that lower the cost, so this was not finite at the start.
-            left = numbers[~is_answer & np.isfinite(outcome.point.cost)]
+            # The loop takes only steps that lower the cost, so NaN was there at the start.
+            left = numbers[~is_answer & ~np.isnan(outcome.point.cost)]
             bar.update(len(numbers) - len(left))
         for number in left.tolist():
             try:

@@ -28,7 +28,7 @@ def chunk_size(entries_for_each_fit: int, count: int) -> int:
 
 
 def rows_of(tree: PyTree, rows: np.ndarray) -> PyTree:
-    """Those of each array in a tree."""
+    """These rows of each array in a tree."""
     return jax.tree.map(lambda array: array[rows], tree)
 
 

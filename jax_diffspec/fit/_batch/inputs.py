@@ -58,6 +58,10 @@ class _Tree:
                 place = f"{label} at {jax.tree_util.keystr(path, simple=True, separator='.')!r}"
                 needs_converting = is_data and not is_ready(leaf)
                 values = _with_the_axis_first(leaf, axis, place)
+                if (
+                    not is_data
+                ):  # the result reads the start later, when the user's may have changed
+                    values = values.copy()
                 self.mapped[position] = _Mapped(place, values, needs_converting)
 
     def holding(self, leaves: dict[int, Array]) -> PyTree:
@@ -141,7 +145,8 @@ class Inputs:
 
 
 def _is_numeric(leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") or isinstance(leaf, list | int | float | complex)
+    is_array = hasattr(leaf, "dtype") or hasattr(leaf, "__array__")  # a DataFrame has no dtype
+    return is_array or isinstance(leaf, list | int | float | complex)
 
 
 def _is_key(leaf: Any) -> bool:

@@ -10,11 +10,10 @@ import numpy as np
 
 import jax_diffspec as jds
 
-from .._answer import Candidate
 from .._least_squares import checked_problem, least_squares
 from .._losses import Loss
 from .._problem import Problem
-from .._result import Fit, fit_at
+from .._result import Fit
 from .._types import Constraints, PyTree, Residuals, Selector
 from .inputs import Inputs
 from .solver import BatchSolver
@@ -58,7 +57,7 @@ class Job:
 
     @property
     def suits_the_loop(self) -> bool:
-        """It measures no tangent anew, and holds no spare coordinate still, as of a unit vector."""
+        """The loop cannot handle a tangent space, or a spare coordinate, as a unit vector has."""
         problem = self.problem
         return not problem.has_tangent_space and problem.count == len(problem.start)
 
@@ -75,7 +74,7 @@ class Job:
         is_inside = (self.problem.low <= starts) & (starts <= self.problem.high)
         is_suspect = ~is_inside.all(axis=1) & self.inputs.is_finite_start()
         for number in np.flatnonzero(is_suspect).tolist():
-            self._problem(*self.inputs.one(number), number)  # it raises, and gives the cause
+            self.problem_of(number)  # it raises, and gives the cause
         return starts
 
     def fit_alone(self, number: int) -> Fit[Any]:
@@ -92,11 +91,8 @@ class Job:
             f_scale=self._loss.scale,
         )
 
-    def fit_at(self, number: int, vector: np.ndarray) -> Fit[Any]:
-        """The whole `Fit` for a point that the loop has found."""
-        with np.errstate(all="ignore"):
-            problem = self._problem(*self.inputs.one(number), number)
-            return fit_at(Candidate(problem, vector), self.absolute_sigma)
+    def problem_of(self, number: int) -> Problem:
+        return self._problem(*self.inputs.one(number), number)
 
     def buffer_numbers(self) -> dict[int, int | None]:
         """For each leaf that a fit moves, by position, its number among the tangent buffers.

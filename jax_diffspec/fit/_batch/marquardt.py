@@ -19,8 +19,9 @@ FIRST_DAMPING = 1e-3
 _NO_DAMPING = 1e-12
 _LIGHT_DAMPING = 1e-5
 _HOPELESS_DAMPING = 1e8
+_RELAXATION = 1e-5  # the factor on a damping under which a step has gained next to nothing
 # The most shares that a step from an answer may gain: a two-hundredth of a standard error.
-_ALLOWED_GAIN = 2.5e-5
+_GAIN_OF_A_PLAIN_MINIMUM = 2.5e-5
 
 
 class Request(NamedTuple):
@@ -119,8 +120,9 @@ class Marquardt:
         # The start is evaluated inside the loop too, so that the model is compiled only once.
         start = request.vector
         zeros = jnp.zeros_like(request.damping)
+        # Only the shapes of this summary matter, since that of the start replaces it.
         nothing = Summary(start, zeros, zeros, zeros, start[:, :, None] * start[:, None], start)
-        first = _State(nothing, request.damping, zeros != 0, start)
+        first = _State(nothing, request.damping, jnp.zeros(len(start), bool), start)
         _, last = jax.lax.while_loop(goes_on, iterate, (jnp.int32(0), first))
         return jax.vmap(self._conclude)(last, evaluate(last.best.vector))
 
@@ -153,7 +155,7 @@ class Marquardt:
         # Under heavy damping any step is short, so a small gain is tried again with less.
         has_arrived = is_slight & ((damping <= _LIGHT_DAMPING) | ~is_better)
         has_ended = has_arrived | ~jnp.isfinite(gain) | (damping > _HOPELESS_DAMPING)
-        damping = jnp.maximum(jnp.where(is_slight, damping * _LIGHT_DAMPING, damping), _NO_DAMPING)
+        damping = jnp.maximum(jnp.where(is_slight, damping * _RELAXATION, damping), _NO_DAMPING)
 
         next_vector = jnp.clip(best.vector + step, *self._bounds(step.dtype))
         return _State(best, damping, state.has_ended | has_ended, next_vector)
@@ -170,7 +172,7 @@ class Marquardt:
         gradient_after = point.gradient + jnp.sum(point.products * step[None], axis=1)
         stays_held = jnp.all(~is_held | (gradient_after * jnp.sign(point.gradient) >= 0))
         rounding = self._rounding(point)
-        gains_little = criteria.gains_little(gain, point.share, rounding, _ALLOWED_GAIN)
+        gains_little = criteria.gains_little(gain, point.share, rounding, _GAIN_OF_A_PLAIN_MINIMUM)
 
         outcome = Outcome(
             point,

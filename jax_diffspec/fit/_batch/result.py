@@ -17,7 +17,7 @@ from .._model import as_one_vector, split_like
 from .._result import Fit
 from .._search import ConvergenceError
 from .._types import PyTree
-from .._uncertainty import covariance_from_root, errors_from_root
+from .._uncertainty import Uncertainty, covariance_from_root, errors_from_root
 from .chunks import Chunked
 from .job import Job
 from .marquardt import Outcome
@@ -28,7 +28,8 @@ T = TypeVar("T")
 class Fits(Generic[T]):
     """What `least_squares_batch` found. Each array has a leading axis for the fits.
 
-    `fits[i]` is the `Fit` of one of them, and raises `ConvergenceError` for one that failed.
+    `fits[i]` is the `Fit` of one of them, and raises `ConvergenceError` for one that failed. Its
+    `residuals` are computed then, and are `None` if the function or the data have changed.
 
     Attributes:
         converged: for each fit, whether it has an answer. The values of the others are NaN.
@@ -67,6 +68,7 @@ class Fits(Generic[T]):
         # The fits from the compiled loop are kept as arrays, and the few others as they are.
         self._vectors = np.full((count, len(problem.start)), np.nan, problem.model.dtype)
         self._roots = np.full((count, len(problem.start), len(problem.start)), np.nan)
+        self._roundings = np.zeros(count)
         self._singles: dict[int, Fit[T]] = {}
         self._causes: dict[int, str] = {}
 
@@ -89,10 +91,11 @@ class Fits(Generic[T]):
         self._errors[numbers] = errors_from_root(outcome.value_slopes, roots)
         self._vectors[numbers] = point.vector
         self._roots[numbers] = roots
+        self._roundings[numbers] = outcome.rounding
 
         # With no scatter to go by, nothing is determined. One fit at a time knows how to say so.
-        for number in numbers[np.isinf(variance)]:
-            self._add_single(number, self[number])
+        for number in numbers[np.isinf(variance)].tolist():
+            self._add_single(number, self._job.fit_alone(number))
 
     def _add_single(self, number: int, fit: Fit[T]) -> None:
         self.converged[number] = True
@@ -167,9 +170,27 @@ class Fits(Generic[T]):
         if number in self._singles:
             return self._singles[number]
         if not self.converged[number]:
-            cause = self._causes.get(number, "its start or its data hold NaN or infinity.")
+            cause = self._causes.get(number, "its residuals are NaN or infinite at the start.")
             raise ConvergenceError(f"fit {number} failed: {cause}")
-        return self._job.fit_at(number, self._vectors[number].astype(float))
+        return self._fit_from_the_loop(number)
+
+    def _fit_from_the_loop(self, number: int) -> Fit[T]:
+        """From what was kept, since the user's function or data may have changed by now."""
+        vector = self._vectors[number].astype(float)
+        chi_square = float(self.chi_square[number])
+        problem = self._job.problem_of(number)
+        residuals = problem.model(vector)
+        change = abs(np.sqrt(problem.loss.cost(residuals)) - np.sqrt(chi_square))
+        noise = np.sqrt(problem.model.eps * chi_square) + 10 * self._roundings[number]
+        return Fit(
+            problem.unravel,
+            vector,
+            problem.selection,
+            residuals=problem.model.in_its_form(residuals) if change <= noise else None,
+            chi_square=chi_square,
+            degrees_of_freedom=int(self.degrees_of_freedom[number]),
+            uncertainty=Uncertainty.of_root(self._roots[number]),
+        )
 
     def __repr__(self) -> str:
         failed = np.flatnonzero(~self.converged)

@@ -89,6 +89,7 @@ class BatchSolver:
             (norms > 0) & (inflation**2 < 1e-4 / self._problem.model.eps), axis=1
         )
         is_answer: np.ndarray = outcome.is_stationary & is_determined & np.isfinite(point.cost)
+        is_answer &= _is_clear_of_underflow(point.share, norms)
         is_answer &= ~criteria.are_several(criteria.is_loose(errors, sizes) & ~is_at_bound)
 
         # An entry that has hardly moved may be on a ridge, and a vague one may be saturated or be
@@ -167,3 +168,12 @@ class BatchSolver:
             slopes = jax.vmap(mode(residuals_and_values, vector))(directions)
         residuals, values = residuals_and_values(vector)
         return Evaluation(residuals, slopes[0], values, slopes[1].T)
+
+
+def _is_clear_of_underflow(share: np.ndarray, norms: np.ndarray) -> np.ndarray:
+    """In float32, the square of a residual or a slope of 1e-19 is lost. One fit sums in float64."""
+    limits = np.finfo(share.dtype)
+    least = limits.tiny / limits.eps
+    is_exact = (share == 0) & (limits.bits == 64)
+    is_clear: np.ndarray = ((share > least) | is_exact) & np.all(norms**2 > least, axis=1)
+    return is_clear
