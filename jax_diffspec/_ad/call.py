@@ -61,6 +61,11 @@ class Mode(NamedTuple):
     order: int = 1
     filler_dtype: DType | None = None
 
+    @property
+    def has_scalar_output(self) -> bool:
+        """Whether it is a gradient, and no Jacobian or linear map."""
+        return not self.outputs
+
 
 @dataclasses.dataclass(frozen=True)
 class Buffers:
@@ -187,7 +192,7 @@ class Call:
         with_nnx = self._arguments_with_nnx()
         refuse_shared_parameters(with_nnx, inputs)
         self.changes = Changes(with_nnx)
-        self.has_extras = bool(has_aux or mode.outputs or with_nnx)
+        self.has_extras = bool(has_aux or not mode.has_scalar_output or with_nnx)
 
     def _arguments_with_nnx(self) -> Arguments:
         """The inputs that hold an NNX object anywhere, and the other arguments that are one."""
@@ -238,7 +243,7 @@ class Call:
             take_apart(aux, "the aux output", Role.CONSTANT),
             take_apart(nnx_state, "the aux output", Role.CONSTANT),
         ]
-        if not self.mode.outputs:  # the output is a scalar
+        if self.mode.has_scalar_output:
             return output, carry(*extras)
 
         parts = take_apart(output, "the output")
@@ -285,7 +290,7 @@ class Call:
         """The derivative that `buffers` holds, in the classes of the tree that owns them."""
         parts = self.output if buffers.owner == OUTPUT else self.inputs[buffers.owner]
         arrays = buffers.without_filler(parts)
-        if not self.mode.outputs:  # a gradient
+        if self.mode.has_scalar_output:
             return parts.derivative(arrays, keep_structure)
 
         # A Jacobian nests a whole derivative in the place of each buffer.

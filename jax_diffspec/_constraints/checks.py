@@ -36,7 +36,7 @@ def first_outside(only: Only, buffer: Buffer) -> str | None:
         shown = brief(np.asarray(value)[index])
     if not index:
         return shown
-    if only.index:
+    if only.picks_entries:
         return f"{shown} at {list(index)} of the chosen entries"
     return f"{shown} at {list(index)}"
 
@@ -109,7 +109,7 @@ def _refuse_a_lost_start(only: Only, buffer: Buffer, place: str) -> None:
 
 def kept_inside(only: Only, before: Buffer, after: jax.Array, place: str) -> jax.Array:
     """A buffer after an update that keeps to its constraint; else an error, or NaN if traced."""
-    if only.index:
+    if only.picks_entries:
         after = _with_other_entries_unmoved(only, before, after, place)
     if only.constraint is None:
         return after

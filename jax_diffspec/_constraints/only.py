@@ -37,6 +37,11 @@ class Only:
         self._misfits: dict[Shape, str | None] = {}
         self._checksums: dict[Shape, str] = {}
 
+    @property
+    def picks_entries(self) -> bool:
+        """Whether it has an index, and so is not about the whole buffer."""
+        return bool(self.index)
+
     def within(self, constraint: Any) -> Only:
         """The same entries, in another set."""
         # The constructor would copy the index, and lose the results that are kept for it.

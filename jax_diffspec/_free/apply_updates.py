@@ -24,7 +24,8 @@ def apply_updates(
 ) -> T:
     """Moves each tangent buffer by its update, or retracts where its class has a tangent space.
 
-    It only adds. An update that breaks a field's constraint is an error, or under `jit` gives NaN.
+    It never projects onto a constraint. An update that breaks a field's is an error, or under `jit`
+    gives NaN.
 
     Args:
         params: the parameters.

@@ -150,7 +150,7 @@ class Coordinates:
         """A constrained buffer at these coordinates, with the entries that `only` holds fixed."""
         only = self.constrained[number]
         entries = self.natural(number, free)
-        if not only.index:
+        if not only.picks_entries:
             return entries
         buffer = jnp.asarray(self.buffer(number))
         if entries.shape != only.shape(buffer.shape):

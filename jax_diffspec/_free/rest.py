@@ -131,7 +131,7 @@ def _arrays_to_keep(
         if hasattr(leaf, "dtype") and is_array(leaf) and position not in moving:
             positions.add(position)
     for number, only in constrained.items():
-        if only.index:  # its other entries are fixed
+        if only.picks_entries:  # its other entries are fixed
             positions.add(parts.chosen[number])
     return tuple(sorted(positions))
 

@@ -214,7 +214,12 @@ class Unravel(Generic[T]):
         """
         only = self.__coordinates__.constrained.get(number)
         buffer_shape = shape_of(self.__coordinates__.buffer(number))
-        if only is None or not only.index or not buffer_shape or only.shape(buffer_shape) != shape:
+        if (
+            only is None
+            or not only.picks_entries
+            or not buffer_shape
+            or only.shape(buffer_shape) != shape
+        ):
             return np.ndindex(shape)
         along_each_axis = [axis.ravel().tolist() for axis in only.positions(buffer_shape)]
         return zip(*along_each_axis, strict=True)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from .._declare.leaf_kinds import is_stand_in
 from .._declare.no_tangent import NoTangent
 from .._declare.types import AnyLeaf, PyTree, PyTreeDef
+from .._free.exact_update import ExactUpdate
 
 
 def as_updates(updates: PyTree, gradient: PyTree, classes: Iterable[type]) -> PyTree:
@@ -40,8 +41,8 @@ def _is_a_slot(slot: PyTree) -> bool:
 
 
 def _in_the_gradients_form(update: AnyLeaf, gradient: AnyLeaf) -> AnyLeaf:
-    if hasattr(update, "remainder"):
-        # It is an `ExactUpdate`, but `equinox.apply_updates` takes only arrays.
+    if isinstance(update, ExactUpdate):
+        # `equinox.apply_updates` takes only arrays.
         return update.change
     if update is not NoTangent:
         return update

@@ -1,7 +1,7 @@
 """Where a wrapped optimizer stands during one update, in free coordinates.
 
-A buffer's `number` counts among the buffers that train. A constrained buffer has an `only`, which
-chooses the entries that move, and may also be kept in a set, such as the positive numbers.
+A buffer's `number` counts among the buffers that train. Every constraint is held as an `Only`, here
+called `only`: the entries that move, which may be all, and perhaps a set that they are kept in.
 """
 
 from __future__ import annotations
@@ -115,7 +115,7 @@ class Position:
     def _pulled_back(self, number: int, free: jax.Array, gradient: jax.Array) -> jax.Array:
         """Picks the entries that move, and pulls their gradient back through the map to the set."""
         only = self.coordinates.constrained[number]
-        if only.index:
+        if only.picks_entries:
             # Else the compiler would sum the whole gradient of a sharded table on every device.
             gradient = sharded_like(gradient, self.coordinates.buffer(number))
         gradient = only.of(gradient)

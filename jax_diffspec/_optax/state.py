@@ -37,7 +37,7 @@ def entries_of(coordinates: Coordinates) -> tuple[tuple[str, str], ...]:
     paths = coordinates.parts.paths
     entries = []
     for number, only in coordinates.constrained.items():
-        if only.index:
+        if only.picks_entries:
             checksum = only.checksum(shape_of(coordinates.buffer(number)))
             entries.append((paths[number], checksum))
     return tuple(entries)

@@ -132,7 +132,7 @@ class Wrapper:
         if optax_facts.is_an_average(state):
             _refuse_to_drop_buffers(gradient, self.wrt)
         state, stamp = unstamped(state)
-        positions, inner_state = self._resume(gradient, state, stamp or UNKNOWN, params)
+        positions, inner_state = self._resume(gradient, state, stamp or Stamp(), params)
         here = positions[0]
 
         free_gradient = here.free_gradient(gradient, "the gradient")
@@ -217,6 +217,7 @@ class Wrapper:
                 _check_step_has_no_examples(here, first_step)
             check_state_kept_its_shapes(state, new_state)
         if params is not None:
+            # The origin of a tangent space moves with each step, and stored positions must follow.
             new_state = recentred(self.inner.init, here.tree, params, first_step, new_state)
         if here.tree.has_fields:
             new_state = with_plain_dicts(new_state)

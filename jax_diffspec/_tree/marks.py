@@ -1,8 +1,8 @@
 """Frozen marks. A node with frozen buffers is an instance of a subclass that names their fields.
 
-A mark goes on the node that holds the buffer itself, so it goes wherever that node goes, and no
-other node has one. As a part of the class, it is a part of the treedef. `marked_containers.py` has
-the methods that keep the marks right when a list or a dict is edited.
+A mark goes on the lowest node that can hold it, which as a rule holds the buffer itself. So it goes
+wherever that node goes. As a part of the class, it is a part of the treedef. `marked_containers.py`
+has the methods that keep the marks right when a list or a dict is edited.
 """
 
 from __future__ import annotations
