@@ -84,7 +84,7 @@ def has_live_padding(cls: type) -> bool:
     return spec(cls) is not None and cls.__name__ in ("COO", "CSR", "CSC")
 
 
-def live_data(matrix: JaxSparse) -> Buffer:
+def data_with_padding_stopped(matrix: JaxSparse) -> Buffer:
     """The data of a `COO`, `CSR` or `CSC`, with the derivative of its padding stopped."""
     # Only a `COO` has these flags. In an unsorted one, padding cannot be told from entries.
     is_sorted = getattr(matrix, "_rows_sorted", True) or getattr(matrix, "_cols_sorted", True)
