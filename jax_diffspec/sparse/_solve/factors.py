@@ -17,7 +17,7 @@ _SMALLEST_PIVOT = 1e-3  # of the largest entry in its column
 
 # On a symmetric pattern, pivots on the diagonal halve the fill. Narrow panels and no padding of
 # supernodes take off another quarter of the time.
-_SYMMETRIC: dict[str, Any] = {
+SYMMETRIC: dict[str, Any] = {
     "permc_spec": "MMD_AT_PLUS_A",
     "diag_pivot_thresh": _SMALLEST_PIVOT,
     "relax": 1,
@@ -77,14 +77,14 @@ def factorise(matrix: scipy.sparse.csr_array) -> Factors | Outcome:
     pattern = scaled.astype(bool)
     suits_symmetric_mode = diagonal.min() >= _SMALLEST_PIVOT and not (pattern != pattern.T).nnz
     if suits_symmetric_mode:
-        lu = _lu(scaled, _SYMMETRIC)
+        lu = lu_or_none(scaled, SYMMETRIC)
         if lu is not None:
             factors = Factors(scaled, rows, cols, lu)
             if _calibrate(factors):
                 return factors
 
     # SuperLU's default pivots are the last resort, so they are kept even if they are inaccurate.
-    lu = _lu(scaled, {})
+    lu = lu_or_none(scaled, {})
     if lu is None:
         return Outcome.SINGULAR
     factors = Factors(scaled, rows, cols, lu)
@@ -92,7 +92,7 @@ def factorise(matrix: scipy.sparse.csr_array) -> Factors | Outcome:
     return factors
 
 
-def _lu(
+def lu_or_none(
     matrix: scipy.sparse.csc_array, options: dict[str, Any]
 ) -> scipy.sparse.linalg.SuperLU | None:
     """SuperLU's factors, or `None` if it meets a pivot of zero."""

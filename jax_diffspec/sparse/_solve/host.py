@@ -48,6 +48,17 @@ def on_worker(function: Callable[[], T]) -> T:
     return cast(T, result)
 
 
+def fill_on_worker(fill: Callable[..., T], results: list[np.ndarray], *args: np.ndarray) -> T:
+    """For a callback: runs `fill(results, *args)` on the worker thread, and gives its result."""
+    # The worker gets copies: after an interrupt it runs on, while XLA frees these buffers.
+    own_results = [np.empty_like(result) for result in results]
+    own_args = [np.copy(arg) for arg in args]
+    returned = on_worker(functools.partial(fill, own_results, *own_args))
+    for result, own_result in zip(results, own_results, strict=True):
+        result[...] = own_result
+    return returned
+
+
 def _work() -> None:
     """The worker thread. It runs jobs until it is given `None`."""
     while True:
@@ -107,6 +118,21 @@ def call(fill: Callable[..., None], results: _Results, *args: jax.Array) -> Any:
         cpu=functools.partial(_in_place, fill, results),
         default=functools.partial(_on_copies, fill, results),
     )
+
+
+def call_on_worker(fill: Callable[..., None], results: _Results, *args: jax.Array) -> Any:
+    """As `call`, for a `fill` that runs on the worker thread from start to end."""
+    return call(functools.partial(fill_on_worker, fill), results, *args)
+
+
+def served_by(
+    matrix_index: tuple[int, ...], batch_shape: tuple[int, ...]
+) -> tuple[int | slice, ...]:
+    """The index of one matrix's right-hand sides: all, along an axis with a single matrix."""
+    index: list[int | slice] = []
+    for position, length in zip(matrix_index, batch_shape, strict=True):
+        index.append(position if length > 1 else slice(None))
+    return tuple(index)
 
 
 def _in_place(fill: Callable[..., None], results: _Results, *args: jax.Array) -> Any:

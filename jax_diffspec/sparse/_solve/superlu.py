@@ -91,15 +91,8 @@ def _on_host(
     check: bool,
 ) -> None:
     """The callback. The worker thread solves, and `x` and the outcomes go into `results`."""
-    # The worker gets copies: after an interrupt it runs on, while XLA frees these buffers.
-    own_results = [np.empty_like(result) for result in results]
-    x, outcomes = own_results
-    job = functools.partial(
-        _solve_each, x, outcomes, np.copy(data), np.copy(indices), np.copy(b), transpose, check
-    )
-    conditions = host.on_worker(job)
-    for result, own_result in zip(results, own_results, strict=True):
-        result[...] = own_result
+    fill = functools.partial(_solve_each, transpose=transpose, check=check)
+    conditions = host.fill_on_worker(fill, results, data, indices, b)
     if conditions:
         warnings.warn(
             f"solve: the matrix is singular to {data.dtype} precision (condition number about "
@@ -123,18 +116,18 @@ def _singular_warning() -> type[Warning]:
 
 @np.errstate(all="ignore")
 def _solve_each(
-    x: np.ndarray,
-    outcomes: np.ndarray,
+    results: list[np.ndarray],
     data: np.ndarray,
     indices: np.ndarray,
     b: np.ndarray,
     transpose: bool,
     check: bool,
 ) -> list[float]:
-    """Fills `x` and `outcomes`, and gives the condition numbers that deserve a warning.
+    """Fills in `x` and the outcomes, and gives the condition numbers that deserve a warning.
 
     Each array has one leading axis for each `vmap`, of size 1 where it is not mapped.
     """
+    x, outcomes = results
     batch_shape = np.broadcast_shapes(data.shape[:-1], indices.shape[:-2])
     size = b.shape[-2]
     data = np.broadcast_to(data, batch_shape + data.shape[-1:])
@@ -143,7 +136,7 @@ def _solve_each(
 
     conditions = []
     for matrix_index in np.ndindex(batch_shape):
-        served = _sides_served_by(matrix_index, batch_shape)
+        served = host.served_by(matrix_index, batch_shape)
         entry = _entry_for(data[matrix_index], indices[matrix_index], size)
         factors = entry.factors
         # `not <`, so that a condition number of NaN counts as singular.
@@ -163,16 +156,6 @@ def _solve_each(
             entry.warned = True
             conditions.append(factors.condition)
     return conditions
-
-
-def _sides_served_by(
-    matrix_index: tuple[int, ...], batch_shape: tuple[int, ...]
-) -> tuple[int | slice, ...]:
-    """The index of one matrix's right-hand sides: all, along an axis with a single matrix."""
-    index: list[int | slice] = []
-    for position, length in zip(matrix_index, batch_shape, strict=True):
-        index.append(position if length > 1 else slice(None))
-    return tuple(index)
 
 
 def _factorise(data: np.ndarray, indices: np.ndarray, size: int) -> Factors | Outcome:
