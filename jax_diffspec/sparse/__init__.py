@@ -2,11 +2,12 @@
 
 from ._assembly import block, kron
 from ._diagonal import diags, eye
+from ._eigen.eigsh import eigsh
 from ._matrix import SparseMatrix, _coordinates
 from ._product.planned import ProductPlan, plan_product
 from ._solve.implicit import solve
 
-__all__ = ["SparseMatrix", "block", "diags", "eye", "kron", "plan_product", "solve"]
+__all__ = ["SparseMatrix", "block", "diags", "eigsh", "eye", "kron", "plan_product", "solve"]
 
 # Pickles name these after this package, so that its files are free to move.
 for _thing in (*(globals()[name] for name in __all__), ProductPlan, _coordinates):

@@ -1,0 +1,1 @@
+"""`eigsh`: a few eigenpairs of a Hermitian matrix, with derivatives."""

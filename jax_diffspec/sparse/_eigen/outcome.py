@@ -1,0 +1,40 @@
+"""How a search for eigenpairs ended, and what to tell the user about it."""
+
+import enum
+
+
+class Outcome(enum.IntEnum):
+    """An integer, so that a compiled program can return it. `CAUSES` explains each failure."""
+
+    FOUND = 0
+    NOT_FINITE = enum.auto()
+    A_NOT_HERMITIAN = enum.auto()
+    M_NOT_HERMITIAN = enum.auto()
+    M_NOT_DEFINITE = enum.auto()
+    NOT_CONVERGED = enum.auto()
+    NOT_COUNTED = enum.auto()
+    OVERFLOW = enum.auto()
+
+
+class SearchError(Exception):
+    """Ends the work on one matrix. The callback catches it, and returns its outcome."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        super().__init__(outcome)
+        self.outcome = outcome
+
+
+CAUSES = {
+    Outcome.NOT_FINITE: "A, M or sigma holds NaN or inf. Remove those values.",
+    Outcome.A_NOT_HERMITIAN: "A is not symmetric (Hermitian). Store both of its triangles, or "
+    "pass (A + A.T.conj()) / 2.",
+    Outcome.M_NOT_HERMITIAN: "M is not symmetric (Hermitian). Store both of its triangles, or "
+    "pass (M + M.T.conj()) / 2.",
+    Outcome.M_NOT_DEFINITE: "M is not positive definite to working precision. Remove the unknowns "
+    "that have no mass, or add a small positive diagonal to M.",
+    Outcome.NOT_CONVERGED: "the eigenpairs did not converge. The entries of A or M may differ too "
+    "much in size. Eliminate fixed unknowns instead of giving them a penalty, or ask for fewer.",
+    Outcome.NOT_COUNTED: "no factorisation was accurate enough to show that no eigenvalue was "
+    "missed. Try another k or sigma, or bring the entries of A and M nearer in size.",
+    Outcome.OVERFLOW: "the result overflows its dtype. Scale A or M, or use a wider dtype.",
+}
