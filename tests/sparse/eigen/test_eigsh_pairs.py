@@ -3,6 +3,7 @@
 from unittest import mock
 
 import jax
+import jax.export
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -152,7 +153,7 @@ class NoneMissedTest(parameterized.TestCase):
         for k in (3, 14):
             check_pairs(A, k, which="SA")
 
-    @parameterized.parameters(*REPETITIVE)
+    @parameterized.parameters("square", "cube", "rings")
     @pytest.mark.slow
     def test_each_k(self, name):
         A = REPETITIVE[name]()
@@ -175,6 +176,9 @@ class NoneMissedTest(parameterized.TestCase):
 
         with mock.patch.object(arpack, "_run", skipping):
             check_pairs(random_hermitian(100, 0), 4, **choice)
+
+    def test_a_cluster_around_sigma_in_a_complex_matrix(self):
+        check_pairs(REPETITIVE["complex cube"](), 5, sigma=6.0)
 
     def test_the_copies_of_the_last_value_are_not_all_sought(self):
         with mock.patch.object(arpack, "_run", wraps=arpack._run) as run:
