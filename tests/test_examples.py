@@ -63,6 +63,7 @@ class ExamplesTest(parameterized.TestCase):
         ["sparse/fit"],
         ["sparse/inverse_poisson", "--side", 24],
         ["sparse/topology"],
+        ["sparse/beam"],
         ["sparse/pose_graph"],
         ["sparse/random_field", "--side", 60],
     )

@@ -70,8 +70,9 @@ class LayoutTest(parameterized.TestCase):
             for name in imported
             if name.startswith(inner)
         }
-        extending = {(name, "extend") for name in ("kernel", "program", "seal")}
-        self.assertEqual(found, {*extending, ("kernel", "interpreters")})
+        extending = {(name, "extend") for name in ("kernel", "zero_wins", "program", "seal")}
+        interpreting = {(name, "interpreters") for name in ("kernel", "zero_wins")}
+        self.assertEqual(found, extending | interpreting)
 
     def test_the_version_is_the_installed_one(self):
         self.assertEqual(jds.__version__, importlib.metadata.version("jax_diffspec"))
