@@ -66,6 +66,21 @@ def differences(function, t, step=1e-5):
     return np.stack(columns, axis=-1)
 
 
+@pytest.mark.parametrize("size", [11, 65, 99, 201])
+def test_the_zero_mode_of_a_chain_with_a_zero_diagonal(size):
+    """The edge state has the density `1 - t**2` on its first site, and no potential moves that."""
+    potential = np.random.default_rng(0).random(size)
+
+    def density(t):
+        hops = jnp.where(np.arange(size - 1) % 2, 1.0, t[0])
+        chain = diags(hops, 1) + diags(hops, -1) + diags(t[1] * potential)
+        return eigsh(chain, 1, sigma=0.0)[1][0, 0] ** 2
+
+    with x64():
+        slopes = jax.jit(lambda t: [jax.jacfwd(density)(t), jax.grad(density)(t)])
+        np.testing.assert_allclose(slopes(jnp.array([0.1, 0.0])), [[-0.2, 0]] * 2, atol=1e-7)
+
+
 class DerivativesTest(parameterized.TestCase):
     def setUp(self):
         self.enterContext(x64())
