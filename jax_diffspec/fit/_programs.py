@@ -19,8 +19,9 @@ import jax
 import jax.numpy as jnp
 
 _MAX_PROGRAMS = 64
-# The text names a callback only by a number, so it does not say which Python function will run.
-_CALLBACK = re.compile(r"custom_call @\w*callback")
+# A program with one of these is not kept, since its text does not say all that it does. The text
+# names a callback only by a number, and in JAX 0.12 it leaves out the values of a large constant.
+_UNTOLD = re.compile(r"custom_call @\w*callback|jax\.const\b")
 
 _programs: collections.OrderedDict[Hashable, jax.stages.Compiled] = collections.OrderedDict()
 
@@ -79,7 +80,7 @@ class Program:
             if self._driver:
                 lowered = _lower(self._driven(self._driver, jax.tree.structure(args)), inputs)
             program = lowered.compile()
-        if not _CALLBACK.search(text):
+        if not _UNTOLD.search(text):
             _programs[key] = program
         if len(_programs) > _MAX_PROGRAMS:
             _programs.popitem(last=False)
