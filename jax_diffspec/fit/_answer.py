@@ -177,7 +177,7 @@ class Candidate:
         """
         vector = self.point.vector
         norm = self.point.quadratic.norms[entry]
-        if norm == 0 or self.point.cost == 0:
+        if norm == 0:
             return False
         if self.slight <= _SLIGHT * abs(vector[entry]) * norm:  # a tiny part of its value is enough
             return False

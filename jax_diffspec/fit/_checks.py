@@ -116,3 +116,22 @@ def require_finite_start(model: Model, names: list[str], start: np.ndarray) -> N
             f"{model.name_of(row)} is {fault} at the start: it is {residuals[row]}. Remove NaN "
             "from the data, and zeros from what divides them, or start where the model is defined."
         )
+
+
+def require_data(is_datum: np.ndarray) -> None:
+    if not is_datum.any():
+        raise ValueError(
+            "there are no data to fit: at the start, every residual is zero and has no slope, as "
+            "under a mask. Unmask some points, or give another start."
+        )
+
+
+def refuse_integer_overflow(model: Model, start: np.ndarray) -> None:
+    """Even in int64, `hertz**2` wraps around in silence. That changes it far beyond rounding."""
+    for place, with_floats in model.with_floats_for_integers(start):
+        change = abs(model(start) - with_floats)
+        if np.any(change > 1e-2 * np.nanmax(abs(with_floats), initial=0)):
+            raise ValueError(
+                f"{place} holds integers, and a product of them overflows in the function. "
+                "Convert it with astype(float), after subtracting any large offset."
+            )

@@ -11,12 +11,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import jax_diffspec as jds
+
 
 class Data:
     """The `*args` of the residuals.
 
     Attributes:
         arrays: the leaves that are traced, by their position among all the leaves.
+        places: how an error names each leaf.
     """
 
     def __init__(self, args: Sequence[Any]) -> None:
@@ -24,8 +27,10 @@ class Data:
         self.arrays: dict[int, jax.Array] = {}
         self._leaves = []
         self._notes = []
+        self.places = []
         for position, (path, leaf) in enumerate(pairs):
             place = f"args at {jax.tree_util.keystr(path, simple=True, separator='.')!r}"
+            self.places.append(place)
             if isinstance(leaf, list):
                 # It is not traced, so that the function can still branch on its items.
                 leaf = as_array(leaf, place)
@@ -60,6 +65,19 @@ class Data:
                     "pass a table's columns as arguments of their own."
                 )
             raise
+
+
+def with_own_arrays(params: Any, wrt: Any) -> Any:
+    """The start with copies of its NumPy arrays, which the user may change after the fit."""
+    if not any(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(params)):
+        return params
+    # A map over the tree itself would part the Variables that an NNX model shares.
+    halves = jds.partition(params, wrt=wrt, constraints=False)
+    return jds.combine(*jax.tree.map(own_copy, halves))
+
+
+def own_copy(leaf: Any) -> Any:
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 
 def is_list_of_numbers(node: Any) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 import jax_diffspec as jds
 
 from . import _checks
-from ._data import Data
+from ._data import Data, with_own_arrays
 from ._losses import Loss
 from ._problem import Problem, SlopeError
 from ._result import Fit, fit_at
@@ -62,13 +62,15 @@ def least_squares(
     """
     loss = Loss(options.pop("loss", "linear"), options.pop("f_scale", 1.0))
     solver = Solver(options)
+    params = with_own_arrays(params, wrt)
     with np.errstate(all="ignore"):  # trial points may overflow, and are then passed over
         problem = checked_problem(residuals, params, args, wrt, constraints, loss, allow_float32)
         _checks.require_finite_start(problem.model, problem.names, problem.start)
         try:
-            problem.point(problem.start)
+            first = problem.point(problem.start)
         except SlopeError as error:
             raise ValueError(f"at the start, {error}") from None
+        _checks.require_data(first.is_datum)
         return fit_at(search(problem, solver), absolute_sigma)
 
 
@@ -90,4 +92,5 @@ def checked_problem(
     problem = Problem(residuals, params, Data(args), loss, selection)
     _checks.require_precision(problem.model, jds.split(params, wrt=wrt)[0], allow_float32)
     _checks.require_enough_residuals(problem.model, problem.names, problem.count)
+    _checks.refuse_integer_overflow(problem.model, problem.start)
     return problem

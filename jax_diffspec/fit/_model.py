@@ -59,12 +59,27 @@ class Model:
         self.size: int = jaxpr.outvars[0].aval.size
         self.coarsest = max((array.dtype for array in moving), key=_eps)
         self.eps = _eps(self.coarsest)
-        self.may_loop = _has_a_while_loop(jaxpr)
+        self.may_loop = any(step.primitive.name == "while" for step in _steps(jaxpr))
         self.widest = max(1, *(array.size for array in moving))
         self._slopes = np.empty((len(vector), self.size))
 
     def __call__(self, vector: np.ndarray) -> np.ndarray:
         return np.array(self._value(vector.astype(self.dtype), self._data.arrays), float)
+
+    def with_floats_for_integers(self, vector: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+        """For each argument whose integers might overflow, its place and the result without."""
+        if not any(map(_multiplies_integers, _steps(self._value.jaxpr))):
+            return
+        point = vector.astype(self.dtype)
+        for position, array in self._data.arrays.items():
+            if not jnp.issubdtype(array.dtype, jnp.signedinteger):
+                continue
+            arrays = self._data.arrays | {position: array.astype(float)}
+            try:
+                program = Program(self._flat, point, arrays)
+            except (TypeError, ValueError, IndexError):  # they must be integers, as indices must
+                continue
+            yield self._data.places[position], np.array(program(point, arrays), float)
 
     def rounded(self, vector: np.ndarray) -> np.ndarray:
         """The vector as the function sees it."""
@@ -206,12 +221,18 @@ def _moving_floats(jaxpr: Any, moving: set[int]) -> Iterator[Any]:
             yield from _moving_floats(inner, {id(new) for new, old in pairs if id(old) in moving})
 
 
-def _has_a_while_loop(jaxpr: Any) -> bool:
+def _steps(jaxpr: Any) -> Iterator[Any]:
+    """Each equation, with those inside calls, loops and branches."""
     for equation in jaxpr.eqns:
-        inner = _inner_jaxprs(tuple(equation.params.values()))
-        if equation.primitive.name == "while" or any(map(_has_a_while_loop, inner)):
-            return True
-    return False
+        yield equation
+        for inner in _inner_jaxprs(tuple(equation.params.values())):
+            yield from _steps(inner)
+
+
+def _multiplies_integers(equation: Any) -> bool:
+    if equation.primitive.name not in ("mul", "square", "integer_pow", "dot_general"):
+        return False
+    return bool(jnp.issubdtype(equation.outvars[0].aval.dtype, jnp.signedinteger))
 
 
 def _inner_jaxprs(values: Sequence[Any]) -> Iterator[Any]:

@@ -65,6 +65,8 @@ class Fit(Generic[T]):
         self._vector = vector
         self._selection = selection
         self._uncertainty = uncertainty
+        if unravel.tied:
+            _ = self.errors  # now, before a `derived` function can come to read other values
 
     @functools.cached_property
     def _entries(self) -> Any:
@@ -106,6 +108,8 @@ class Fit(Generic[T]):
         Returns:
             The errors, in the form of its result.
         """
+        if self._unravel.tied:
+            require_same_ties(self._unravel, self._vector, jds.split(self.params)[0])
         model = Model(fn, self._unravel, jnp.asarray(self._vector))
         return model.in_its_form(self._uncertainty.errors_of(model.slopes(self._vector).T))
 
@@ -147,6 +151,18 @@ def fit_at(answer: Candidate, absolute_sigma: bool) -> Fit[Any]:
         degrees_of_freedom=freedom,
         uncertainty=Uncertainty(quadratic.axes, float(variance)),
     )
+
+
+def require_same_ties(unravel: Unravel, vector: np.ndarray, before: dict[str, Any]) -> None:
+    """Refuses to go on if a `derived` function no longer gives the buffers that the fit had."""
+    now = jds.split(unravel(vector))[0]
+    for path in unravel.tied:
+        noise = 1000 * np.finfo(now[path].dtype).eps * np.max(abs(before[path]), initial=0)
+        if np.any(abs(now[path] - before[path]) > noise):
+            raise ValueError(
+                f"the function that derives {path!r} has changed since the fit, as one that reads "
+                "a loop's variable does. Bind that value to it, as in lambda p, ratio=ratio: ..."
+            )
 
 
 def _as_reals(array: np.ndarray) -> np.ndarray:

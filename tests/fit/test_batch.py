@@ -338,3 +338,19 @@ def test_single_precision_where_squares_leave_its_range(scale):
     )
     assert_allclose(fits.params, data.mean(axis=1), 1e-5)
     assert_allclose(fits.errors[""], data.sem(axis=1), 1e-3)
+
+
+@in_double
+def test_a_flat_pixel_has_no_lifetime_and_a_masked_one_has_no_fit():
+    def masked(p, y):
+        model = p["height"] * jnp.exp(-X[:8] / p["tau"]) + p["level"]
+        return jnp.where(jnp.isnan(y), 0, model - jnp.nan_to_num(y))
+
+    pixels = np.array([np.nan, 5, 255, 4095])[:, None] * np.ones(8)
+    start = {"height": 1.0, "tau": 1.0, "level": 0.0}
+    fits = least_squares_batch(masked, start, pixels, in_axes=(None, 0))
+    assert fits.converged.tolist() == [False, True, True, True]
+    assert_allclose(fits.params["level"][1:], pixels[1:, 0])
+    assert np.isinf(fits.errors["tau"][1:]).all()
+    with pytest.raises(ConvergenceError, match="no data to fit"):
+        fits[0]

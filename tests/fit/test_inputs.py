@@ -190,6 +190,12 @@ class TestNoProgramServesAnotherModel:
             residuals = jax.jit(lambda p, y=y: p - y)
             assert_allclose(least_squares(residuals, 0.5).params, y.mean(), atol=1e-12)
 
+    def test_a_large_constant_that_is_closed_over(self):
+        for middle in (0.0, 5000.0):
+            y = np.zeros(5000)
+            y[2500] = middle
+            assert_allclose(least_squares(lambda p, y=y: p - y, 0.5).params, y.mean(), atol=1e-12)
+
     def test_an_argument_that_is_not_read(self):
         assert_allclose(least_squares(lambda p, a, b: p - a, 1.0, T, Y).params, T.mean())
         assert_allclose(least_squares(lambda p, a, b: p - b, 1.0, T, Y).params, Y.mean())
@@ -202,3 +208,19 @@ class TestNoProgramServesAnotherModel:
     def test_with_jit_disabled(self):
         with jax.disable_jit():
             assert_allclose(least_squares(decay, START, T, Y).errors["a"], 0, atol=1e-12)
+
+
+@in_double
+@pytest.mark.parametrize(("step", "power"), [(500_000_000, 2), (20_000, 4), (250, 6)])
+def test_integers_whose_product_overflows_are_refused(step, power):
+    def residuals(p, group, x):
+        return (p[2 * group] * x**power - y) / y.max()
+
+    x = np.arange(1, 9) * step
+    y = 3 * x.astype(float) ** power
+    group = np.zeros(8, int)
+    with pytest.raises(ValueError, match=r"args at '1' holds integers.*overflows.*astype"):
+        least_squares(residuals, jnp.ones(1), group, x)
+    assert_allclose(least_squares(residuals, jnp.ones(1), group, x.astype(float)).params, 3)
+    few = x // step
+    assert_allclose(least_squares(residuals, jnp.ones(1), group, few).params, 3.0 * step**power)

@@ -64,7 +64,7 @@ def least_squares_batch(
     """
     _refuse_scipys_options(others, loss)
     refuse_tracers(params, args)
-    inputs = Inputs(params, args, in_axes)
+    inputs = Inputs(params, args, in_axes, wrt)
     with np.errstate(all="ignore"):  # a fit that fails has NaN and infinities on its way
         job = Job(
             residuals, inputs, wrt, constraints, Loss(loss, f_scale), absolute_sigma, allow_float32

@@ -11,8 +11,8 @@ import numpy as np
 
 import jax_diffspec as jds
 
-from .._data import Data, as_array, is_list_of_numbers, is_ready
-from .._types import Array, PyTree
+from .._data import Data, as_array, is_list_of_numbers, is_ready, own_copy, with_own_arrays
+from .._types import Array, PyTree, Selector
 
 
 class _Mapped(NamedTuple):
@@ -49,19 +49,17 @@ class _Tree:
         is_leaf = is_list_of_numbers if is_data else None
         pairs, self._treedef = jax.tree.flatten_with_path(tree, is_leaf)
         self._tree = tree
-        self._leaves = [leaf for _, leaf in pairs]
+        # The result reads the start later, when the user's may have changed.
+        self._leaves = [leaf if is_data else own_copy(leaf) for _, leaf in pairs]
         self.mapped: dict[int, _Mapped] = {}
         label = "args" if is_data else "params"
         for position, axis in enumerate(_axis_of_each_leaf(tree, axes, is_leaf, label)):
-            path, leaf = pairs[position]
+            path, _ = pairs[position]
+            leaf = self._leaves[position]
             if axis is not None and _is_numeric(leaf):
                 place = f"{label} at {jax.tree_util.keystr(path, simple=True, separator='.')!r}"
                 needs_converting = is_data and not is_ready(leaf)
                 values = _with_the_axis_first(leaf, axis, place)
-                if (
-                    not is_data
-                ):  # the result reads the start later, when the user's may have changed
-                    values = values.copy()
                 self.mapped[position] = _Mapped(place, values, needs_converting)
 
     def holding(self, leaves: dict[int, Array]) -> PyTree:
@@ -86,7 +84,9 @@ class Inputs:
         common: the arrays among the arguments that all the fits share.
     """
 
-    def __init__(self, params: PyTree, args: Sequence[PyTree], in_axes: PyTree) -> None:
+    def __init__(
+        self, params: PyTree, args: Sequence[PyTree], in_axes: PyTree, wrt: Selector | None
+    ) -> None:
         if in_axes is None or isinstance(in_axes, int):
             in_axes = (in_axes,) * (1 + len(args))
         if not isinstance(in_axes, tuple | list) or len(in_axes) != 1 + len(args):
@@ -95,6 +95,8 @@ class Inputs:
                 "one for each argument. Give None for what all the fits share."
             )
         self._params = _Tree(params, in_axes[0], is_data=False)
+        if not self._params.mapped:
+            self._params = _Tree(with_own_arrays(params, wrt), None, is_data=False)
         self._args = _Tree(tuple(args), tuple(in_axes[1:]), is_data=True)
         self.count = _common_length([*self._params.mapped.values(), *self._args.mapped.values()])
         self.has_many_starts = bool(self._params.mapped)

@@ -14,7 +14,7 @@ import numpy as np
 import jax_diffspec as jds
 
 from .._model import as_one_vector, split_like
-from .._result import Fit
+from .._result import Fit, require_same_ties
 from .._search import ConvergenceError
 from .._types import PyTree
 from .._uncertainty import Uncertainty, covariance_from_root, errors_from_root
@@ -153,6 +153,7 @@ class Fits(Generic[T]):
 
         from_the_loop = np.setdiff1d(np.flatnonzero(self.converged), list(self._singles))
         if len(from_the_loop):
+            self._require_same_ties(int(from_the_loop[0]))
             program = Chunked(job.inputs, slopes_of, job.solver.chunk_size, self._vectors[0])
             for numbers in job.blocks(from_the_loop):
                 slopes = program(numbers, self._vectors[numbers])
@@ -176,6 +177,7 @@ class Fits(Generic[T]):
 
     def _fit_from_the_loop(self, number: int) -> Fit[T]:
         """From what was kept, since the user's function or data may have changed by now."""
+        self._require_same_ties(number)
         vector = self._vectors[number].astype(float)
         chi_square = float(self.chi_square[number])
         problem = self._job.problem_of(number)
@@ -191,6 +193,14 @@ class Fits(Generic[T]):
             degrees_of_freedom=int(self.degrees_of_freedom[number]),
             uncertainty=Uncertainty.of_root(self._roots[number]),
         )
+
+    def _require_same_ties(self, number: int) -> None:
+        if self._job.problem.unravel.tied:
+            unravel = self._job.problem_of(number).unravel
+            values = split_like(self._values[number], self._buffers.values())
+            require_same_ties(
+                unravel, self._vectors[number], dict(zip(self._buffers, values, strict=True))
+            )
 
     def __repr__(self) -> str:
         failed = np.flatnonzero(~self.converged)

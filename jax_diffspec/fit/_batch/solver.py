@@ -92,6 +92,10 @@ class BatchSolver:
         is_answer &= _is_clear_of_underflow(point.share, norms)
         is_answer &= ~criteria.are_several(criteria.is_loose(errors, sizes) & ~is_at_bound)
 
+        # Flat data fit a decay of no height exactly, and its rate then moves only the last digits.
+        is_lost_in_rounding = sizes * norms < 100 * outcome.rounding[:, None]
+        is_answer &= ~np.any(is_lost_in_rounding & (point.vector != 0), axis=1)
+
         # An entry that has hardly moved may be on a ridge, and a vague one may be saturated or be
         # running off. In an exact fit all is rounding, and no point could be lower.
         is_doubtful = errors > np.minimum(sizes, abs(point.vector - starts))
