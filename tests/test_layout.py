@@ -70,8 +70,9 @@ class LayoutTest(parameterized.TestCase):
             for name in imported
             if name.startswith(inner)
         }
-        extending = {(name, "extend") for name in ("kernel", "zero_wins", "program", "seal")}
-        interpreting = {(name, "interpreters") for name in ("kernel", "zero_wins")}
+        primitives = ("kernel", "lasting_rule", "zero_wins")
+        extending = {(name, "extend") for name in (*primitives, "program", "seal")}
+        interpreting = {(name, "interpreters") for name in primitives}
         self.assertEqual(found, extending | interpreting)
 
     def test_the_version_is_the_installed_one(self):

@@ -81,6 +81,23 @@ def test_the_zero_mode_of_a_chain_with_a_zero_diagonal(size):
         np.testing.assert_allclose(slopes(jnp.array([0.1, 0.0])), [[-0.2, 0]] * 2, atol=1e-7)
 
 
+@pytest.mark.every_jax
+def test_a_hessian_through_a_scan():
+    def final(pairs_of, t):
+        def step(t, _):
+            A, M = ours(random_hermitian(6, 0)), ours(random_mass(6, 1))
+            pairs = pairs_of(A + diags(t * jnp.arange(6.0)), 1, M * (1 + t**2))
+            return t + loss_of(pairs) / 50, None
+
+        return jax.lax.scan(step, t, length=2)[0]
+
+    def hessian(pairs_of):
+        return jax.jit(jax.hessian(lambda t: final(pairs_of, t)))(0.1)
+
+    with x64():
+        np.testing.assert_allclose(hessian(lowest), hessian(dense_lowest), 1e-8)
+
+
 class DerivativesTest(parameterized.TestCase):
     def setUp(self):
         self.enterContext(x64())
