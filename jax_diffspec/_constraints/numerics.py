@@ -41,7 +41,8 @@ def rounded_to(value: jax.Array, dtype: DType) -> jax.Array:
 @jax.custom_jvp
 def with_slope_of(value: jax.Array, source: jax.Array) -> jax.Array:
     """`value`, with the derivative of `source`, so that what is clipped can still come back."""
-    return value
+    # For a Hessian of a `scan`, JAX drops the rule below, and differentiates this line.
+    return jnp.where(value == source, source, value)
 
 
 @with_slope_of.defjvp

@@ -25,8 +25,13 @@ def _signed_svd(
 @jax.custom_jvp
 def nearest_orthogonal(matrix: jax.Array, determinant: jax.Array) -> jax.Array:
     """The orthogonal matrix with this determinant, 1 or -1, that is nearest to `matrix`."""
-    u, _, vt = _signed_svd(matrix, determinant)
-    return _times(u, vt)
+    u, values, vt = _signed_svd(*jax.lax.stop_gradient((matrix, determinant)))
+    q = _times(u, vt)
+    # For a Hessian of a `scan`, JAX drops the rule below, and differentiates this function once.
+    # So it adds a zero that has the rule's slope.
+    turn = _times(q.mT, matrix)
+    turn -= jax.lax.stop_gradient(turn)
+    return q + _times(q, _solve_for_turn(values, vt, turn - turn.mT))
 
 
 @nearest_orthogonal.defjvp
@@ -45,16 +50,20 @@ def _nearest_orthogonal_jvp(
     turn = _times(q.mT, matrix_change)
     # Higher derivatives go through `left_side`, so the SVD needs none.
     _, values, vt = _signed_svd(*jax.lax.stop_gradient(primals))
-    sums = values[..., :, None] + values[..., None, :]
 
     def left_side(x: jax.Array) -> jax.Array:
         return _times(p, x) + _times(x, p)
 
     def solve(_: Callable[[jax.Array], jax.Array], right_side: jax.Array) -> jax.Array:
-        # In the basis of P's eigenvectors, the equation is a division of each entry.
-        rotated = _times(_times(vt, right_side), vt.mT)
-        quotient = rotated * jnp.where(sums > 0, 1 / jnp.where(sums > 0, sums, 1), 0)
-        return _times(_times(vt.mT, (quotient - quotient.mT) / 2), vt)
+        return _solve_for_turn(values, vt, right_side)
 
     x = jax.lax.custom_linear_solve(left_side, turn - turn.mT, solve, symmetric=True)
     return q, _times(q, x)
+
+
+def _solve_for_turn(values: jax.Array, vt: jax.Array, right_side: jax.Array) -> jax.Array:
+    """The X of P X + X P. In the basis of P's eigenvectors, that is a division of each entry."""
+    sums = values[..., :, None] + values[..., None, :]
+    rotated = _times(_times(vt, right_side), vt.mT)
+    quotient = rotated * jnp.where(sums > 0, 1 / jnp.where(sums > 0, sums, 1), 0)
+    return _times(_times(vt.mT, (quotient - quotient.mT) / 2), vt)
