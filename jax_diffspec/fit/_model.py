@@ -176,6 +176,12 @@ def as_one_vector(tree: Any, dtype: Any) -> jax.Array:
     return jnp.concatenate(pieces or [np.zeros(0)], dtype=dtype)
 
 
+def numbers_in(arrays: Iterable[Any]) -> np.ndarray:
+    """As `as_one_vector`, but in NumPy, which compiles nothing."""
+    flat = [np.ravel(array) for array in arrays]
+    return np.concatenate([array.view(array.real.dtype) for array in flat])
+
+
 def split_like(vector: np.ndarray, likes: Iterable[Any]) -> list[Any]:
     """An array in the shape of each of these. A complex entry takes two places of the vector.
 

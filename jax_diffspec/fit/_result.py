@@ -14,7 +14,7 @@ import jax_diffspec as jds
 from . import _report
 from ._answer import Candidate
 from ._losses import Loss
-from ._model import Model, split_like
+from ._model import Model, numbers_in, split_like
 from ._types import Unravel
 from ._uncertainty import Uncertainty
 
@@ -94,7 +94,7 @@ class Fit(Generic[T]):
         def size_along(matrix: np.ndarray) -> np.ndarray:
             found = self._unravel.standard_errors(self._vector, matrix @ matrix.T)
             forms.update({path: np.asarray(array) for path, array in found.items()})
-            return np.hstack([_as_reals(array) for array in forms.values()])
+            return numbers_in(forms.values())
 
         errors = split_like(self._uncertainty.errors(size_along), forms.values())
         return {path: x.astype(forms[path].dtype) for path, x in zip(forms, errors, strict=True)}
@@ -163,7 +163,3 @@ def require_same_ties(unravel: Unravel, vector: np.ndarray, before: dict[str, An
                 f"the function that derives {path!r} has changed since the fit, as one that reads "
                 "a loop's variable does. Bind that value to it, as in lambda p, ratio=ratio: ..."
             )
-
-
-def _as_reals(array: np.ndarray) -> np.ndarray:
-    return array.ravel().view(array.real.dtype)

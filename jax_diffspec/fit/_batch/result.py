@@ -8,12 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import jax_diffspec as jds
 
-from .._model import as_one_vector, split_like
+from .._model import as_one_vector, numbers_in, split_like
 from .._result import Fit, require_same_ties
 from .._search import ConvergenceError
 from .._types import PyTree
@@ -102,7 +101,7 @@ class Fits(Generic[T]):
         self.chi_square[number] = fit.chi_square
         self.degrees_of_freedom[number] = fit.degrees_of_freedom
         self.covariance[number] = fit.covariance
-        self._errors[number] = _numbers_in(list(fit.errors.values()))
+        self._errors[number] = numbers_in(fit.errors.values())
         self._singles[number] = fit
 
     def _add_failure(self, number: int, cause: str) -> None:
@@ -160,7 +159,7 @@ class Fits(Generic[T]):
                 errors[numbers] = errors_from_root(slopes, self._roots[numbers])
         # One fit at a time takes a difference where autodiff gives NaN.
         for number in np.flatnonzero(self.converged & np.isnan(errors).any(axis=1)).tolist():
-            errors[number] = _numbers_in(jax.tree.leaves(self[number].error_of(fn)))
+            errors[number] = numbers_in(jax.tree.leaves(self[number].error_of(fn)))
         return jax.tree.unflatten(treedef, split_like(errors, likes))
 
     def __len__(self) -> int:
@@ -210,9 +209,3 @@ class Fits(Generic[T]):
         if self.converged.any():
             lines.append(f"median chi-square {np.median(self.chi_square[self.converged]):.6g}")
         return "\n".join(lines)
-
-
-def _numbers_in(arrays: list[Any]) -> np.ndarray:
-    """As `as_one_vector`, but in NumPy, which compiles nothing."""
-    flat = [np.ravel(array) for array in arrays]
-    return np.concatenate([x.view(x.real.dtype) if jnp.iscomplexobj(x) else x for x in flat])
