@@ -11,8 +11,8 @@ import jax_diffspec.fit
 import jax_diffspec.sparse
 
 CLIENTS = {"sparse", "fit"}
-KERNEL = ["_declare", "_tree", "_ad"]
-FEATURES = ["_jax_tools", "_constraints", "_free", "_rows", "_optax"]
+KERNEL = ["_declare", "_jax_tools", "_tree", "_ad"]
+FEATURES = ["_constraints", "_free", "_rows", "_optax"]
 PUBLIC = ["registry", "ad", "tree", "constraints"]
 LAYERS = [*KERNEL, *FEATURES, *PUBLIC, "_pickled", "_stored", "__init__"]
 PACKAGE = {
@@ -70,9 +70,9 @@ class LayoutTest(parameterized.TestCase):
             for name in imported
             if name.startswith(inner)
         }
-        primitives = ("kernel", "lasting_rule", "zero_wins")
+        primitives = ("kernel", "pass_through", "residuals", "zero_wins")
         extending = {(name, "extend") for name in (*primitives, "program", "seal")}
-        interpreting = {(name, "interpreters") for name in primitives}
+        interpreting = {(name, "interpreters") for name in (*primitives, "kept_rules", "watching")}
         self.assertEqual(found, extending | interpreting)
 
     def test_the_version_is_the_installed_one(self):

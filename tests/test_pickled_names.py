@@ -34,7 +34,7 @@ def modules_named(data):
 
 
 @pytest.mark.parametrize(
-    "path", [*RELEASED.glob("0.[34].0/*.pickle")], ids=lambda x: f"{x.parent.name}/{x.stem}"
+    "path", [*RELEASED.glob("0.[345].0/*.pickle")], ids=lambda x: f"{x.parent.name}/{x.stem}"
 )
 def test_what_a_release_stored_is_stored_again(path):
     assert modules_named(pickle.dumps(pickle.loads(path.read_bytes()))) <= FIXED

@@ -21,9 +21,10 @@ import jax
 import jax.numpy as jnp
 
 from .._declare.field_roles import Role
-from .._declare.leaf_kinds import Kind, is_complex, shape_and_dtype, shape_of
+from .._declare.leaf_kinds import Kind, is_complex, shape_of
 from .._declare.libraries import nnx
 from .._declare.types import Buffer, DType, PyTree, Selector, Shape
+from .._jax_tools.varying import without_value
 from .._tree.parts import Parts, take_apart
 from .._tree.selectors import narrow, refuse_lost_marks
 from .._tree.spaces.conversion import output_buffers
@@ -254,7 +255,7 @@ class Call:
         _refuse_undifferentiable(parts, self.mode.outputs)
         arrays = output_buffers(parts, self.mode.order)
         refuse_dropped_outputs(parts, from_jax)
-        rest_of_output = parts.with_buffers(map(shape_and_dtype, parts.buffers))
+        rest_of_output = parts.with_buffers(map(without_value, parts.buffers))
         return _as_buffers(arrays, OUTPUT, self.mode), carry(*extras, rest_of_output)
 
     def put_back(self, result: PyTree, keep_structure: bool, lead: Shape = ()) -> PyTree:

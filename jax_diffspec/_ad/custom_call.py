@@ -19,9 +19,9 @@ from .._declare.types import AnyLeaf, Buffer, PyTree
 from .._tree.parts import Parts, take_apart
 from .._tree.spaces.conversion import convert, moving
 from .carrier import take_all_apart
-from .liveness import FixedLeaf, refuse_dropped_by_a_rule
+from .liveness import FixedLeaf
 from .nnx_changes import Snapshot
-from .stopping import stop_gradient
+from .rule_guard import RuleGuard
 
 Passed = list[list[Buffer]]  # the passed leaves of each argument
 FlatFunction = Callable[[Passed], list[Buffer]]
@@ -40,6 +40,7 @@ class Invocation:
         untraced: the `nondiff` arguments that hold no tracer. Rules get these as the same objects.
         output: the output in the form of `rests`, once the function or a rule has run.
         handed_through: the positions of the output's leaves that are fixed leaves of an input.
+        has_returned: whether the call is over. A rule that runs after that is for a traced call.
     """
 
     def __init__(self, fun: Callable[..., PyTree], name: str, takes_refs: bool) -> None:
@@ -52,19 +53,21 @@ class Invocation:
         self.untraced: dict[int, PyTree] = {}
         self.output: Parts | None = None
         self.handed_through: set[int] = set()
+        self.has_returned = False
 
     def through(self, flat: FlatFunction, args: Sequence[PyTree], nondiff: Sequence[int]) -> PyTree:
         """Makes the call, and gives its result. `flat` is `primal()` with JAX's rules set on it."""
         self._sort_arguments(len(args), nondiff)
         inputs = [self._enter(number, argument) for number, argument in enumerate(args)]
         self.rests = [parts.without_buffers() for parts in inputs]
-        passed = []
-        for number, parts in enumerate(inputs):
-            passed.append(parts.stopped(self._fixed_floats(number)).buffers)
-        results = flat(passed)
+        passed = [parts.buffers for parts in inputs]
+        results = flat(self._with_inputs_guarded(passed))
+        self.has_returned = True
 
         assert self.output is not None
         plan = self.output.plan
+        if not plan.fixed_floats:
+            return self.output.with_buffers(results).whole()
         frozen_outputs = plan.frozen.intersection(plan.fixed_floats)
         if frozen_outputs - self.handed_through and any(map(is_tracer, results)):
             # Perhaps only a rule has run, whose output does not show which leaves the function
@@ -72,9 +75,12 @@ class Invocation:
             with contextlib.suppress(Exception):  # the function need not be traceable
                 jax.eval_shape(self.primal(), passed)
         constants = set(plan.fixed_floats) - plan.frozen - self.handed_through
-        self._refuse_dropped_derivatives(inputs, constants)
         # A rule gives zeros for the fixed leaves, which would look like a derivative to the next.
-        return self.output.with_buffers(results).stopped(constants | self.handed_through).whole()
+        results = self.output.with_buffers(results).stopped(constants | self.handed_through).buffers
+        if constants:
+            fixed = _fixed_among_passed(self.output, constants, start=0)
+            results = RuleGuard(self.primal(), passed).outputs(results, passed, fixed)
+        return self.output.with_buffers(results).whole()
 
     def _sort_arguments(self, count: int, nondiff_argnums: Sequence[int]) -> None:
         """Sets `diff` and `nondiff`, for a call with `count` arguments."""
@@ -91,10 +97,10 @@ class Invocation:
         """An argument, taken apart, with its passed leaves chosen."""
         label = f"argument {number} of {self.name}"
         if number in self.nondiff:
-            parts = take_all_apart(stop_gradient(argument), label)
+            parts = take_all_apart(argument, label)
             if not any(map(is_tracer, parts.leaves)):
                 self.untraced[number] = argument
-            return _choosing_passed(parts, is_tracer)
+            return _choosing_passed(parts.stopped(range(len(parts.leaves))), is_tracer)
         # A rule is written for the class, so it gets zeros for a frozen field, and not `NoTangent`.
         parts = take_apart(argument, label, ignore_marks=True)
         if self.takes_refs and parts.plan.not_floats:
@@ -108,17 +114,19 @@ class Invocation:
             return []
         return self.rests[number].plan.fixed_floats
 
-    def _refuse_dropped_derivatives(self, inputs: list[Parts], constants: set[int]) -> None:
-        """Refuses a derivative in a fixed input, or in the output's leaves at `constants`."""
-        assert self.output is not None
-        fixed_inputs = {}
+    def _with_inputs_guarded(self, passed: Passed) -> Passed:
+        """The passed leaves, with a check that no derivative is lost in a fixed one."""
+        fixed: dict[int, FixedLeaf] = {}
+        tangents = []
         start = 0
         for number, rest in enumerate(self.rests):
-            fixed_inputs.update(_fixed_among_passed(rest, set(self._fixed_floats(number)), start))
+            fixed.update(_fixed_among_passed(rest, set(self._fixed_floats(number)), start))
+            positions = set(moving(rest)) - rest.plan.frozen
+            tangents += [n for n, at in enumerate(rest.chosen, start) if at in positions]
             start += len(rest.chosen)
-        fixed_outputs = _fixed_among_passed(self.output, constants, start=0)
-        passed = [parts.buffers for parts in inputs]
-        refuse_dropped_by_a_rule(self.primal(), passed, fixed_inputs, fixed_outputs)
+        if not fixed:
+            return passed
+        return RuleGuard(self.primal(), passed).inputs(passed, fixed, tangents)
 
     # The methods below run inside JAX's call, in the function itself or in a rule.
 

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 
 from .._declare import errors
-from .._declare.leaf_kinds import dtype_of, is_tracer, same_values, shape_of
+from .._declare.leaf_kinds import same_values, shape_of
 from .._declare.no_tangent import NoTangent
 from .._declare.types import AnyLeaf, Buffer, PyTree
 from .._tree.entry_matching import groups
@@ -27,6 +27,7 @@ from .._tree.read_tangent import (
     check_dtypes,
     check_shapes,
     other_structure,
+    refuse_unless,
     unproven_structure,
 )
 
@@ -62,7 +63,7 @@ def _match_structure(
         if any(same_values(primal.leaves[i], returned[i]) is False for i in structure):
             raise ValueError(mismatch)
         are_equal = [jnp.all(primal.leaves[i] == returned[i]) for i in structure]
-        _refuse_unless(jnp.stack(are_equal).all(), mismatch, returned, buffers)
+        refuse_unless(jnp.stack(are_equal).all(), mismatch, returned, buffers)
         return
 
     wanted, held = _coordinates(primal, node, returned)
@@ -72,7 +73,7 @@ def _match_structure(
         "primal's, and both repeat a coordinate, so the entries cannot be matched. Build it "
         "on the primal's own indices, or sum the duplicates."
     )
-    _refuse_unless(is_unambiguous, ambiguity, returned, buffers)
+    refuse_unless(is_unambiguous, ambiguity, returned, buffers)
 
 
 def _coordinates(
@@ -133,18 +134,3 @@ def _move_one(values: jax.Array, wanted: jax.Array, held: jax.Array) -> tuple[ja
     are_equal = jnp.all(wanted.astype(int) == held.astype(int))
     result: tuple[jax.Array, jax.Array] = jax.lax.cond(are_equal, lambda: (values, are_equal), move)
     return result
-
-
-def _refuse_unless(
-    is_valid: jax.Array, message: str, returned: list[AnyLeaf], buffers: list[int]
-) -> None:
-    """Raises the message. If `is_valid` is traced, the buffers become NaN where it is false.
-
-    Only a host callback could raise then, and a program that has one cannot be exported.
-    """
-    if is_tracer(is_valid):
-        for position in buffers:
-            one_or_nan = jnp.where(is_valid, 1.0, jnp.nan).astype(dtype_of(returned[position]))
-            returned[position] = returned[position] * one_or_nan
-    elif not is_valid:
-        raise ValueError(message)

@@ -14,13 +14,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
-from jax.custom_derivatives import CustomVJPPrimal
+from jax.custom_derivatives import CustomVJPPrimal, zero_from_primal
 
 from .._declare import errors
 from .._declare.field_roles import Role
 from .._declare.leaf_kinds import is_array
 from .._declare.no_tangent import NoTangent
 from .._declare.types import Buffer, PyTree
+from .._jax_tools.kept_rules import with_jvp
+from .._jax_tools.residuals import apart_from
 from .._tree.mapping import map as map_tangents
 from .._tree.parts import Parts, take_apart
 from .carrier import Carrier, carry
@@ -45,6 +47,8 @@ class _DeferredDefinition(NamedTuple):
 class _CustomFunction(Generic[T]):
     """What `custom_jvp` and `custom_vjp` share: the function, and how its arguments are read."""
 
+    _known_signature: inspect.Signature | None = None
+
     def __init__(
         self,
         fun: Callable[..., T],
@@ -64,13 +68,19 @@ class _CustomFunction(Generic[T]):
         named = [names.index(name) for name in nondiff_argnames]
         self.nondiff_argnums = tuple(sorted({*nondiff_argnums, *named}))
 
+    def _signature(self) -> inspect.Signature:
+        """That of the function. To work it out would take a tenth of each eager call."""
+        if self._known_signature is None:
+            self._known_signature = inspect.signature(self.fun)
+        return self._known_signature
+
     def _positional(
         self, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]
     ) -> tuple[PyTree, ...]:
         """The call by position alone, with its defaults, which is how the rules take it."""
         if isinstance(self.fun, functools.partial) and not kwargs:
             return args
-        bound = inspect.signature(self.fun).bind(*args, **kwargs)
+        bound = self._signature().bind(*args, **kwargs)
         bound.apply_defaults()
         keyword_only = bound.kwargs.keys() & kwargs.keys()
         if keyword_only:
@@ -127,30 +137,31 @@ class custom_jvp(_CustomFunction[T]):
         jvp = self.jvp
         if jvp is None:
             raise AttributeError(f"{self._name} has no rule yet. Give it one with defjvp.")
+        symbolic_zeros = self.symbolic_zeros
         call = Invocation(self.fun, self._name, takes_refs=False)
 
         def rule(
             primals: tuple[Passed], tangents: tuple[Passed]
         ) -> tuple[list[Buffer], list[Buffer]]:
-            return _run_jvp_rule(jvp, call, primals[0], tangents[0])
+            return _run_jvp_rule(jvp, call, primals[0], tangents[0], symbolic_zeros)
 
-        flat = jax.custom_jvp(call.primal())
-        flat.defjvp(rule, symbolic_zeros=self.symbolic_zeros)
+        flat = with_jvp(call.primal(), rule, symbolic_zeros)
         result: T = call.through(flat, self._positional(args, kwargs), self.nondiff_argnums)
         return result
 
 
 def _run_jvp_rule(
-    jvp: Rule, call: Invocation, passed: Passed, passed_tangents: Passed
+    jvp: Rule, call: Invocation, passed: Passed, passed_tangents: Passed, symbolic_zeros: bool
 ) -> tuple[list[Buffer], list[Buffer]]:
     """Runs the user's rule on JAX's arrays. Gives the output's passed leaves and their tangents."""
     inputs = call.inputs(passed)
     tangents = []
     for number in call.diff:
-        positions = call.rests[number].chosen
-        tangents.append(
-            from_jax(inputs[number], positions, passed_tangents[number], cotangent=False)
-        )
+        rest = call.rests[number]
+        arrays = list(passed_tangents[number])
+        for index in _frozen_among_passed(rest):
+            arrays[index] = zero_from_primal(passed[number][index], symbolic_zeros)
+        tangents.append(from_jax(inputs[number], rest.chosen, arrays, cotangent=False))
     nondiff_args = call.arguments(inputs, call.nondiff)
     primals = call.arguments(inputs, call.diff)
 
@@ -296,7 +307,10 @@ def _run_forward_rule(
     saved_residuals = take_apart(residuals, "the residuals", Role.CONSTANT)
     # One `Carrier` keeps an array that stands in two places one object. So a cotangent that is
     # built on indices from the residuals is seen to have the primal's own, with no comparison.
-    return output.buffers, carry(saved_residuals, output.without_values(), *saved_inputs)
+    saved = carry(saved_residuals, output.without_values(), *saved_inputs)
+    if call.has_returned:
+        saved = Carrier(apart_from(jax.tree.leaves(passed), saved.arrays), saved.packing)
+    return output.buffers, saved
 
 
 def _run_backward_rule(
@@ -320,7 +334,15 @@ def _run_backward_rule(
         what = f"the cotangent for argument {number} of {call.name}"
         buffers = read_from_rule(inputs[number], cotangent, what, backward=True)
         for_jax[number] = to_jax(inputs[number], call.rests[number].chosen, buffers, cotangent=True)
+        for index in _frozen_among_passed(call.rests[number]):
+            for_jax[number][index] = None
     return for_jax
+
+
+def _frozen_among_passed(rest: Parts) -> list[int]:
+    """The indices of an argument's passed leaves that are frozen. A rule moves none of them."""
+    frozen = rest.plan.frozen
+    return [index for index, position in enumerate(rest.chosen) if position in frozen]
 
 
 def _as_vjp_primals(parts: Parts) -> Parts:

@@ -8,7 +8,7 @@ Such a value is said to *move*. None of this leaves an operation in the compiled
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -16,9 +16,8 @@ from jax.custom_derivatives import SymbolicZero
 
 from .._declare.leaf_kinds import Kind, is_tracer, kind_of
 from .._declare.types import Buffer, PyTree
+from .._jax_tools.watching import Report
 from .._tree.parts import Parts
-
-Report = Callable[[list[Buffer], list[bool]], None]  # takes values, and whether each one moves
 
 
 class FixedLeaf(NamedTuple):
@@ -40,7 +39,7 @@ class FixedLeaf(NamedTuple):
 
 
 def when_differentiated(values: list[Buffer], report: Report) -> None:
-    """Has the innermost transform that moves any of the values call `report`.
+    """Has the innermost transform that moves any of the values tell `report` which it moves.
 
     Inside `jit` that call comes later, once the traced function is differentiated.
     """
@@ -50,8 +49,7 @@ def when_differentiated(values: list[Buffer], report: Report) -> None:
         return ()
 
     def rule(primals: PyTree, tangents: PyTree) -> PyTree:
-        moves = [_is_nonzero(tangent) for tangent in tangents[0]]
-        report(primals[0], moves)
+        report([_is_nonzero(tangent) for tangent in tangents[0]])
         return (), ()
 
     probe.defjvp(rule, symbolic_zeros=True)
@@ -71,7 +69,7 @@ def reached(
     """
     moving_results: set[int] = set()
 
-    def note(_: list[Buffer], moves: list[bool]) -> None:
+    def note(moves: list[bool]) -> None:
         for number, result_moves in enumerate(moves[len(moved) :]):
             if result_moves:
                 moving_results.add(number)
@@ -99,7 +97,7 @@ def refuse_dropped_outputs(output: Parts, inputs: PyTree) -> None:
     # JAX may keep `report` after this trace has ended, so it must hold no tracer.
     without_tracers = output.with_leaves([])
 
-    def report(_: list[Buffer], moves: list[bool]) -> None:
+    def report(moves: list[bool]) -> None:
         inputs_move = any(moves[len(fixed) :])
         if not inputs_move:  # an outer transform reports, and its derivative is not dropped
             return
@@ -109,63 +107,3 @@ def refuse_dropped_outputs(output: Parts, inputs: PyTree) -> None:
 
     fixed_leaves = output.choosing(fixed).buffers
     when_differentiated([*fixed_leaves, *jax.tree.leaves(inputs)], report)
-
-
-def refuse_dropped_by_a_rule(
-    function: Callable[[list[list[Buffer]]], list[Buffer]],
-    arguments: list[list[Buffer]],
-    fixed_inputs: Mapping[int, FixedLeaf],
-    fixed_outputs: Mapping[int, FixedLeaf],
-) -> None:
-    """Raises where a function, without its rule, would pass a derivative through a fixed leaf.
-
-    A custom rule neither gets nor gives a derivative for such a leaf, so that one would be lost.
-
-    Args:
-        function: the function without its rule.
-        arguments: the arrays that it takes, in a list for each argument.
-        fixed_inputs: the fixed leaves, by their indices among the arrays of all the arguments.
-        fixed_outputs: the fixed leaves, by their indices among the function's results.
-    """
-    values, treedef = jax.tree.flatten(arguments)
-    traced_inputs = {n: leaf for n, leaf in fixed_inputs.items() if is_tracer(values[n])}
-
-    def flat(values: list[Buffer]) -> list[Buffer]:
-        return function(jax.tree.unflatten(treedef, values))
-
-    def reached_or_unknown(values: list[Buffer], moved: list[int]) -> set[int] | None:
-        try:
-            return reached(flat, values, moved)
-        except Exception:  # a function often has a rule because JAX cannot differentiate it
-            return None
-
-    def check_inputs(values: list[Buffer], moves: list[bool]) -> None:
-        """A fixed input may move only if it is known to reach no result."""
-        for number, leaf in traced_inputs.items():
-            if not moves[number]:
-                continue
-            results = reached_or_unknown(values, [number])
-            if results is None or results:
-                raise leaf.refusal()
-
-    def check_outputs(values: list[Buffer], moves: list[bool]) -> None:
-        """A fixed output is refused only if a tangent input is known to reach it."""
-        moved = [n for n, does_move in enumerate(moves) if does_move and n not in traced_inputs]
-        if not fixed_outputs or not moved:
-            return
-        results = reached_or_unknown(values, moved) or set()
-        dropped = fixed_outputs.keys() & results
-        if dropped:
-            raise fixed_outputs[min(dropped)].refusal()
-
-    def report(values: list[Buffer], moves: list[bool]) -> None:
-        check_inputs(values, moves)
-        check_outputs(values, moves)
-        watch(values)  # an outer transform may move other values than this one did
-
-    def watch(values: list[Buffer]) -> None:
-        if any(map(is_tracer, values)):
-            when_differentiated(values, report)
-
-    if traced_inputs or fixed_outputs:
-        watch(values)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import abc
 import math
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -77,6 +77,14 @@ class Constraint(abc.ABC):
 
     # The library calls the methods below. Its own sets override them, and a user's need not.
 
+    # How many trailing axes of the free coordinates belong to one element of a batch. Where that is
+    # not known, any entry of the value may depend on any coordinate.
+    _free_rank: ClassVar[int | None] = None
+
+    def _spare_count(self, free_shape: Shape) -> int:
+        """In how many directions the free coordinates can move without changing the value."""
+        return 0
+
     def _misfit(self, shape: Shape, dtype: DType) -> str | None:
         """Why no buffer of this shape can be in the set, with the cure; `None` if one can."""
         like = jax.ShapeDtypeStruct(shape, working_dtype(dtype))
@@ -95,6 +103,9 @@ class Constraint(abc.ABC):
     def _resumed(self, kept: jax.Array, value: jax.Array, agrees: jax.Array) -> jax.Array:
         """The coordinates from which an optimizer takes its next step.
 
+        Any change of the value takes the place of the kept coordinates. So the result has the
+        derivative of the coordinates after such an edit, even where the kept ones serve.
+
         Args:
             kept: the coordinates that the optimizer kept from its last step.
             value: the buffer as it is now. The user may have changed it since.
@@ -102,7 +113,8 @@ class Constraint(abc.ABC):
         """
         batch_rank = self.contains(value).ndim
         is_current = each_all(agrees, batch_rank)
-        return each_where(is_current, kept, free_of(self, value))
+        edited = free_of(self, value)
+        return with_slope_of(each_where(is_current, kept, edited), edited)
 
     def _nudged(self, value: jax.Array) -> jax.Array:
         """A value that was rounded onto the edge of the set, moved back inside."""

@@ -35,6 +35,8 @@ class Between(Constraint):
     it has one, and the entry itself if it has none. One buffer may mix all of those.
     """
 
+    _free_rank = 0
+
     def __init__(self, low: Bound, high: Bound) -> None:
         self.low = _as_bound(low, missing=-np.inf)
         self.high = _as_bound(high, missing=np.inf)

@@ -12,7 +12,7 @@ import numpy as np
 
 from .._declare.types import Buffer
 from .base import brief, free_of, options_of
-from .numerics import each_where
+from .numerics import each_or_nan
 from .only import Only
 from .steps import is_lost, start
 
@@ -22,9 +22,15 @@ _CURE_FOR_AN_UPDATE = (
 )
 
 
+def _is_traced(only: Only, buffer: Buffer) -> bool:
+    """Whether the buffer is a tracer, or one of the options of its set is, such as a bound."""
+    options = jax.tree.leaves(options_of(only.constraint))
+    return any(isinstance(array, jax.core.Tracer) for array in (buffer, *options))
+
+
 def first_outside(only: Only, buffer: Buffer) -> str | None:
     """The first element of a buffer that is known to be outside the set, in words."""
-    if only.constraint is None or isinstance(buffer, jax.core.Tracer):
+    if only.constraint is None or _is_traced(only, buffer):
         return None
     with jax.ensure_compile_time_eval():
         value = only.of(jnp.asarray(buffer))
@@ -54,9 +60,7 @@ def refuse_outside(only: Only, buffer: Buffer, place: str) -> None:
 
 def checked_start(only: Only, buffer: Buffer, place: str) -> jax.Array:
     """The free coordinates of a buffer; an error if it has none, or NaN if that is traced."""
-    options = jax.tree.leaves(options_of(only.constraint))
-    if any(isinstance(array, jax.core.Tracer) for array in (buffer, *options)):
-        refuse_outside(only, buffer, place)
+    if _is_traced(only, buffer):
         return start(only.constraint, only.of(jnp.asarray(buffer)))
 
     # Everything is known, so the check runs now, even if the caller is inside `jit`.
@@ -66,7 +70,7 @@ def checked_start(only: Only, buffer: Buffer, place: str) -> jax.Array:
         # The cache of `jit` would keep a constraint's arrays alive. It would also miss a change in
         # anything that a user's own constraint reads from outside.
         package, _, _ = type(only.constraint).__module__.partition(".")
-        has_arrays = any(np.ndim(option) for option in options)
+        has_arrays = any(np.ndim(option) for option in jax.tree.leaves(options_of(only.constraint)))
         may_cache = package == "jax_diffspec" and not has_arrays
         check = _compiled_start if may_cache else _start_and_failure
         free, has_failed = check(Only((), only.constraint), value)
@@ -121,7 +125,7 @@ def kept_inside(only: Only, before: Buffer, after: jax.Array, place: str) -> jax
         raise ValueError(
             f"{place} would leave {only.constraint!r}, and hold {outside}. {_CURE_FOR_AN_UPDATE}"
         )
-    return only.put(each_where(inside, entries, jnp.nan), after)
+    return only.put(each_or_nan(inside, entries), after)
 
 
 def _with_other_entries_unmoved(
@@ -134,4 +138,4 @@ def _with_other_entries_unmoved(
         raise ValueError(
             f"{place} would move in entries that {only!r} holds fixed. {_CURE_FOR_AN_UPDATE}"
         )
-    return jnp.where(has_moved, jnp.nan, after)
+    return each_or_nan(~has_moved, after)

@@ -7,11 +7,13 @@ no slope left to come back with. `ravel(bounds="all")` uses the coordinates here
 from __future__ import annotations
 
 import abc
+import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._declare.types import Shape
 from .base import Constraint
 from .numerics import tolerance, working_dtype
 from .vectors import Ordered, Simplex
@@ -19,6 +21,8 @@ from .vectors import Ordered, Simplex
 
 class Closed(Constraint):
     """A set that includes its edge. The solver must keep its coordinates within `limits`."""
+
+    _free_rank = 1
 
     @abc.abstractmethod
     def limits(self, like: np.ndarray) -> np.ndarray:
@@ -46,6 +50,9 @@ class ClosedSimplex(Closed):
 
     def __repr__(self) -> str:
         return "simplex"
+
+    def _spare_count(self, free_shape: Shape) -> int:
+        return math.prod(free_shape[:-1])  # the sum of each vector's weights
 
 
 class ClosedOrdered(Closed):

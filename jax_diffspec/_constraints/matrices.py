@@ -17,6 +17,7 @@ from .numerics import (
     rounded_to,
     smallest_gap,
     tolerance,
+    with_slope_of,
     working_dtype,
 )
 from .polar import nearest_orthogonal
@@ -34,6 +35,8 @@ class Orthogonal(_OfMatrices):
 
     A wide matrix has orthonormal rows, and is handled as its transpose.
     """
+
+    _free_rank = 2
 
     def to_free(self, value: jax.Array) -> jax.Array:
         return value
@@ -58,6 +61,10 @@ class Orthogonal(_OfMatrices):
 
     def __repr__(self) -> str:
         return "orthogonal"
+
+    def _spare_count(self, free_shape: Shape) -> int:
+        size = min(free_shape[-2:])
+        return math.prod(free_shape[:-2]) * size * (size + 1) // 2  # the triangle of each R
 
     def _misfit(self, shape: Shape, dtype: DType) -> str | None:
         if len(shape) >= 2:
@@ -86,7 +93,7 @@ class Orthogonal(_OfMatrices):
         wide = value.astype(kept.dtype)
         q = self.from_free(kept)
         r = jnp.matmul(q.mT, kept, precision="highest")
-        change_of_q = jnp.where(agrees, 0, wide - q)
+        change_of_q = with_slope_of(jnp.where(agrees, 0, wide - q), wide - q)
         edited = kept + jnp.matmul(change_of_q, r, precision="highest")
         is_usable = jnp.all(jnp.isfinite(r), axis=(-2, -1)) & (_diagonal(r)[..., 0] > 0)
         return each_where(is_usable, edited, wide)
@@ -107,6 +114,8 @@ class SquareOrthogonal(Orthogonal):
 
 class PositiveDefinite(_OfMatrices):
     """The coordinates are the Cholesky factor's triangle, with the logarithm of its diagonal."""
+
+    _free_rank = 1
 
     def to_free(self, value: jax.Array) -> jax.Array:
         rows, columns = np.tril_indices(value.shape[-1])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -11,7 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from .._declare.types import DType
+from .._declare.leaf_kinds import is_tracer
+from .._declare.types import DType, PyTree
+from .._jax_tools.kept_rules import with_jvp
+from .._jax_tools.varying import varying_like
 
 NumPyOrJaxArray: TypeAlias = Any
 """An array that is NumPy's while its values are known, and JAX's where they are traced."""
@@ -23,6 +27,17 @@ ArrayModule: TypeAlias = Any
 def numpy_or_jax(array: NumPyOrJaxArray) -> ArrayModule:
     """The module that keeps a NumPy array in NumPy, where its values stay known under `jit`."""
     return np if isinstance(array, np.ndarray) else jnp
+
+
+def evaluating_now_if_known(*trees: PyTree) -> contextlib.AbstractContextManager[None]:
+    """Inside it, what is computed from these trees is concrete if they are, even under `jit`.
+
+    With a tracer among them it does nothing, since `shard_map` cannot mix one with such values.
+    """
+    if any(map(is_tracer, jax.tree.leaves(trees))):
+        return contextlib.nullcontext()
+    context: contextlib.AbstractContextManager[None] = jax.ensure_compile_time_eval()
+    return context
 
 
 def working_dtype(dtype: DType) -> DType:
@@ -38,19 +53,22 @@ def rounded_to(value: jax.Array, dtype: DType) -> jax.Array:
     return value.astype(dtype)
 
 
-@jax.custom_jvp
 def with_slope_of(value: jax.Array, source: jax.Array) -> jax.Array:
     """`value`, with the derivative of `source`, so that what is clipped can still come back."""
-    # For a Hessian of a `scan`, JAX drops the rule below, and differentiates this line.
-    return jnp.where(value == source, source, value)
+    if not is_tracer(source) and not is_tracer(value):
+        return value
+    result: jax.Array = _with_slope_of(varying_like(value, source), varying_like(source, value))
+    return result
 
 
-@with_slope_of.defjvp
-def _with_slope_of_jvp(
+def _slope_of_the_source(
     primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
     _, source_tangent = tangents
     return with_slope_of(*primals), source_tangent
+
+
+_with_slope_of = with_jvp(lambda value, source: value, _slope_of_the_source)
 
 
 def smallest_gap(dtype: DType) -> float:
@@ -87,6 +105,12 @@ def each_where(flags: jax.Array, chosen: jax.Array, other: ArrayLike) -> jax.Arr
     """`where`, with one flag for each element of a batch. The batch's axes come first."""
     element_axes = tuple(range(flags.ndim, chosen.ndim))
     return jnp.where(jnp.expand_dims(flags, element_axes), chosen, other)
+
+
+def each_or_nan(flags: jax.Array, array: jax.Array) -> jax.Array:
+    """The array, with NaN in each element whose flag is false, and in its derivatives too."""
+    ones = jnp.ones((1,) * array.ndim, array.dtype)
+    return array * each_where(flags, ones, jnp.nan)
 
 
 def log_volume(function: Callable[[jax.Array], jax.Array], point: jax.Array) -> jax.Array:

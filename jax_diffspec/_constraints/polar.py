@@ -8,6 +8,8 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from .._jax_tools.kept_rules import with_jvp
+
 _times = functools.partial(jnp.matmul, precision="highest")
 
 
@@ -22,19 +24,12 @@ def _signed_svd(
     return u * signs[..., None, :], values * signs, vt
 
 
-@jax.custom_jvp
-def nearest_orthogonal(matrix: jax.Array, determinant: jax.Array) -> jax.Array:
+def _nearest_orthogonal(matrix: jax.Array, determinant: jax.Array) -> jax.Array:
     """The orthogonal matrix with this determinant, 1 or -1, that is nearest to `matrix`."""
-    u, values, vt = _signed_svd(*jax.lax.stop_gradient((matrix, determinant)))
-    q = _times(u, vt)
-    # For a Hessian of a `scan`, JAX drops the rule below, and differentiates this function once.
-    # So it adds a zero that has the rule's slope.
-    turn = _times(q.mT, matrix)
-    turn -= jax.lax.stop_gradient(turn)
-    return q + _times(q, _solve_for_turn(values, vt, turn - turn.mT))
+    u, _, vt = _signed_svd(matrix, determinant)
+    return _times(u, vt)
 
 
-@nearest_orthogonal.defjvp
 def _nearest_orthogonal_jvp(
     primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
@@ -67,3 +62,8 @@ def _solve_for_turn(values: jax.Array, vt: jax.Array, right_side: jax.Array) -> 
     rotated = _times(_times(vt, right_side), vt.mT)
     quotient = rotated * jnp.where(sums > 0, 1 / jnp.where(sums > 0, sums, 1), 0)
     return _times(_times(vt.mT, (quotient - quotient.mT) / 2), vt)
+
+
+nearest_orthogonal: Callable[[jax.Array, jax.Array], jax.Array] = with_jvp(
+    _nearest_orthogonal, _nearest_orthogonal_jvp
+)

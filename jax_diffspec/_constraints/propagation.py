@@ -8,30 +8,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._declare.types import DType, Shape
+from .._declare.types import DType
 from .base import Constraint
-from .closed import ClosedSimplex
-from .matrices import Orthogonal
 from .numerics import ArrayModule, NumPyOrJaxArray
-from .vectors import UnitNorm
-
-Map: TypeAlias = Callable[[jax.Array], jax.Array]
 
 
-def standard_errors(function: Map, free: jax.Array, covariance: NumPyOrJaxArray) -> NumPyOrJaxArray:
-    """The standard error of each entry of `function(free)`.
+def standard_errors(
+    constraint: Constraint, free: jax.Array, covariance: NumPyOrJaxArray
+) -> NumPyOrJaxArray:
+    """The standard error of each entry of the value at these coordinates.
 
-    Where the function maps each element of a batch by itself, its Jacobian is block diagonal, and
-    only those blocks are built.
+    Where a constraint says that it maps each element of a batch by itself, its Jacobian is block
+    diagonal, and only those blocks are built.
     """
-    shape = jax.eval_shape(function, free).shape
-    batch_rank = _batch_rank(function, free, shape)
+    shape = jax.eval_shape(constraint.from_free, free).shape
+    batch_rank = 0 if constraint._free_rank is None else free.ndim - constraint._free_rank
     batch_size = math.prod(free.shape[:batch_rank])
     element_size = free.size // max(batch_size, 1)
     if not element_size:
@@ -39,7 +35,8 @@ def standard_errors(function: Map, free: jax.Array, covariance: NumPyOrJaxArray)
 
     def column_of_every_block(direction: jax.Array) -> jax.Array:
         tangent = jnp.broadcast_to(direction, (batch_size, element_size)).reshape(free.shape)
-        return jnp.reshape(_change(function, free, tangent), (batch_size, -1))
+        _, change = jax.jvp(constraint.from_free, (free,), (tangent,))
+        return jnp.reshape(change, (batch_size, -1))
 
     directions = jnp.eye(element_size, dtype=free.dtype)
     jacobians = jax.vmap(column_of_every_block, out_axes=2)(directions)
@@ -69,21 +66,18 @@ def deviations(covariance: NumPyOrJaxArray) -> NumPyOrJaxArray:
 
 def linearize(constraint: Constraint, free: jax.Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The value, its Jacobian, and a row for each direction in which it does not change."""
-    # These sets have more coordinates than dimensions, so some directions move nothing.
-    has_spare_coordinates = isinstance(constraint, UnitNorm | Orthogonal | ClosedSimplex)
-    # A solver asks for those directions at each step, so they are worth compiling. `jit` cannot
+    spare_count = constraint._spare_count(free.shape)
+    # A solver asks for the idle directions at each step, so they are worth compiling. `jit` cannot
     # serve every set, because a user's own constraint may not be hashable.
-    evaluate = _compiled_value_and_slopes if has_spare_coordinates else _value_and_slopes
+    evaluate = _compiled_value_and_slopes if spare_count else _value_and_slopes
     jax_value, jax_slopes = evaluate(constraint, free)
     value = np.asarray(jax_value, float)
     slopes = np.asarray(jax_slopes, float).reshape(value.size, free.size)
-    if not has_spare_coordinates or not free.size:
+    if not spare_count:
         return value, slopes, np.zeros((0, free.size))
 
-    _, stretches, directions = np.linalg.svd(slopes)
-    # Scaling the coordinates up scales the slopes down, so the test takes their product.
-    is_idle = stretches * np.abs(free).max() < 1e-4
-    return value, slopes, directions[is_idle]
+    _, _, directions = np.linalg.svd(slopes)  # in the order of how much they stretch
+    return value, slopes, directions[-spare_count:]
 
 
 def _value_and_slopes(constraint: Constraint, free: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -91,42 +85,6 @@ def _value_and_slopes(constraint: Constraint, free: jax.Array) -> tuple[jax.Arra
 
 
 _compiled_value_and_slopes = jax.jit(_value_and_slopes, static_argnums=0)
-
-
-def _change(function: Map, point: jax.Array, direction: jax.Array) -> jax.Array:
-    """The derivative of a function along a direction."""
-    change: jax.Array = jax.jvp(function, (point,), (direction,))[1]
-    return change
-
-
-def _batch_rank(function: Map, free: jax.Array, shape: Shape) -> int:
-    """How many leading axes the function treats element by element. Its result has this `shape`.
-
-    This is a guess from a random trial, because a user's constraint does not declare its batch.
-    If no element reads another, then scaling each element of a direction by a factor of its own
-    scales that element of the derivative alike. Where the trial fails or cannot be read, the
-    answer is 0, which costs a dense Jacobian and is always right.
-    """
-    random = np.random.default_rng(0)
-    with jax.ensure_compile_time_eval():
-        point = jnp.asarray(random.normal(size=free.shape), free.dtype)
-        direction = jnp.asarray(random.normal(size=free.shape), free.dtype)
-        change = _change(function, point, direction)
-        if isinstance(change, jax.core.Tracer):
-            return 0
-        for rank in range(free.ndim, 0, -1):
-            if free.shape[:rank] != shape[:rank]:
-                continue
-            factors = jnp.asarray(random.uniform(1, 2, free.shape[:rank]), free.dtype)
-            scaled_change = _change(function, point, _each_times(direction, factors))
-            if np.allclose(scaled_change, _each_times(change, factors), rtol=1e-3, atol=1e-5):
-                return rank
-    return 0
-
-
-def _each_times(array: jax.Array, factors: jax.Array) -> jax.Array:
-    """Scales each element of a batch by its own factor."""
-    return array * jnp.expand_dims(factors, tuple(range(factors.ndim, array.ndim)))
 
 
 def _propagated_in_numpy_if_known(jacobians: jax.Array, blocks: NumPyOrJaxArray) -> NumPyOrJaxArray:

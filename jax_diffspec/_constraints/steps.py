@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from .base import Constraint, free_of, value_of
-from .numerics import each_all, each_where, rounded_to, tolerance, with_slope_of
+from .numerics import each_all, each_or_nan, each_where, rounded_to, tolerance, with_slope_of
 
 
 def start(constraint: Constraint, value: jax.Array) -> jax.Array:
@@ -23,7 +23,7 @@ def start(constraint: Constraint, value: jax.Array) -> jax.Array:
     batch_rank = inside.ndim
     leads_back = each_all(~is_lost(constraint, value), batch_rank)
     is_valid = inside & leads_back
-    return each_where(is_valid, _without_noise(constraint, value, free, batch_rank), jnp.nan)
+    return each_or_nan(is_valid, _without_noise(constraint, value, free, batch_rank))
 
 
 def is_lost(constraint: Constraint, value: jax.Array) -> jax.Array:
@@ -76,7 +76,7 @@ def resume(constraint: Constraint, value: jax.Array, kept: jax.Array) -> jax.Arr
     error = jnp.abs(expected - wide)
     agrees = error <= 4 * float(jnp.finfo(kept.dtype).eps) * jnp.abs(wide)
     inside = constraint.contains(value)
-    return each_where(inside, constraint._resumed(kept, value, agrees), jnp.nan)
+    return each_or_nan(inside, constraint._resumed(kept, value, agrees))
 
 
 def take(
@@ -92,10 +92,10 @@ def take(
 
     # A zero step, as `optax.MultiSteps` gives between its real ones, must not round the value.
     has_step = ~each_all(step == 0, batch_rank)
-    update = each_where(has_step, update, 0)
+    update = with_slope_of(each_where(has_step, update, 0), update)
     # NaN is outside every set, so it has given a zero update so far. It must not be hidden.
     is_sound = each_all(jnp.isfinite(step) & ~jnp.isnan(free), batch_rank)
-    return each_where(is_sound, update, jnp.nan), kept
+    return each_or_nan(is_sound, update), kept
 
 
 def _longest_update_inside(

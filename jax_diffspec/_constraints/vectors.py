@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import math
+
 import jax
 import jax.numpy as jnp
 
 from .._declare.types import DType, Shape
 from .base import Constraint, IndexTuple, keeps_whole
-from .numerics import bounded_exp, smallest_gap, tolerance, working_dtype
+from .numerics import bounded_exp, smallest_gap, tolerance, with_slope_of, working_dtype
 
 
 class _OfVectors(Constraint):
     """A set of vectors. Any axes before the last are a batch."""
+
+    _free_rank = 1
 
     def _misfit(self, shape: Shape, dtype: DType) -> str | None:
         if shape and shape[-1]:
@@ -121,10 +125,13 @@ class UnitNorm(_OfVectors):
     def __repr__(self) -> str:
         return "unit_norm"
 
+    def _spare_count(self, free_shape: Shape) -> int:
+        return math.prod(free_shape[:-1])  # the length of each vector
+
     def _resumed(self, kept: jax.Array, value: jax.Array, agrees: jax.Array) -> jax.Array:
         # In a long vector, rounding always makes some entry disagree. So only those entries take
         # their coordinates from the value, scaled to the length of the kept vector.
         length = jnp.linalg.norm(kept, axis=-1, keepdims=True)
         is_usable = jnp.isfinite(length) & (length > 0)
         edited = value.astype(kept.dtype) * jnp.where(is_usable, length, 1)
-        return jnp.where(agrees & is_usable, kept, edited)
+        return with_slope_of(jnp.where(agrees & is_usable, kept, edited), edited)

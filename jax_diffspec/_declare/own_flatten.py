@@ -1,8 +1,8 @@
 """Classes that bring their own flatten: which child is which field, and does it fit the roles?
 
 Such a flatten is any code at all, and often gives its children no names. JAX has no way to ask
-about it, so the only way to learn what it does is to run it on made-up values. All such probes are
-in this file, and each says what follows when the class cannot bear those values.
+about it, so the only way to learn what it does is to run it on made-up values. Each such probe
+says what follows when the class cannot bear those values.
 """
 
 from __future__ import annotations
@@ -11,16 +11,14 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax
-import jax.numpy as jnp
 
 from . import errors
 from .attributes import assemble, known_fields, stored
 from .field_roles import FieldRoles, Role
 from .generated_flatten import holds_array
-from .leaf_kinds import Kind, kind_of, same_values, shape_of
 from .nodes import one_level
 from .specs import Instance
-from .types import Names, PyTree, PyTreeDef
+from .types import Names, PyTree
 
 
 def own_names(node: Instance, roles: FieldRoles, chosen: Names) -> Names:
@@ -51,34 +49,6 @@ def own_names(node: Instance, roles: FieldRoles, chosen: Names) -> Names:
                 "not give that field as a child. Make it one, or drop it from the declaration."
             )
     return names
-
-
-def changes_values(treedef: PyTreeDef, children: list[PyTree], number: int) -> bool:
-    """Whether the unflatten alters the values of `children[number]`, as by clipping them.
-
-    A derivative is built with the same unflatten, so its values would be altered too.
-    """
-    child = children[number]
-
-    def after_round_trip(value: PyTree) -> PyTree:
-        node = treedef.unflatten([*children[:number], value, *children[number + 1 :]])
-        _, new_children, _ = one_level(node)
-        return new_children[number]
-
-    try:
-        if kind_of(child) is not Kind.FLOAT:
-            return False
-        if after_round_trip(child) is child:
-            return False
-        # A harmless copy or conversion gives another object too, so values must be compared. The
-        # child may be traced or already in range, so a negative and a large number take its place.
-        with jax.ensure_compile_time_eval():
-            numbers = jnp.array([-1.5, 4.0], jnp.result_type(child))
-            probe = jnp.resize(numbers, shape_of(child))
-            return same_values(after_round_trip(probe), probe) is False
-    except Exception:
-        # An unflatten that refuses such numbers raises for a derivative too, and so is not silent.
-        return False
 
 
 def gives_as_child(cls: type, name: str) -> bool:

@@ -12,6 +12,7 @@ from .._declare import errors
 from .._declare.leaf_kinds import dtype_of, is_complex, is_tracer
 from .._declare.no_tangent import NoTangent
 from .._declare.types import AnyLeaf, Buffer, Constraints, PyTree, Selector
+from .._jax_tools.varying import zeros_like
 from .._tree.read_tangent import read
 from .._tree.selectors import parameters
 from .assignment import assign
@@ -91,7 +92,7 @@ def zero_tangent(
         {'steps': NoTangent, 'w': Array([0., 0.], dtype=float32)}
     """
     parts = parameters(params, "params", wrt)
-    zeros = [jnp.zeros_like(buffer) for buffer in parts.buffers]
+    zeros = [zeros_like(buffer) for buffer in parts.buffers]
     if keep_structure:
         structure = parts.choosing(parts.plan.structure)
         copies = [_own_copy(buffer) for buffer in structure.buffers]

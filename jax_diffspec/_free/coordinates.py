@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from .._constraints import checks
 from .._constraints.base import Constraint, free_of, value_of
 from .._constraints.matrices import Orthogonal
-from .._constraints.numerics import working_dtype
+from .._constraints.numerics import evaluating_now_if_known, working_dtype
 from .._constraints.only import Only
 from .._declare.leaf_kinds import dtype_of, shape_of
 from .._declare.types import Buffer, Constraints, PyTree
@@ -63,7 +63,7 @@ class Coordinates:
         whole_sets = cls(parts, constrained, ties)
         for number, constraint in whole_sets.sets.items():
             if isinstance(constraint, Orthogonal):
-                with jax.ensure_compile_time_eval():
+                with evaluating_now_if_known(whole_sets.buffer(number)):
                     reachable = constraint.starting_at(whole_sets.entries(number))
                 constrained[number] = constrained[number].within(reachable)
         return cls(parts, constrained, ties)

@@ -35,9 +35,9 @@ class ExactUpdate(ArrayStandIn):
     def between(cls, old: Buffer, new: jax.Array) -> ExactUpdate:
         old = jnp.asarray(old, new.dtype)
         # A masked logit stays at -inf, from which nothing can be subtracted.
-        is_same = new == old
-        change = jnp.where(is_same, 0, new - old)
-        remainder = jnp.where(is_same, 0, new - (old + change))
+        stays_infinite = (new == old) & jnp.isinf(new)
+        change = jnp.where(stays_infinite, 0, new - old)
+        remainder = jnp.where(stays_infinite, 0, new - (old + change))
         return cls(change, remainder)
 
     @property

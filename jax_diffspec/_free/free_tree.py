@@ -67,6 +67,7 @@ class FreeTree:
         self.has_fields = False
         self._dict = Fields if attributes else dict
         self._numbers = {position: number for number, position in enumerate(parts.chosen)}
+        self._levels = parts.levels()
         self.order, self.treedef = jax.tree.flatten(self._numbered(parts.plan.root))
 
     def _numbered(self, node: Node) -> PyTree:
@@ -83,7 +84,7 @@ class FreeTree:
         if nnx.is_list(node.cls):
             return _as_plain_list(node.names, subtrees)
         if keeps_class:
-            return node.treedef.unflatten(subtrees.values())
+            return self._levels[node].unflatten(subtrees.values())
         if not subtrees:
             return None
         self.has_fields = True

@@ -27,7 +27,8 @@ from .._declare.leaf_kinds import (
     shape_of,
 )
 from .._declare.types import AnyLeaf, Buffer, PyTree
-from .._jax_tools.program import Program, Value
+from .._jax_tools.program import Program, needed_for
+from .._jax_tools.varying import varying_like
 from .._tree.parts import Parts
 from .exact_update import ExactUpdate
 
@@ -164,14 +165,15 @@ class Ties:
             return moved.choosing(derived).buffers
 
         arrays = [jnp.asarray(buffer, dtype_of(buffer)) for buffer in sources.buffers]
-        values, pull_back = jax.vjp(derived_values, arrays)
         given = [jnp.asarray(gradient[position]) for position in derived]
+        # Each device may have its own gradient, which the pullback must not sum with the others'.
+        arrays = [varying_like(array, *given, *point.leaves) for array in arrays]
+        values, pull_back = jax.vjp(derived_values, arrays)
         scale = _scale_for_half_precision(given, values)
         cotangents = []
         for cotangent, value in zip(given, values, strict=True):
-            cotangents.append(
-                (cotangent if scale is None else cotangent / scale).astype(value.dtype)
-            )
+            scaled = cotangent if scale is None else cotangent / scale
+            cotangents.append(varying_like(scaled.astype(value.dtype), value))
         has_one_per_example = cotangents[0].ndim > values[0].ndim
         if has_one_per_example:
             pull_back = jax.vmap(pull_back)
@@ -344,22 +346,9 @@ def _reads(parts: Parts, derived: Mapping[int, Derived]) -> dict[int, set[int]]:
     position_of = dict(zip(program.inputs, parts.chosen, strict=True))
     reads = {}
     for position, output in zip(derived, program.outputs, strict=True):
-        needed = _values_needed_for(output)
+        needed = needed_for([output])
         reads[position] = {position_of[value] for value in needed if value in position_of}
     return reads
-
-
-def _values_needed_for(output: Value) -> set[Value]:
-    """A value of a traced program, and all the values from which it is computed."""
-    needed = {output}
-    pending = [output]
-    while pending:
-        step = pending.pop().source
-        if step:
-            unseen = set(step.inputs) - needed
-            needed |= unseen
-            pending.extend(unseen)
-    return needed
 
 
 def _checked_value(parts: Parts, position: int, value: AnyLeaf) -> jax.Array:

@@ -160,8 +160,7 @@ class Unravel(Generic[T]):
         buffer = coordinates.buffer(number)
         if number in coordinates.sets:
             point = jnp.asarray(free, working_dtype(free.dtype))
-            from_free = coordinates.sets[number].from_free
-            error = propagation.standard_errors(from_free, point, covariance)
+            error = propagation.standard_errors(coordinates.sets[number], point, covariance)
         else:
             error = _from_reals(propagation.deviations(covariance), free)
         error = error.astype(dtype_of(buffer))

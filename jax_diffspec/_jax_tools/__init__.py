@@ -1,1 +1,1 @@
-"""Tools for plain JAX that features share. They know nothing of declarations."""
+"""Tools for plain JAX that the other layers share. They know nothing of declarations."""

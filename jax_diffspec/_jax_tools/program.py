@@ -178,6 +178,19 @@ class Program:
         return outputs
 
 
+def needed_for(outputs: Sequence[Value]) -> set[Value]:
+    """Some values of a program, and all the values from which they are computed."""
+    needed = set(outputs)
+    pending = list(outputs)
+    while pending:
+        step = pending.pop().source
+        if step:
+            unseen = set(step.inputs) - needed
+            needed |= unseen
+            pending.extend(unseen)
+    return needed
+
+
 def _value(variable: Variable, **fields: Any) -> Value:
     return Value(_shape(variable), getattr(variable.aval, "dtype", None), **fields)
 

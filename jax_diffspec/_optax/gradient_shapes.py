@@ -37,7 +37,7 @@ def read_gradient(parts: Parts, gradient: PyTree, what: str) -> list[Buffer]:
     if _shapes_of_one_example(buffers) != shapes(parts.buffers):
         check_shapes(parts, aligned, what)
     refuse_other_patterns(parts, aligned, what)
-    return buffers
+    return [aligned[position] for position in parts.chosen]
 
 
 def _refuse_split_gradients(parts: Parts, gradient: PyTree, what: str) -> None:

@@ -17,6 +17,7 @@ from .._declare.types import Buffer, PyTree
 from .._free.coordinates import Coordinates
 from .._free.free_tree import FreeTree
 from .._jax_tools.devices import sharded_like
+from .._jax_tools.varying import varying_like
 from .equinox_updates import as_updates
 from .gradient_shapes import read_gradient
 from .state import coordinates_to_store
@@ -121,8 +122,10 @@ class Position:
         gradient = only.of(gradient)
         if number not in self.coordinates.sets:
             return gradient
-        value, pull_back = jax.vjp(self.coordinates.sets[number].from_free, free)
-        free_gradient: jax.Array = pull_back(gradient.astype(value.dtype))[0]
+        from_free = self.coordinates.sets[number].from_free
+        # Each device may have its own gradient for a buffer that they share.
+        value, pull_back = jax.vjp(from_free, varying_like(free, gradient))
+        free_gradient: jax.Array = pull_back(varying_like(gradient.astype(value.dtype), value))[0]
         return free_gradient
 
     def after(self, step: PyTree, gradient: PyTree) -> tuple[PyTree, PyTree]:

@@ -26,6 +26,7 @@ _SUMS = {"add_any", "add"}
 _MOVES = {"copy", "sharding_constraint", "reshard", "mesh_cast"}
 # These change each entry, so they are repeated on the rows. A cast to real drops a part.
 _CASTS = {"convert_element_type", "real"}
+_BROADCASTS = {"broadcast_in_dim", "pvary"}  # the second is over the devices of a `shard_map`
 _LOOPS = {"scan", "while", "cond"}
 # A lookup of parts of rows is filled up to whole rows. This many added zeros are always allowed.
 _MAX_SPARE_ENTRIES = 2**24
@@ -97,7 +98,7 @@ def _cast(values: jax.Array, dtype: DType) -> jax.Array:
 
 def _is_zero(value: Value) -> bool:
     """Whether the value is a literal zero, perhaps broadcast, cast or moved."""
-    while value.source and value.source.name in {"broadcast_in_dim"} | _CASTS | _MOVES:
+    while value.source and value.source.name in _BROADCASTS | _CASTS | _MOVES:
         value = value.source.inputs[0]
     return value.is_literal and not np.any(value.constant)
 

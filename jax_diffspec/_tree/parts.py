@@ -17,14 +17,17 @@ import jax.numpy as jnp
 
 from .._declare import errors
 from .._declare.field_roles import Role
-from .._declare.leaf_kinds import Kind, is_array, is_tracer, shape_and_dtype, shape_of
+from .._declare.leaf_kinds import Kind, is_array, is_tracer, shape_of
 from .._declare.libraries import jax_sparse
 from .._declare.no_tangent import NoTangent
 from .._declare.types import AnyLeaf, Buffer, PyTree, PyTreeDef, Shape
+from .._jax_tools.varying import without_value
+from .levels import Levels, levels_of
 from .marks import with_marks
 from .plan_cache import flatten
-from .plans import Branch, Node, Plan, own_span
+from .plans import Branch, Leaf, Node, Plan, own_span
 from .spaces.space import Chart
+from .unflatten_check import first_changed_leaf
 from .unknown_leaves import refusal
 
 
@@ -39,16 +42,20 @@ def take_apart(
         role: the role of its root. With the constant role, no declaration applies.
         ignore_marks: whether frozen buffers count as tangent.
     """
-    leaves, treedef, plan = flatten(tree, label, role, ignore_marks)
-    parts = Parts(label, plan, treedef, leaves, plan.tangent)
-    if not plan.points:
+    parts = _flattened(tree, label, role, ignore_marks)
+    if not parts.plan.points:
         return parts
 
     # The buffers of a point are the leaves of its zero tangent, so those must join the tree.
-    leaves, treedef, plan = flatten(_with_zero_tangents(parts), label, role, ignore_marks)
-    parts = Parts(label, plan, treedef, leaves, plan.tangent)
+    parts = _flattened(_with_zero_tangents(parts), label, role, ignore_marks)
     _check_zero_tangents(parts)
     return parts
+
+
+def _flattened(tree: PyTree, label: str, role: Role, ignore_marks: bool) -> Parts:
+    leaves, treedef, plan = flatten(tree, label, role, ignore_marks)
+    levels = levels_of(tree, plan) if plan.points or plan.repeats else {}
+    return Parts(label, plan, treedef, levels, leaves, plan.tangent)
 
 
 def _with_zero_tangents(parts: Parts) -> PyTree:
@@ -57,7 +64,7 @@ def _with_zero_tangents(parts: Parts) -> PyTree:
     for point in parts.plan.points:
         assert point.space is not None
         charts[point] = point.space.chart(parts.whole(point), parts.place(point))
-    return parts._build(parts.plan.root, charts)
+    return parts._build(parts.plan.root, parts.levels(), charts)
 
 
 def _check_zero_tangents(parts: Parts) -> None:
@@ -77,6 +84,7 @@ class Parts:
     label: str  # What errors call the tree.
     plan: Plan
     treedef: PyTreeDef
+    known_levels: Levels  # All copies share it, and `levels` fills it in if it is empty.
     leaves: list[AnyLeaf]
     chosen: Sequence[int]  # The positions of the buffers.
     left_out: frozenset[int] = frozenset()  # The positions that `wrt=` does not select.
@@ -107,6 +115,12 @@ class Parts:
                 name = f"{path}#{number}"
             names[name] = None
         return list(names)
+
+    def levels(self) -> Levels:
+        """The treedef of each node. Most calls build no single node, and never find these."""
+        if not self.known_levels:
+            self.known_levels.update(levels_of(self.whole(), self.plan))
+        return self.known_levels
 
     def place(self, where: int | Node) -> str:
         """What an error calls a node, or the leaf at a position."""
@@ -142,7 +156,7 @@ class Parts:
     # Choosing other leaves as the buffers
 
     def choosing(self, positions: Sequence[int]) -> Parts:
-        return Parts(self.label, self.plan, self.treedef, self.leaves, positions, self.left_out)
+        return self._with(self.leaves, positions)
 
     def tangents(self) -> Parts:
         """With the leaves that train as its buffers."""
@@ -155,7 +169,12 @@ class Parts:
     # Replacing values
 
     def with_leaves(self, leaves: list[AnyLeaf]) -> Parts:
-        return Parts(self.label, self.plan, self.treedef, leaves, self.chosen, self.left_out)
+        return self._with(leaves, self.chosen)
+
+    def _with(self, leaves: list[AnyLeaf], chosen: Sequence[int]) -> Parts:
+        return Parts(
+            self.label, self.plan, self.treedef, self.known_levels, leaves, chosen, self.left_out
+        )
 
     def with_buffers(self, buffers: Iterable[Buffer]) -> Parts:
         leaves = list(self.leaves)
@@ -178,7 +197,7 @@ class Parts:
         leaves = list(self.leaves)
         for position, leaf in enumerate(self.leaves):
             if position not in needed:
-                leaves[position] = shape_and_dtype(leaf)
+                leaves[position] = without_value(leaf)
         return self.with_leaves(leaves)
 
     def stopped(self, positions: Iterable[int]) -> Parts:
@@ -198,7 +217,9 @@ class Parts:
         if node is None and not self.plan.points and not self.plan.repeats:
             # JAX's own unflatten is much faster than `_build`, and each eager call comes here.
             return self.treedef.unflatten(self.leaves)
-        return self._build(node or self.plan.root, {})
+        if isinstance(node, Leaf):
+            return self.leaves[node.span.start]
+        return self._build(node or self.plan.root, self.levels(), {})
 
     def perturbed(self, buffers: Iterable[Buffer]) -> PyTree:
         """The tree as a differentiable function of its buffers."""
@@ -233,7 +254,7 @@ class Parts:
                 continue
             move = point.space.retract if is_update else point.space.perturb
             moved_points[point] = move(self.whole(point), self.whole(point.tangent), point.path)
-        return self._build(self.plan.root, moved_points)
+        return self._build(self.plan.root, self.levels(), moved_points)
 
     def derivative(
         self, buffers: Sequence[Buffer], keep_structure: bool, lead: Shape | None = None
@@ -254,9 +275,22 @@ class Parts:
                     built[node] = jax_sparse.as_block(parts.whole(node), self.whole(node), lead)
         # The leaves of a derivative hold a shared NNX Variable once, so that a norm counts it once.
         omitted = {repeat for repeat in plan.repeats if plan.holds_floats(repeat)}
-        if not built and not omitted:
-            return parts.whole()  # This is the fast way, which most eager gradients take.
-        return parts._build(plan.root, built, omitted)
+        if built or omitted:
+            tree = parts._build(plan.root, self.levels(), built, omitted)
+        else:
+            tree = parts.whole()  # This is the fast way, which most eager gradients take.
+        if plan.has_own_unflatten and not omitted:
+            parts._refuse_changes_in(tree)
+        return tree
+
+    def _refuse_changes_in(self, derivative: PyTree) -> None:
+        position = first_changed_leaf(self.leaves, derivative)
+        if position is not None:
+            raise TypeError(
+                f"the derivative by {self.place(position)} was changed by the unflatten of its "
+                "class. Move that step out of the constructor, or let jax_diffspec.register "
+                "flatten the class."
+            )
 
     def _leaves_of_derivative(
         self, buffers: Sequence[Buffer], keep_structure: bool, lead: Shape | None
@@ -273,12 +307,17 @@ class Parts:
         return leaves
 
     def _build(
-        self, node: Node, built: dict[Branch, PyTree], omitted: Container[Node] = ()
+        self,
+        node: Node,
+        levels: Levels,
+        built: dict[Branch, PyTree],
+        omitted: Container[Node] = (),
     ) -> PyTree:
         """Builds a subtree node by node.
 
         Args:
             node: the top of the subtree.
+            levels: the result of `levels`.
             built: the values to use for some nodes, in place of their leaves. Each node that is
                 built is added, so that a repeat gets the same object as its first appearance.
             omitted: the nodes that become `NoTangent`.
@@ -292,8 +331,8 @@ class Parts:
             children = []
             # A comprehension would take a second Python frame for each level of a deep tree.
             for child in node.children:
-                children.append(self._build(child, built, omitted))
-            built[first] = with_marks(node.treedef.unflatten(children), node.marks)
+                children.append(self._build(child, levels, built, omitted))
+            built[first] = with_marks(levels[node].unflatten(children), node.marks)
         return built[first]
 
     def __reduce__(self) -> tuple[Any, ...]:

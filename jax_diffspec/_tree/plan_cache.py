@@ -6,6 +6,7 @@ left to `map`, sets and comprehensions, which are faster than loops that call he
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Hashable, Mapping
 
@@ -13,21 +14,23 @@ import jax
 
 from .._declare.attributes import is_namedtuple, stored
 from .._declare.declarations import PLANS, declaration_of
-from .._declare.field_roles import Role
+from .._declare.field_roles import FieldRoles, Role
 from .._declare.generated_flatten import refuse_aliases
 from .._declare.leaf_kinds import is_array_type
-from .._declare.libraries import nnx
-from .._declare.nodes import OUR_LEAVES
-from .._declare.subclasses import original_type
+from .._declare.libraries import jax_sparse, nnx
+from .._declare.nodes import OUR_LEAVES, is_leaf
+from .._declare.subclasses import is_flattened_by_us, original_type
 from .._declare.types import AnyLeaf, PyTree, PyTreeDef
 from .depth import classes_in
 from .frozen_keys import was_frozen
 from .hidden_arrays import may_hold_arrays
+from .marks import unmarked
 from .planner import make_plan
-from .plans import Plan
+from .plans import Branch, Plan
 from .unknown_leaves import kind_with_refusals
 
 _MAX_PLANS = 128
+_DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 
 
 def flatten(
@@ -70,28 +73,42 @@ def _kinds_of(leaves: list[AnyLeaf]) -> tuple[object, ...]:
 def _beyond_the_treedef(tree: PyTree, classes: set[type]) -> tuple[Hashable, ...]:
     """What a plan depends on, but a treedef does not show.
 
-    That is which NNX objects are the same one, and which keys of unmarked dicts were once frozen.
+    That is which NNX objects are the same one, which fields each `tangent=` function chooses, and
+    what tells equal dict keys apart: `1` and `True` give other paths, and a key may be frozen.
     """
     nnx_classes = set(filter(nnx.is_object, classes))
-    mapping_classes = set(filter(_is_unmarked_mapping, classes))
-    if not nnx_classes and not mapping_classes:
+    mapping_classes = set(filter(_is_mapping, classes))
+    choosing_roles = _roles_with_choosers(classes)
+    if not nnx_classes and not mapping_classes and not choosing_roles:
         return ()
     facts: list[Hashable] = []
     first_numbers: dict[int, int] = {}
     for number, node in enumerate(_all_nodes(tree)):
-        if type(node) in nnx_classes:
+        cls = type(node)
+        if cls in nnx_classes:
             facts.append(first_numbers.setdefault(id(node), number))
-        elif type(node) in mapping_classes:
+        elif cls in mapping_classes:
             for key in node:
-                # Most keys are plain strings, for which the first test saves a call.
-                if type(key) is not str and was_frozen(key):
-                    facts.append((number, key))
+                if type(key) is not str:  # Most keys are plain strings, which need no more.
+                    facts.append((number, str(key), was_frozen(key)))
+        if cls in choosing_roles and not is_leaf(node):
+            facts.append(choosing_roles[cls].chosen(unmarked(node)))
     return tuple(facts)
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_unmarked_mapping(cls: type) -> bool:
-    return issubclass(cls, Mapping) and original_type(cls) is cls
+def _is_mapping(cls: type) -> bool:
+    return issubclass(cls, Mapping)
+
+
+def _roles_with_choosers(classes: set[type]) -> dict[type, FieldRoles]:
+    """The roles of those of the classes that have a function for `tangent=`."""
+    roles = {}
+    for cls in classes:
+        declaration = declaration_of(cls)
+        if declaration is not None and declaration.roles.choosers:
+            roles[cls] = declaration.roles
+    return roles
 
 
 def _all_nodes(tree: PyTree) -> list[PyTree]:
@@ -102,12 +119,27 @@ def _all_nodes(tree: PyTree) -> list[PyTree]:
 
 
 def _remember(key: Hashable, plan: Plan) -> None:
-    """Caches a plan, unless the cache would then keep an array of the user's alive."""
+    """Caches a plan, unless that would keep an array of the user's alive, or could go stale."""
     if len(PLANS) >= _MAX_PLANS:
         PLANS.clear()
     static_data = [branch.treedef.node_data() for branch in plan.branches]
-    if not may_hold_arrays(static_data):
+    if not any(map(_may_rename_children, plan.branches)) and not may_hold_arrays(static_data):
         PLANS[key] = plan
+
+
+def _may_rename_children(branch: Branch) -> bool:
+    """Whether a flatten of someone else's has static data that can be edited, such as a list.
+
+    It may take its children's names from those, and the key would change along with an edit.
+    """
+    is_known = branch.cls in _DICTS or is_flattened_by_us(branch.cls) or jax_sparse.spec(branch.cls)
+    if is_known:
+        return False
+    try:
+        hash(branch.treedef.node_data())
+    except TypeError:
+        return True
+    return False
 
 
 def _refuse_aliases(tree: PyTree, plan: Plan) -> None:

@@ -16,7 +16,7 @@ from .._declare.generated_flatten import refuse_aliases
 from .._declare.leaf_kinds import Kind
 from .._declare.libraries import equinox, nnx
 from .._declare.nodes import is_leaf, one_level
-from .._declare.own_flatten import changes_values, own_names
+from .._declare.own_flatten import own_names
 from .._declare.specs import TangentSpace
 from .._declare.subclasses import frozen_names
 from .._declare.types import AnyLeaf, Names, PyTree
@@ -24,6 +24,7 @@ from .frozen_keys import was_frozen
 from .marks import unmarked
 from .plans import Branch, Leaf, Node, Plan, StrayMark, stands_for_a_buffer
 from .spaces.space import Chart, Space
+from .unflatten_check import changed_children
 from .unknown_leaves import kind_with_refusals, subclass_refusal
 
 _FROZEN = Reason(Role.CONSTANT, "frozen")
@@ -183,8 +184,8 @@ class _Walk:
     def _note_changes_by_unflatten(
         self, branch: Branch, children: list[PyTree], reasons: list[Reason | None]
     ) -> None:
-        for index, reason in enumerate(reasons):
-            if _may_be_tangent(reason) and changes_values(branch.treedef, children, index):
+        for index in changed_children(branch.treedef, children):
+            if _may_be_tangent(reasons[index]):
                 self.faults.append((branch, _changed_by_unflatten(branch, branch.names[index])))
 
     def _note_lost_marks(self, branch: Branch, value: PyTree) -> None:
@@ -214,8 +215,7 @@ class _Walk:
 
     def _note_possible_aliases(self, branch: Branch) -> None:
         """Finds the classes to check again on each call, since a treedef shows no alias."""
-        declaration = branch.declaration
-        if not (declaration and declaration.flattens_itself and branch.is_declared_by_user):
+        if not branch.has_own_unflatten:
             return
         for child in branch.children:
             is_constant_subtree = isinstance(child, Branch) and child.role is Role.CONSTANT

@@ -48,7 +48,9 @@ class Branch:
     path: str
     role: Role  # If it is tangent, the node's declaration or its leaves' kinds decide the rest.
     cls: type  # The class without marks.
-    treedef: PyTreeDef  # That of this one level, also without marks.
+    # That of this one level, also without marks. It may be from an earlier tree with equal static
+    # data, so it serves to compare nodes. Nodes are built from `Levels`.
+    treedef: PyTreeDef
     names: Names  # One for each child.
     marks: Names
     declaration: Declaration | None
@@ -73,6 +75,12 @@ class Branch:
     @property
     def is_declared_by_user(self) -> bool:
         return self.declaration is not None and not self.declaration.is_stock_layer
+
+    @property
+    def has_own_unflatten(self) -> bool:
+        """Whether the user declared its class, and that was a pytree already."""
+        declaration = self.declaration
+        return bool(declaration and declaration.flattens_itself and self.is_declared_by_user)
 
     @property
     def fields(self) -> Iterator[tuple[str, Node]]:
@@ -138,6 +146,7 @@ class Plan:
         points: the nodes that move in a tangent space.
         repeats: the later appearances of NNX objects that are shared.
         padded: JAX's sparse matrices whose padding would get a derivative unless it is masked.
+        has_own_unflatten: whether a class that the user declared is rebuilt by its own code.
         has_nnx: whether the tree holds an NNX object.
         is_plain: whether nothing of ours is in the tree, so that it may follow JAX's own rules.
     """
@@ -170,6 +179,7 @@ class Plan:
         self.points = [branch for branch in branches if branch.space]
         self.repeats = [branch for branch in branches if branch.first]
         self.padded = [branch for branch in branches if jax_sparse.has_live_padding(branch.cls)]
+        self.has_own_unflatten = any(branch.has_own_unflatten for branch in branches)
         self.has_nnx = any(nnx.is_object(branch.cls) for branch in branches)
         self.is_plain = self._is_plain(role)
 

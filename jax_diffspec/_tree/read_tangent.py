@@ -16,6 +16,7 @@ from .._declare import errors
 from .._declare.field_roles import Role
 from .._declare.generated_flatten import Layout
 from .._declare.leaf_kinds import (
+    Kind,
     dtype_of,
     is_array,
     is_complex,
@@ -29,6 +30,7 @@ from .._declare.libraries import jax_sparse, nnx
 from .._declare.no_tangent import NoTangent
 from .._declare.nodes import is_leaf, one_level
 from .._declare.types import AnyLeaf, Buffer, Names, PyTree, PyTreeDef
+from .._jax_tools.varying import varying_like, zeros_like
 from .marks import unmarked
 from .parts import Parts
 from .plans import Branch, Node
@@ -169,15 +171,32 @@ def _misfit(node: Node, value: PyTree, what: str) -> TreeMismatchError:
 def refuse_other_patterns(parts: Parts, found: list[AnyLeaf], what: str) -> None:
     """Refuses values that come with other structure than the primal's, since entries pair by slot.
 
-    Only concrete structure is compared, so `jit` gets no further operation.
+    Where that depends on tracers, those values in `found` become NaN instead. A tree that holds no
+    structure, as a gradient does by default, adds no operation.
     """
     for node, positions in unproven_structure(parts, found):
-        has_values = any(found[position] is not NoTangent for position in parts.trained(node))
-        if not has_values:
+        buffers = [position for position in parts.trained(node) if found[position] is not NoTangent]
+        if not buffers:
             continue
         for position in positions:
-            if differs(parts.leaves[position], found[position]):
-                raise ValueError(other_structure(parts, node, position, what))
+            agrees = _agrees(parts.leaves[position], found[position])
+            refuse_unless(agrees, other_structure(parts, node, position, what), found, buffers)
+
+
+def refuse_unless(
+    is_valid: bool | jax.Array, message: str, found: list[AnyLeaf], buffers: list[int]
+) -> None:
+    """Raises the message. If `is_valid` is traced, the buffers become NaN where it is false.
+
+    Only a host callback could raise then, and a program that has one cannot be exported.
+    """
+    if is_tracer(is_valid):
+        one_or_nan = jnp.where(is_valid, 1.0, jnp.nan)
+        for position in buffers:
+            dtype = jnp.result_type(dtype_of(found[position]), float)
+            found[position] = found[position] * one_or_nan.astype(dtype)
+    elif not is_valid:
+        raise ValueError(message)
 
 
 def unproven_structure(parts: Parts, found: list[AnyLeaf]) -> Iterator[tuple[Branch, list[int]]]:
@@ -195,25 +214,30 @@ def unproven_structure(parts: Parts, found: list[AnyLeaf]) -> Iterator[tuple[Bra
             yield node, positions
 
 
-def differs(primal: AnyLeaf, given: AnyLeaf) -> bool:
-    """Whether two structure buffers are known to differ.
+def _agrees(primal: AnyLeaf, given: AnyLeaf) -> bool | jax.Array:
+    """Whether two structure buffers are the same. The answer is traced if one of them is.
 
     Two differences do not count: `vmap` may have stacked copies of one buffer, and the product of a
     gradient and a learning rate has floats for its indices.
     """
-    if is_tracer(primal) or is_tracer(given) or kind_of(primal) is not kind_of(given):
-        return False
-    if shape_of(primal) != shape_of(given) and is_array(primal) and is_array(given):
-        single, stack = sorted((primal, given), key=lambda buffer: len(shape_of(buffer)))
-        return not _is_a_stack_of(stack, single)
-    return same_values(primal, given) is False
-
-
-def _is_a_stack_of(stack: Buffer, single: Buffer) -> bool:
+    if kind_of(primal) is not kind_of(given):
+        return True
+    if not is_array(primal):
+        return bool(same_values(primal, given))
+    single, stack = sorted((primal, given), key=lambda buffer: len(shape_of(buffer)))
     batch_axes = len(shape_of(stack)) - len(shape_of(single))
     if shape_of(stack)[batch_axes:] != shape_of(single):
         return False
-    return not np.any(np.asarray(single) != np.asarray(stack))
+    if is_tracer(primal) or is_tracer(given):
+        copies = jnp.expand_dims(single, range(batch_axes))
+        with jax.numpy_dtype_promotion("standard"):
+            are_equal = copies == stack
+        if kind_of(primal) is Kind.FLOAT:
+            are_equal |= jnp.isnan(copies) & jnp.isnan(stack)
+        return jnp.all(are_equal)
+    if batch_axes:
+        return not np.any(np.asarray(single) != np.asarray(stack))
+    return bool(same_values(primal, given))
 
 
 def other_structure(parts: Parts, node: Branch, position: int, what: str) -> str:
@@ -246,7 +270,7 @@ def check_shapes(parts: Parts, found: list[AnyLeaf], what: str) -> list[Buffer]:
 
 
 def check_dtypes(parts: Parts, buffers: list[Buffer], what: str, cast: bool) -> list[Buffer]:
-    """The buffers in the primal's dtypes. Python numbers are converted, and arrays if `cast`."""
+    """The buffers in the primal's types. Python numbers are converted, and arrays if `cast`."""
     checked = []
     for path, primal, buffer in zip(parts.paths, parts.buffers, buffers, strict=True):
         may_convert = type(buffer) in (int, float, complex) or (cast and is_array(buffer))
@@ -258,7 +282,7 @@ def check_dtypes(parts: Parts, buffers: list[Buffer], what: str, cast: bool) -> 
                 f"{errors.place(what, path)} has dtype {dtype_of(buffer)}, but "
                 f"{parts.label} has {dtype_of(primal)} there. Convert it with astype."
             )
-        checked.append(buffer)
+        checked.append(buffer if buffer is NoTangent else varying_like(buffer, primal))
     return checked
 
 
@@ -267,6 +291,6 @@ def zeros_for_missing(parts: Parts, buffers: list[Buffer]) -> list[Buffer]:
     filled = []
     for primal, buffer in zip(parts.buffers, buffers, strict=True):
         if buffer is NoTangent:
-            buffer = jnp.zeros_like(primal)
+            buffer = zeros_like(primal)
         filled.append(buffer)
     return filled

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import enum
-import math
+import logging
 import types
 from collections.abc import Callable, Iterable
 
@@ -15,7 +15,7 @@ from .._declare.leaf_kinds import ARRAYS, Kind, is_ref, kind_of
 from .._declare.types import AnyLeaf, Buffer
 
 # What these hold belongs to the whole program, and not to the object that refers to them.
-_SHARED_BY_ALL = (types.ModuleType, type, enum.Enum)
+_SHARED_BY_ALL = (types.ModuleType, type, enum.Enum, logging.Logger)
 _WARNING_OF_UNTIED_WEIGHTS = (
     "A pytree is copied for each place where it stands, which unties shared weights: if one "
     "instance stands in several places, keep it in one, and pass it to the others."
@@ -30,24 +30,21 @@ def kind_with_refusals(leaf: AnyLeaf) -> Kind:
     return kind
 
 
-def hides(obj: object, test: Callable[[Buffer], bool], depth: float = math.inf) -> bool:
+def hides(obj: object, test: Callable[[Buffer], bool]) -> bool:
     """Whether an object that JAX takes for a leaf has an array inside that passes the test.
 
-    It follows items and attributes, a level at a time, for at most `depth` levels.
+    It follows items and attributes, to any depth.
     """
-    level = [obj]
+    pending = [obj]
     seen: set[int] = set()
-    while level and depth >= 0:
-        next_level: list[object] = []
-        for value in level:
-            if isinstance(value, ARRAYS):
-                if test(value):
-                    return True
-            elif id(value) not in seen and not isinstance(value, _SHARED_BY_ALL):
-                seen.add(id(value))
-                next_level += _contents(value)
-        level = next_level
-        depth -= 1
+    while pending:
+        value = pending.pop()
+        if isinstance(value, ARRAYS):
+            if test(value):
+                return True
+        elif id(value) not in seen and not isinstance(value, _SHARED_BY_ALL):
+            seen.add(id(value))
+            pending += _contents(value)
     return False
 
 
@@ -60,11 +57,7 @@ def _contents(obj: object) -> Iterable[object]:
 
 
 def holds_floats(obj: object) -> bool:
-    """Whether an object has an array of floats near its surface.
-
-    The search is shallow, since an object such as a logger leads on to the whole program.
-    """
-    return hides(obj, lambda array: kind_of(array) is Kind.FLOAT, depth=4)
+    return hides(obj, lambda array: kind_of(array) is Kind.FLOAT)
 
 
 def subclass_refusal(cls: type) -> str | None:

@@ -259,3 +259,27 @@ class PatternTest(parameterized.TestCase):
         f, A = with_backward(lambda A: jds.tree.map(jnp.cos, A)), cls.fromdense(DENSE)
         self.assertEqual(operations(jds.grad(f), A), operations(jax.grad(bare), A.data))
         self.assertNotIn("cond", str(jax.make_jaxpr(jds.grad(jax.jit(f)))(A)))
+
+
+@pytest.mark.every_jax
+def test_a_nondiff_argument_that_is_computed_from_a_parameter():
+    f = jds.custom_jvp(lambda scale, x: scale * jnp.sin(x), nondiff_argnums=(0,))
+    f.defjvp(lambda scale, p, t: (f(scale, *p), scale * jnp.cos(p[0]) * t[0]))
+    close(jax.grad(lambda x: f(abs(x), x))(0.3), 0.3 * np.cos(0.3))
+
+
+@pytest.mark.every_jax
+def test_a_residual_that_is_an_argument_is_not_stored_again():
+    def stored_by_a_scan(library):
+        f = library.custom_vjp(lambda weights, x: weights @ x)
+        f.defvjp(lambda *args: (f(*args), args), lambda r, g: (jnp.outer(g, r[1]), g @ r[0]))
+
+        def network(layers):
+            return jax.lax.scan(lambda x, weights: (f(weights, x), None), jnp.ones(3), layers)[0]
+
+        traced = jax.make_jaxpr(lambda layers: jax.vjp(network, layers))(jnp.ones((5, 3, 3)))
+        return [
+            v.aval.shape for eqn in traced.eqns if eqn.primitive.name == "scan" for v in eqn.outvars
+        ]
+
+    assert stored_by_a_scan(jds) == stored_by_a_scan(jax)

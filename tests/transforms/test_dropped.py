@@ -42,6 +42,10 @@ def scanned(f):
     return lambda x: jax.lax.scan(lambda _, x: (None, f(x)), None, x[None])[1][0]
 
 
+def in_a_loop(f):
+    return lambda x, c: jax.lax.fori_loop(0, 1, lambda _, x: f(x, c), x)
+
+
 WAYS = {
     "eager": jax.grad,
     "jit_outside": lambda f: jax.jit(jax.grad(f)),
@@ -91,6 +95,42 @@ class RuleTest(parameterized.TestCase):
         f = with_jvp(product)
         with refused("at 'c' carries"):
             jax.grad(lambda c: jax.grad(lambda w: f(Frozen(w, INDEX, c)))(1.0))(2.0)
+
+    @parameterized.product(rule=[with_jvp, with_vjp], around=[jax.jit, jax.checkpoint, in_a_loop])
+    def test_an_outer_derivative_of_a_traced_value_and_gradient(self, rule, around):
+        f = rule(product)
+        made = rule(lambda w, c: Frozen(w, INDEX, 2 * c))
+
+        def outer_slope(function):
+            return jax.grad(lambda c: jax.value_and_grad(around(function))(THREE, c)[0])(THREE)
+
+        with refused("argument 0 of product at 'c' carries"):
+            outer_slope(lambda w, c: f(Frozen(w, INDEX, c)))
+        with refused("the output of <lambda> at 'c' carries"):
+            outer_slope(lambda w, c: product(made(w, c)))
+
+    @parameterized.parameters(*WAYS)
+    def test_a_function_that_stops_all_its_derivatives(self, way):
+        f = jds.custom_jvp(lambda box: jax.lax.stop_gradient(box.w * box.c))
+        f.defjvp(lambda p, t: (f(*p), t[0].w * p[0].c))
+        with refused("at 'c' carries"):
+            WAYS[way](lambda x: f(Frozen(2.0, INDEX, x)))(THREE)
+
+    @parameterized.product(rule=["jvp", "vjp"], way=["eager", "jit_inside"])
+    def test_a_function_that_stops_a_frozen_field_itself(self, rule, way):
+        f = getattr(jds, f"custom_{rule}")(lambda pair: pair.a * jds.stop_constants(pair).b)
+        if rule == "jvp":
+            f.defjvp(lambda p, t: (f(*p), t[0].a * p[0].b + p[0].a * t[0].b))
+        else:
+            f.defvjp(lambda pair: (f(pair), pair), lambda pair, g: (Pair(g * pair.b, g * pair.a),))
+        close(WAYS[way](lambda x: f(jds.freeze(Pair(x, 2 * x), "b")))(THREE), 6)
+
+    @parameterized.parameters(lambda f: f, jax.jit)
+    def test_a_constant_that_only_the_rule_reads_keeps_an_outer_derivative(self, around):
+        scaled = jds.custom_jvp(lambda box: box.w)
+        scaled.defjvp(lambda p, t: (scaled(*p), p[0].c ** 2 * t[0].w))
+        slope = jax.grad(around(lambda w, c: scaled(Frozen(w, INDEX, c))))
+        close(jax.grad(slope, 1)(1.0, THREE), 6)
 
     def test_a_function_that_cannot_be_traced(self):
         f = jds.custom_vjp(lambda box: np.float32(box.w) * np.float32(box.c))

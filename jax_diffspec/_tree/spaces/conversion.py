@@ -11,11 +11,13 @@ from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
-from ..._declare.leaf_kinds import Kind, dtype_of, is_tracer, shape_of
+from ..._declare.leaf_kinds import Kind, dtype_of, is_tracer
 from ..._declare.no_tangent import NoTangent
 from ..._declare.types import Buffer
+from ..._jax_tools.kept_rules import with_jvp
+from ..._jax_tools.varying import varying_like, zeros_like
 from ..parts import Parts
 from ..plans import Branch, Node, Plan, own_span
 from ..read_tangent import align, check_shapes, zeros_for_missing
@@ -46,8 +48,8 @@ def buffers_around(base: Parts, moved: Parts) -> list[Buffer]:
         return moved.buffers
     what = "the result of local="
     leaves = list(moved.leaves)
-    for space, point, tangent in spaces(base.plan):
-        step = space.local(base.whole(point), moved.whole(point), base.place(point))
+    for (space, point, tangent), end in zip(spaces(base.plan), moved.plan.points, strict=True):
+        step = space.local(base.whole(point), moved.whole(end), base.place(point))
         leaves[tangent.span.start : tangent.span.stop] = align(base, step, what, under=tangent)
     buffers = zeros_for_missing(base, check_shapes(base, leaves, what))
     pairs = zip(buffers, base.buffers, strict=True)
@@ -76,7 +78,7 @@ def convert(parts: Parts, vector: list[Buffer], to_tangents: bool, transpose: bo
     if not parts.plan.points:
         return vector
     # The change is linear in plain buffers, so their values, which may be gone, do not matter.
-    parts = parts.with_buffers(map(_zeros, parts.buffers))
+    parts = parts.with_buffers(map(zeros_like, parts.buffers))
     by_leaves = parts.choosing(moving(parts))
     leaves = [jnp.asarray(leaf) for leaf in by_leaves.buffers]
 
@@ -86,17 +88,11 @@ def convert(parts: Parts, vector: list[Buffer], to_tangents: bool, transpose: bo
     def tangents_to_leaves(values: list[Buffer]) -> list[Buffer]:
         return leaves_at(parts, values).choosing(by_leaves.chosen).buffers
 
-    if to_tangents:
-        change = leaves_to_tangents
-        inputs, outputs = leaves, parts.buffers
-    else:
-        change = tangents_to_leaves
-        inputs, outputs = parts.buffers, leaves
-
+    change = leaves_to_tangents if to_tangents else tangents_to_leaves
+    inputs = leaves if to_tangents else parts.buffers
     if transpose:
-        cotangents = _with_real_zeros(vector, outputs)
-        _, pull_back = jax.vjp(change, inputs)
-        (converted,) = pull_back(cotangents)
+        outputs, pull_back = jax.vjp(change, inputs)
+        (converted,) = pull_back(_with_real_zeros(vector, outputs))
     else:
         _, converted = jax.jvp(change, (inputs,), (_with_real_zeros(vector, inputs),))
     return list(converted)
@@ -107,15 +103,9 @@ def _with_real_zeros(vector: list[Buffer], likes: list[Buffer]) -> list[Buffer]:
     filled = []
     for value, like in zip(vector, likes, strict=True):
         if value is NoTangent or isinstance(value, SymbolicZero):
-            value = _zeros(like)
-        filled.append(value)
+            value = zeros_like(like)
+        filled.append(varying_like(value, like))
     return filled
-
-
-def _zeros(like: Buffer) -> jax.Array:
-    if isinstance(like, jax.Array):
-        return jnp.zeros_like(like)
-    return jnp.zeros(shape_of(like), dtype_of(like))
 
 
 def output_buffers(parts: Parts, order: int) -> list[Buffer]:
@@ -140,21 +130,11 @@ def _hold(values: list[Buffer], order: int) -> list[Buffer]:
     if order == 0 or not values:
         return values
 
-    @jax.custom_jvp
-    def held(values: list[Buffer]) -> list[Buffer]:
-        return values
-
-    @held.defjvp
-    def _(
-        primals: tuple[list[Buffer]], tangents: tuple[list[Buffer]]
+    def rule(
+        primals: tuple[list[Buffer]], _: tuple[list[Buffer]]
     ) -> tuple[list[Buffer], list[Buffer]]:
-        zeros = [_zero_tangent_like(tangent) for tangent in tangents[0]]
-        return _hold(primals[0], order - 1), zeros
+        (values,) = primals
+        return _hold(values, order - 1), [zero_from_primal(value) for value in values]
 
-    return held(values)
-
-
-def _zero_tangent_like(tangent: Buffer) -> Buffer:
-    if tangent.dtype == jax.float0:  # The tangent of an integer is zero already.
-        return tangent
-    return jnp.zeros_like(tangent)
+    held: list[Buffer] = with_jvp(lambda values: values, rule)(values)
+    return held

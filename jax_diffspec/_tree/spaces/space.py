@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 
 from ..._declare import errors
-from ..._declare.leaf_kinds import Kind, dtype_of, is_array, kind_of, shape_of
+from ..._declare.leaf_kinds import Kind, dtype_of, is_array, is_tracer, kind_of, shape_of
 from ..._declare.specs import TangentSpace
-from ..._declare.types import AnyLeaf, PyTree
+from ..._declare.types import AnyLeaf, Buffer, PyTree
+from ..._jax_tools.varying import varying_like
 from .batches import Batches
 
 
@@ -35,7 +36,11 @@ class Space:
         self.batches = Batches(declared)
 
     def chart(self, point: PyTree, place: str) -> Chart:
-        return Chart(point, self.batches.zero(point, place))
+        zero = self.batches.zero(point, place)
+        tracers = [leaf for leaf in jax.tree.leaves(point) if is_tracer(leaf)]
+        if tracers:
+            zero = jax.tree.map(lambda leaf: _varying_if_float(leaf, tracers), zero)
+        return Chart(point, zero)
 
     def refusal(self, place: str) -> Exception:
         """The error for a zero tangent with no floats in it."""
@@ -64,6 +69,11 @@ class Space:
                 "register_tangent_space, or use arrays made from it."
             )
         return self.batches.map(self.declared.local, start, end)
+
+
+def _varying_if_float(leaf: AnyLeaf, likes: list[Buffer]) -> AnyLeaf:
+    """Where each device has a point of its own, it needs a tangent of its own too."""
+    return varying_like(leaf, *likes) if kind_of(leaf) is Kind.FLOAT else leaf
 
 
 def like_point(point: PyTree, moved: PyTree, function: str, path: str) -> PyTree:

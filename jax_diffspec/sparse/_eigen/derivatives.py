@@ -18,8 +18,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+import jax_diffspec as jds
+
 from .._product import kernel
-from . import callbacks, lasting_rule, zero_wins
+from . import callbacks, zero_wins
 from .callbacks import Entries, Found, Matrices
 
 # The entry that fixes a vector's sign is the first with this share of the largest. The largest
@@ -27,11 +29,13 @@ from .callbacks import Entries, Found, Matrices
 _ANCHOR_SHARE = 0.73
 
 
+@jds.custom_jvp
 def values_of(matrices: Matrices, found: Found) -> jax.Array:
     """The values. Their first derivative takes no solve; at a repeated one, the second is NaN."""
-    return lasting_rule.attach(found.values, _values_jvp, matrices, found)
+    return found.values
 
 
+@values_of.defjvp
 def _values_jvp(
     primals: tuple[Matrices, Found], tangents: tuple[Matrices, Any]
 ) -> tuple[jax.Array, jax.Array]:
@@ -52,11 +56,13 @@ def vectors_of(matrices: Matrices, found: Found) -> jax.Array:
     return _marked(matrices, pairs._replace(vectors=pairs.vectors * phases))
 
 
+@jds.custom_jvp
 def _finite_pairs(matrices: Matrices, found: Found) -> Found:
     """The pairs, with derivatives that are right for simple values and finite for all."""
-    return lasting_rule.attach(found, _finite_pairs_jvp, matrices, found)
+    return found
 
 
+@_finite_pairs.defjvp
 def _finite_pairs_jvp(
     primals: tuple[Matrices, Found], tangents: tuple[Matrices, Found]
 ) -> tuple[Found, Found]:
@@ -74,11 +80,13 @@ def _finite_pairs_jvp(
     return pairs, d_found._replace(values=d_values, vectors=solutions[:-1])
 
 
+@jds.custom_jvp
 def _marked(matrices: Matrices, pairs: Found) -> jax.Array:
     """The vectors, with a derivative of NaN for those of repeated values."""
-    return lasting_rule.attach(pairs.vectors, _marked_jvp, matrices, pairs)
+    return pairs.vectors
 
 
+@_marked.defjvp
 def _marked_jvp(
     primals: tuple[Matrices, Found], tangents: tuple[Matrices, Found]
 ) -> tuple[jax.Array, jax.Array]:
