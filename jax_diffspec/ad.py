@@ -312,7 +312,8 @@ def jvp(
         primals: its arguments.
         tangents: one for each, in the form of a gradient. `NoTangent` in a tangent's place means
             zero. Structure may be `NoTangent`, `None`, `float0` or the primal's buffer, and
-            constants are not read.
+            constants are not read. An array for a frozen buffer is an error, unless the tangent
+            has that mark too.
         has_aux: whether `fun` returns `(output, aux)`.
         keep_structure: as for `grad`.
         options: passed on to JAX.

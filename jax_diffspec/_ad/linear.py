@@ -12,11 +12,15 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
+from .._declare import errors
 from .._declare.field_roles import Role
 from .._declare.leaf_kinds import dtype_of, is_array, same_values, shape_of
+from .._declare.subclasses import frozen_names
 from .._declare.types import AnyLeaf, PyTree, PyTreeDef
+from .._tree.marks import fields_named
 from .._tree.parts import Parts, take_apart
-from .._tree.read_tangent import read_derivative
+from .._tree.plans import Branch, Node
+from .._tree.read_tangent import children_like, read_derivative
 from .call import JAX_TYPES, OUTPUT, Buffers, Call, Function, Mode, Options, take_arguments_apart
 from .carrier import Carrier, carry
 from .linear_options import options_for_buffers, refuse_unsaved_arguments
@@ -134,12 +138,43 @@ def _tangents_for_jax(
     leaves = []
     for number, (parts, argument) in enumerate(zip(inputs, treedef.children(), strict=True)):
         buffers = read_derivative(parts, tangents[number], f"tangent {number}")
+        if parts.plan.frozen:
+            _refuse_frozen_moves(parts, parts.plan.root, tangents[number], f"tangent {number}")
         if argument.num_leaves > len(buffers):
             # JAX got this primal as it is, with its integers, and wants a `float0` for each.
             zeros = [np.zeros(shape_of(leaf), jax.float0) for leaf in parts.leaves]
             buffers = parts.with_leaves(zeros).with_buffers(buffers).leaves
         leaves += buffers
     return treedef.unflatten(leaves)
+
+
+def _refuse_frozen_moves(primal: Parts, node: Node, tangent: PyTree, what: str) -> None:
+    """Refuses a value for a frozen buffer under a node, unless the tangent has that mark too.
+
+    A tangent that was made by mapping over the primal has its marks, and an array for every leaf.
+    """
+    if not isinstance(node, Branch) or node.role is not Role.TANGENT:
+        return
+    children = children_like(node, tangent)
+    if children is None:
+        return
+    frozen_here = node.frozen
+    frozen_in_tangent = fields_named(frozen_names(type(tangent)))
+    for (name, field), child in zip(node.fields, children, strict=True):
+        if name in frozen_in_tangent or primal.plan.frozen.isdisjoint(field.span):
+            continue
+        if name not in frozen_here:
+            _refuse_frozen_moves(primal, field, child, what)
+        elif primal.plan.holds_floats(field) and _holds_a_change(child):
+            raise ValueError(
+                f"{errors.place(what, field.path)} holds a value, but {primal.place(field)} is "
+                "frozen, so that part of the derivative would be dropped. Pass "
+                "jax_diffspec.unfreeze(primal) to move it, or give NoTangent there."
+            )
+
+
+def _holds_a_change(tangent: PyTree) -> bool:
+    return type(tangent) is int or bool(take_apart(tangent, "the tangent").chosen)
 
 
 def _is_in_jaxs_form(primal: Parts, tangent: PyTree) -> bool:

@@ -12,8 +12,9 @@ _NOT_AN_ARRAY = (
     "NoTangent is not an array: a derivative holds it for an index, a constant, a frozen buffer, "
     "and each place but the first of a shared NNX Variable. "
     "To train, use jax_diffspec.wrap_optimizer and jax_diffspec.apply_updates. To add up "
-    "gradients, start from jax_diffspec.zero_tangent(params). To use one as a sparse matrix, or to "
-    "return a BCOO from vmap, pass keep_structure=True."
+    "gradients, start from jax_diffspec.zero_tangent(params); if one holds JAX's float0 instead, "
+    "add with jax_diffspec.tree.map. To use one as a sparse matrix, or to return a BCOO from vmap, "
+    "pass keep_structure=True."
 )
 _MOVES_A_FIXED_BUFFER = (
     "a number cannot be added to NoTangent, or taken from it: as in g + decay * p, that would move "

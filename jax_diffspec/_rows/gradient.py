@@ -7,6 +7,7 @@ build the dense gradient of a table. What those steps would have added up become
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Iterable
 
 import jax
@@ -32,6 +33,8 @@ from .._tree.selectors import select
 from .lookups import as_rows, find_lookups
 
 _MAX_ROWS = 2**31 - 2  # the indices are int32, and must also hold one out of range at each end
+# These options only say which inputs and outputs JAX accepts.
+_CHECKING_OPTIONS = ("holomorphic", "allow_int", "reduce_axes")
 
 
 def transform_by_rows(
@@ -49,6 +52,7 @@ def transform_by_rows(
     refuse_diff_state(argnums)
     # This is never called. Making it has JAX check the options now, and gives a name and docstring.
     jaxs_own = jax_transform(fun, argnums, has_aux=has_aux, **options)
+    _refuse_unknown_options(jax_transform, options)
 
     @functools.wraps(jaxs_own, updated=())
     def transformed(*args: PyTree, **kwargs: PyTree) -> PyTree:
@@ -87,6 +91,18 @@ def transform_by_rows(
             return call.put_back(result, keep_structure)
 
     return transformed
+
+
+def _refuse_unknown_options(jax_transform: JaxTransform, options: Options) -> None:
+    """JAX's transform is not run here, so any option that would change its result is refused."""
+    parameters = inspect.signature(jax_transform).parameters
+    for name, value in options.items():
+        has_its_default = name in parameters and value is parameters[name].default
+        if name not in _CHECKING_OPTIONS and not has_its_default:
+            raise TypeError(
+                f"{name}= does not work with rows=, whose backward pass is not JAX's own. Drop one "
+                "of the two."
+            )
 
 
 def _check_as_jax_does(call: Call, argnums: Argnums, options: Options, value: PyTree) -> None:

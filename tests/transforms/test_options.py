@@ -43,6 +43,14 @@ class OptionsTest(parameterized.TestCase):
         with self.assertRaisesRegex(TypeError, "saveable_args= needs.*partition"):
             jds.vjp(loss, TREE, 1.0, saveable_args=(True, False))
 
+    def test_with_logs_is_refused_beside_rows(self):
+        needs(jax.grad, "with_logs")
+        for transform in (jds.grad, jds.value_and_grad):
+            with self.assertRaisesRegex(TypeError, "with_logs= does not work with rows="):
+                transform(lambda table: table[0], rows=True, with_logs=True)
+        gradient = jds.grad(lambda table: table[0], rows=True, with_logs=False)(jnp.ones(2))
+        close(gradient.todense(), [1, 0])
+
     def test_defvjp_passes_options_on(self):
         f = jds.custom_vjp(lambda pair, x: (2 * pair.a, x))
         rules = lambda *args: (f(*args), None), lambda _, g: (Pair(2 * g[0] + 0 * g[1], None), g[1])
