@@ -16,6 +16,7 @@ from ._constraints.matrices import Orthogonal, PositiveDefinite, SquareOrthogona
 from ._constraints.numpyro import NumPyroConstraint
 from ._constraints.only import Only
 from ._constraints.vectors import Ordered, Simplex, UnitNorm
+from ._declare.cached_properties import NotingProperty
 from ._declare.field_roles import FieldRoles, Reason, Role
 from ._declare.generated_flatten import Layout
 from ._declare.leaf_kinds import Kind, shape_of
@@ -58,6 +59,7 @@ __all__ = [
     "Layout",
     "Linearization",
     "NoTangentType",
+    "NotingProperty",
     "NumPyroConstraint",
     "Only",
     "Ordered",

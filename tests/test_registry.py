@@ -212,6 +212,26 @@ class DeclarationTest(parameterized.TestCase):
         with self.assertRaisesRegex(TypeError, "assigns to its cached_property 'scale'"):
             jds.register(Scaled)
 
+    def test_a_value_that_is_assigned_to_a_cached_property_from_outside(self):
+        @jds.register
+        class Scaled:
+            def __init__(self, w):
+                self.w = w
+
+            @functools.cached_property
+            def scale(self):
+                return 2 * self.w
+
+        layer, slope = Scaled(3.0), jds.grad(lambda layer: layer.w * layer.scale)
+        self.assertEqual((layer.scale, slope(layer).w), (6, 12))
+        layer.scale = 5.0
+        self.assertEqual(layer.scale, 5)
+        for use in (slope, jax.jit(lambda layer: layer.scale)):
+            with self.assertRaisesRegex(TypeError, "assigns to its cached_property 'scale'"):
+                use(layer)
+        del layer.scale
+        self.assertEqual(slope(layer).w, 12)
+
     def test_slots_under_a_base_with_none(self):
         base = jds.register(type("Base", (), {"__slots__": ()}), tangent=())
         cls = jds.register(type("Sub", (base,), {"__slots__": ("a", "b")}), tangent=("a", "b"))

@@ -16,9 +16,8 @@ from .specs import Spec, TangentSpace
 def assigned_attributes(function: FunctionType) -> list[str]:
     """The name in each statement of the form `something.name = value` in the function.
 
-    It serves to refuse a class that assigns to its own `cached_property`. No plain rule can do
-    that, since an instance stores an assigned value exactly as it stores a cached one. The guess
-    does not see `setattr`, and does not know to which object a statement assigns.
+    It serves to refuse early a class that assigns to its own `cached_property`. It does not know to
+    which object a statement assigns. What it misses, `cached_properties.py` finds on the instance.
     """
     instructions = dis.get_instructions(function)
     return [step.argval for step in instructions if step.opname == "STORE_ATTR"]

@@ -6,14 +6,14 @@ What needs an instance is checked in `generated_flatten.py` and `own_flatten.py`
 from __future__ import annotations
 
 import dataclasses
-import functools
 import inspect
 from collections.abc import Mapping
 from typing import Any
 
 from . import errors
-from .attributes import declared_fields, is_namedtuple, known_fields
+from .attributes import is_namedtuple, known_fields
 from .bytecode import assigned_attributes
+from .cached_properties import assignment_refusal, dropped_caches
 from .field_roles import MARKER, Role, hidden_by_closing, names_by_role, resolve, without_spaces
 from .own_flatten import gives_as_child
 from .specs import Spec, TangentSpace, refuse_two_roles
@@ -68,28 +68,15 @@ def _check_field_names(cls: type, spec: Spec | TangentSpace) -> None:
 def _refuse_assigned_caches(cls: type) -> None:
     """Raises an error if a method assigns to a `cached_property` of the class.
 
-    A cached value must not outlive the buffers that it was computed from, so the flatten that
-    `register` writes drops it. An assigned value would be lost in the same way.
+    The flatten would refuse each such instance. This says so as soon as the class is registered.
     """
-    caches = set()
-    methods = []
-    for name, member in inspect.getmembers_static(cls):
-        if isinstance(member, functools.cached_property):
-            caches.add(name)
-        elif inspect.isfunction(member):
-            methods.append(member)
+    caches = dropped_caches(cls)
     if not caches:
         return
-
-    caches.difference_update(declared_fields(cls) or ())  # The flatten keeps a declared field.
-    for method in methods:
+    for _, method in inspect.getmembers_static(cls, inspect.isfunction):
         for name in assigned_attributes(method):
             if name in caches:
-                raise TypeError(
-                    f"{cls.__name__} assigns to its cached_property {name!r}, which a transform "
-                    "would compute again. Store the given value under another name, and read that "
-                    "in the property."
-                )
+                raise assignment_refusal(cls, name)
 
 
 def _unread_markers(cls: type) -> dict[str, dataclasses.Field[Any]]:

@@ -16,7 +16,9 @@ import numpy as np
 
 from . import errors, subclasses
 from .attributes import assemble, declared_fields, slot_names, stored
+from .cached_properties import note_assignments, refuse_assigned_values
 from .field_roles import FieldRoles, Role
+from .no_tangent import NoTangent
 from .specs import Instance
 from .types import Names, PyTree
 
@@ -53,6 +55,7 @@ class Flattener:
         self.set_roles(roles)
         self.register(cls)
         subclasses.flatten_with(cls, self.register)
+        note_assignments(cls)
 
     def register(self, cls: type) -> None:
         """Tells JAX that the class, or one of its marked subclasses, is a pytree."""
@@ -75,8 +78,7 @@ class Flattener:
                 values = get_values(obj)
                 static = values[child_count:]
                 hash(static)  # This raises if a static field holds an array.
-                # A constant that is a leaf cannot be an alias of the kind that is refused.
-                if get_constants is None or jax.tree_util.all_leaves(get_constants(obj)):
+                if get_constants is None or _cannot_be_aliases(get_constants(obj)):
                     return values[:child_count], (layout, static)
         except (AttributeError, TypeError):
             pass  # There is no shortcut yet, a slot is empty, or a static value has no hash.
@@ -107,6 +109,7 @@ class Flattener:
 
     def _flatten_with_checks(self, obj: Instance) -> tuple[Sequence[PyTree], Aux]:
         """Works out the layout of an instance, checks its fields, and prepares the shortcut."""
+        refuse_assigned_values(obj)
         attributes = stored(obj)
         layout = self._layout_of(obj, attributes)
         for name in layout.static:
@@ -150,6 +153,14 @@ class Flattener:
                 constants.append(name)
         get_constants = _getter(tuple(constants)) if constants else None
         return attributes, layout, len(layout.children), get_values, get_constants
+
+
+def _cannot_be_aliases(constants: Sequence[PyTree]) -> bool:
+    """Whether each is a leaf or empty, as in a derivative. `refuse_aliases` passes all those."""
+    if jax.tree_util.all_leaves(constants):
+        return True
+    filled = [value for value in constants if value is not None and value is not NoTangent]
+    return jax.tree_util.all_leaves(filled)
 
 
 def refuse_aliases(obj: Instance, fields: Mapping[str, PyTree], roles: FieldRoles) -> None:
