@@ -25,6 +25,12 @@ def refuse_tracers(*trees: Any) -> None:
         )
 
 
+# An annotation of these words alone, such as `tuple[int, ...] | None`, leaves no room for a float.
+_INTEGER_WORDS = """int bool str None NoneType Optional Union tuple Tuple list List dict Dict
+    Sequence class typing collections abc"""
+_WORDS_FOR_INTEGERS = frozenset(_INTEGER_WORDS.split())
+
+
 def refuse_integer_starts(params: Any, wrt: Any) -> None:
     """Refuses an integer scalar that would be fitted if it were a float."""
     if not any(map(_is_integer_scalar, jax.tree.leaves(params))):
@@ -55,7 +61,8 @@ def _with_floats_for_integers(node: Any) -> Any:
         if not path:  # the node itself is a leaf
             return float(child) if _is_integer_scalar(child) else child
         annotation = str(annotations.get(getattr(path[0], "name", ""), ""))
-        if re.search(r"\bint\b", annotation) and "float" not in annotation:
+        words = set(re.findall(r"\w+", annotation))
+        if "int" in words and words <= _WORDS_FOR_INTEGERS:
             return child
         return _with_floats_for_integers(child)
 

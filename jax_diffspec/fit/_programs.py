@@ -19,9 +19,9 @@ import jax
 import jax.numpy as jnp
 
 _MAX_PROGRAMS = 64
-# A program with one of these is not kept, since its text does not say all that it does. The text
-# names a callback only by a number, and in JAX 0.12 it leaves out the values of a large constant.
-_UNTOLD = re.compile(r"custom_call @\w*callback|jax\.const\b")
+# The families of custom calls that are known to do only what a program's text says. A callback does
+# not, since the text names its Python function only by a number.
+_TOLD_CALLS = ("lapack_", "cusolver_", "cublas_", "cu_", "cpu_csr_", "Sharding", "mhlo.")
 
 _programs: collections.OrderedDict[Hashable, jax.stages.Compiled] = collections.OrderedDict()
 
@@ -75,12 +75,13 @@ class Program:
             jax.config.values["jax_default_device"],
             self._driver and (self._driver, jax.tree.structure(args), self._result),
         )
+        is_told = _says_all_that_it_does(lowered, text, len(inputs))
         program = _programs.pop(key, None)
         if program is None:
             if self._driver:
                 lowered = _lower(self._driven(self._driver, jax.tree.structure(args)), inputs)
             program = lowered.compile()
-        if not _UNTOLD.search(text):
+        if is_told:
             _programs[key] = program
         if len(_programs) > _MAX_PROGRAMS:
             _programs.popitem(last=False)
@@ -104,6 +105,21 @@ class Program:
 
     def _inputs(self, args: Sequence[Any]) -> list[Any]:
         return [*jax.tree.leaves(args), *self._constants]
+
+
+def _says_all_that_it_does(lowered: jax.stages.Lowered, text: str, input_count: int) -> bool:
+    """Whether two programs with this text are sure to be the same. Only then is one kept."""
+    calls = re.findall(r"custom_call @\"?([\w.]+)", text)
+    if not all(call.startswith(_TOLD_CALLS) for call in calls):
+        return False
+    # JAX 0.12 passes a large constant as a further input, whose values the text leaves out.
+    module: Any = lowered.compiler_ir()
+    (main,) = [function for function in module.body if _is_main(function)]
+    return len(main.type.inputs) == input_count
+
+
+def _is_main(operation: Any) -> bool:
+    return str(operation.attributes["sym_name"]) == '"main"'
 
 
 @contextlib.contextmanager

@@ -129,6 +129,14 @@ def test_an_integer_start_is_refused_unless_it_is_fixed(integer):
 
 
 @in_double
+@pytest.mark.parametrize("annotation", ["int | jax.Array", dict[int, Any], "Point"])
+def test_an_annotation_with_room_for_a_float_holds_no_integer_fixed(annotation):
+    Model = jds.register(dataclasses.make_dataclass("Model", ["a", ("tau", annotation)]))
+    with pytest.raises(TypeError, match="'tau' is the integer 2"):
+        least_squares(lambda p: decay(vars(p), T, Y), Model(1.0, 2))
+
+
+@in_double
 def test_the_table_shows_all_that_was_held_fixed():
     @jds.register
     @dataclasses.dataclass
