@@ -20,7 +20,7 @@ from ._tree.freeze import freeze, freeze_numpy, unfreeze
 from .ad import grad, hessian, jacfwd, jacobian, jacrev, jvp, linearize, value_and_grad, vjp
 from .registry import field, register, register_tangent_space, spec_of
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 __all__ = [
     "DiffspecWarning",
