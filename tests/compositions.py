@@ -117,6 +117,36 @@ def ramp_backward(arguments, cotangent):
 ramp.defvjp(lambda weights, x: (ramp(weights, x), (weights, x)), ramp_backward)
 
 
+@jds.custom_vjp
+def guarded(sizes, x):
+    """A loop computes the guard once, outside, unless `sizes` changes in it."""
+    return jax.lax.stop_gradient(x / jnp.where(sizes > 0, sizes, 1))
+
+
+def guarded_forward(sizes, x):
+    quotient = guarded(sizes, x)
+    return quotient, (sizes, quotient)
+
+
+def guarded_backward(saved, cotangent):
+    sizes, quotient = saved
+    return -cotangent * quotient / sizes, cotangent / sizes
+
+
+guarded.defvjp(guarded_forward, guarded_backward)
+
+
+@jds.custom_jvp
+def solve(matrix, x):
+    return jnp.linalg.solve(matrix, x)
+
+
+@solve.defjvp
+def _(primals, tangents):
+    solution = solve(*primals)
+    return solution, solve(primals[0], tangents[1] - tangents[0] @ solution)
+
+
 @jds.custom_jvp
 def turned(point, angles):
     return Turn(jax.lax.stop_gradient(point.z * jnp.exp(2j * angles)))
@@ -237,6 +267,10 @@ FEATURES = {
     "backward rule": Pair(
         lambda m, x: ramp(m.weights + 0 * x, x),
         lambda b, x: jnp.arange(1.0, 4) * jnp.sin(b["weights"]) * x / 3,
+    ),
+    "guarded backward rule": Pair(lambda m, x: guarded(m.sizes, x), lambda b, x: x / b["sizes"]),
+    "solver's rule": Pair(
+        lambda m, x: solve(m.entries.todense(), x), lambda b, x: jnp.linalg.solve(dense(b), x)
     ),
     "point in a rule": Pair(
         lambda m, x: turned(m.turns, x).z.imag, lambda b, x: (b["turns"] * jnp.exp(2j * x)).imag
@@ -396,6 +430,8 @@ class Program(NamedTuple):
 def is_defined(program):
     """Whether JAX has the derivatives, and gives them the meaning that the oracle does."""
     layers = program.layers
+    if "guarded" in program.feature and "shared on devices" in layers:
+        return False  # its rule would have to sum the cotangent of what the devices share
     if "backward" in program.feature and not FORWARD.keys().isdisjoint(layers):
         return False
     if "while" in layers and not REVERSE.keys().isdisjoint(layers[layers.index("while") :]):

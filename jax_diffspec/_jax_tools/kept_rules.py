@@ -51,7 +51,7 @@ def with_jvp(function: Function, rule: Function, symbolic_zeros: bool = False) -
             return [all_results[number] for number in floats]
 
         results = _attach([output_leaves[number] for number in floats], leaves, float_results)
-        return jax.tree.unflatten(output_treedef, _replaced(output_leaves, floats, results))
+        return jax.tree.unflatten(output_treedef, replaced(output_leaves, floats, results))
 
     custom = jax.custom_jvp(body)
     custom.defjvp(rule, symbolic_zeros=symbolic_zeros)
@@ -72,7 +72,7 @@ def _detached(leaf: Buffer) -> Buffer:
     return _attach([leaf], [], None)[0]
 
 
-def _replaced(items: Sequence[Any], numbers: Sequence[int], new: Sequence[Any]) -> list[Any]:
+def replaced(items: Sequence[Any], numbers: Sequence[int], new: Sequence[Any]) -> list[Any]:
     """A copy of the items, with the new ones at these numbers."""
     copy = list(items)
     for number, item in zip(numbers, new, strict=True):
@@ -89,7 +89,7 @@ def _jvp(
         return _attach(results, args, function), zero_tangents(results)
 
     def of_moving(*values: Buffer) -> Sequence[Buffer]:
-        return function(*_replaced(args, moving, values))
+        return function(*replaced(args, moving, values))
 
     values = [args[number] for number in moving]
     changes = [tangents[count + number] for number in moving]
@@ -135,12 +135,12 @@ def _transpose(
 
     to_args: list[Buffer | None] = [None] * len(args)
     linear = [number for number, arg in enumerate(args) if ad.is_undefined_primal(arg)]
-    known = _replaced(args, linear, [None] * len(linear))
+    known = replaced(args, linear, [None] * len(linear))
     if linear and any(map(is_tracer, [*known, *cotangents])):
         types = [args[number].aval for number in linear]
         transposed = _zeros_with_transposed_rule(function, linear, types)
         zeros = transposed(known, [ad.instantiate_zeros(cotangent) for cotangent in cotangents])
-        to_args = _replaced(to_args, linear, zeros)
+        to_args = replaced(to_args, linear, zeros)
     return to_results + to_args
 
 
@@ -162,7 +162,7 @@ def _zeros_with_transposed_rule(
 
         def value_and_change(values: list[Buffer]) -> PyTree:
             def of_known(known: list[Buffer | None]) -> Sequence[Buffer]:
-                return function(*_replaced(known, linear, values))
+                return function(*replaced(known, linear, values))
 
             return jax.jvp(of_known, (known,), (known_change,))
 
@@ -184,6 +184,8 @@ def _with_batch_axes(
 
 
 batching.primitive_batchers[_follow_p] = _with_batch_axes
+# Its results are zeros, whatever its arguments are.
+ad.primitive_transposes[_follow_p] = lambda _, *operands, count: [None] * len(operands)
 ad.primitive_jvps[_attach_p] = _jvp
 ad.primitive_transposes[_attach_p] = _transpose
 batching.fancy_primitive_batchers[_attach_p] = _vmap

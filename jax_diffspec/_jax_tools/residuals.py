@@ -29,15 +29,17 @@ class _Vanishing(Primitive):
 
 _alias_p = pass_through_primitive("jax_diffspec_residual", _Vanishing)
 ad.primitive_jvps[_alias_p] = lambda primals, tangents, count: (primals, tangents)
-batching.primitive_batchers[_alias_p] = lambda operands, axes, count: (operands, axes)
+batching.fancy_primitive_batchers[_alias_p] = lambda _, operands, axes, count: (
+    [_alias(*operands)],
+    axes,
+)
+
+
+def _alias(array: Buffer) -> Buffer:
+    return Primitive.bind(_alias_p, array, count=1)[0]
 
 
 def apart_from(arguments: list[Buffer], residuals: list[Buffer]) -> list[Buffer]:
     """The same residuals, none of which is the same tracer as one of the arguments."""
     ids = {id(argument) for argument in arguments if is_tracer(argument) and is_array(argument)}
-    aliases = []
-    for residual in residuals:
-        if id(residual) in ids:
-            (residual,) = Primitive.bind(_alias_p, residual, count=1)
-        aliases.append(residual)
-    return aliases
+    return [_alias(residual) if id(residual) in ids else residual for residual in residuals]
