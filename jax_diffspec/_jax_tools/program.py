@@ -17,6 +17,7 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import Literal
 
+from .._declare.leaf_kinds import is_tracer
 from .._declare.types import Buffer, PyTree, PyTreeDef, Shape
 
 # JAX's classes for these move and change between its releases.
@@ -85,6 +86,17 @@ class Program:
         self.treedef: PyTreeDef = jax.tree.structure(result)
         self._shapes = shapes
         self._read(traced)
+
+    def take_tracers_as_inputs(self) -> list[Buffer]:
+        """Makes further inputs of the tracers that the function closed over, and gives those."""
+        read = [value for step in self.steps for value in step.inputs] + self.outputs
+        tracers = []
+        for value in read:
+            if is_tracer(value.constant):
+                tracers.append(value.constant)
+                self.inputs.append(value)
+                value.constant = None
+        return tracers
 
     def _read(self, traced: Jaxpr) -> None:
         self.steps: list[Step] = []

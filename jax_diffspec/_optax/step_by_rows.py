@@ -7,17 +7,24 @@ only the rows that were read, and the state's new rows are written back.
 
 from __future__ import annotations
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 
-from .._declare.leaf_kinds import dtype_of, is_stand_in, shape_of
-from .._declare.types import AnyLeaf, Buffer, KeyPath, PyTree
+from .._declare.leaf_kinds import Kind, dtype_of, is_stand_in, is_tracer, kind_of, shape_of
+from .._declare.types import AnyLeaf, Buffer, KeyPath, PyTree, Shape
+from .._jax_tools.added_derivative import plus_a_zero
+from .._jax_tools.kept_rules import replaced
 from .._jax_tools.program import Program
-from .._rows.cuts import Cut, Table, run_on_cuts
-from .._rows.rows import Rows, with_values
+from .._rows.cuts import Cut, Table, refusal, run_on_cuts
+from .._rows.rows import Rows, in_order, refuse_a_batch, with_values
 from .._rows.slots import set_rows, take
 from . import optax_facts
 from .optax_facts import OptState, Update
+
+# For each leaf of a tree, the position in the gradient of its table, or `None` if it is used whole.
+Owners = list[int | None]
 
 
 def update_by_rows(
@@ -32,88 +39,136 @@ def update_by_rows(
 
     `key_paths` gives the number of each buffer in the free tree, and `places` its name in errors.
     """
-    numbers = list(key_paths.values())
-    gradients = dict(zip(numbers, jax.tree.leaves(gradient, is_stand_in), strict=True))
-    tables: dict[int, Table] = {}
-    for number, leaf in gradients.items():
+    places = [places[number] for number in key_paths.values()]
+    gradients = jax.tree.leaves(gradient, is_stand_in)
+    rows: dict[int, Rows] = {}
+    for position, leaf in enumerate(gradients):
         if isinstance(leaf, Rows):
-            tables[number] = Table(leaf, places[number])
-    all_tables = list(tables.values())
+            refuse_a_batch(leaf, f"the gradient for {places[position]}")
+            rows[position] = in_order(leaf)
+            gradients[position] = rows[position].values
+    shapes = {position: table.shape for position, table in rows.items()}
 
-    # For each leaf of the free tree and of the state, its table, or `None` if it is used whole.
-    buffer_tables = [tables.get(number) for number in numbers]
-    state_tables = _tables_in_state(state, key_paths, tables)
+    buffer_owners = [position if position in rows else None for position in range(len(gradients))]
+    state_owners = _owners_in_state(state, list(key_paths), shapes, places)
     if len(optax_facts.halves(params)) > 1:
-        raise all_tables[0].refusal("is lookahead, which moves every row")
-
-    inputs: list[Cut | Buffer] = []
-    for number, table in zip(numbers, buffer_tables, strict=True):
-        if table is None:
-            inputs.append(gradients[number])
-        else:
-            inputs.append(Cut(table, table.values, True))  # the other rows are known: all zero
-    # The moments of an unread row count as zero, since it takes no step.
-    inputs += _cut(state, state_tables, knows_the_others=True)
-    inputs += _cut(params, buffer_tables, knows_the_others=False)
-
+        raise refusal(places[min(rows)], "is lookahead, which moves every row")
     arguments = [
-        _whole(gradient, buffer_tables),
-        _whole(state, state_tables),
-        _whole(params, buffer_tables),
+        _whole(gradient, buffer_owners, shapes),
+        _whole(state, state_owners, shapes),
+        _whole(params, buffer_owners, shapes),
     ]
-    program = Program(update, arguments, {table.shape for table in all_tables})
-    results = run_on_cuts(program, inputs, all_tables)
+    program = Program(update, arguments, set(shapes.values()))
+    step = _Step(program, shapes, places, buffer_owners, state_owners, params is not None)
 
-    # The results are the leaves of the step, and then those of the new state.
-    leaves = list(map(_as_step, buffer_tables, results[: len(numbers)]))
-    state_results = results[len(numbers) :]
-    for table, old, result in zip(state_tables, jax.tree.leaves(state), state_results, strict=True):
-        leaves.append(_written_back(table, old, result))
-    steps_and_state: tuple[PyTree, OptState] = program.treedef.unflatten(leaves)
+    arrays = [table.indices for table in rows.values()]
+    arrays += [*gradients, *jax.tree.leaves((state, params)), *program.take_tracers_as_inputs()]
+    results = step.results(arrays)
+    if any(map(is_tracer, arrays)):
+        results = step.with_the_slope_of_zero_rows(results, arrays)
+    for position, table in rows.items():
+        results[position] = with_values(table, results[position])
+    steps_and_state: tuple[PyTree, OptState] = program.treedef.unflatten(results)
     return steps_and_state
 
 
-def _tables_in_state(
-    state: OptState, key_paths: dict[KeyPath, int], tables: dict[int, Table]
-) -> list[Table | None]:
-    """For each leaf of the state, the table whose moments it has, or `None`."""
+@dataclasses.dataclass
+class _Step:
+    """A traced step. It takes the indices of each table, and then the program's inputs."""
+
+    program: Program
+    shapes: dict[int, Shape]
+    places: list[str]
+    buffer_owners: Owners
+    state_owners: Owners
+    has_params: bool
+
+    def results(self, arrays: list[Buffer], skips_zeros: bool = True) -> list[Buffer]:
+        """The step of each buffer, and then the leaves of the new state."""
+        all_indices, arrays = arrays[: len(self.shapes)], arrays[len(self.shapes) :]
+        tables: dict[int | None, Table] = {}
+        for (position, shape), indices in zip(self.shapes.items(), all_indices, strict=True):
+            place = self.places[position]
+            tables[position] = Table(indices, arrays[position], shape, place, skips_zeros)
+        buffer_tables = [tables.get(owner) for owner in self.buffer_owners]
+        state_tables = [tables.get(owner) for owner in self.state_owners]
+        start, end = len(buffer_tables), len(buffer_tables) + len(state_tables)
+
+        inputs: list[Cut | Buffer] = []
+        for table, gradient in zip(buffer_tables, arrays[:start], strict=True):
+            # The other rows are known: all zero.
+            inputs.append(gradient if table is None else Cut(table, table.values, True))
+        # The moments of an unread row count as zero, since it takes no step.
+        inputs += _cut(arrays[start:end], state_tables, knows_the_others=True)
+        inputs += _cut(arrays[end:], buffer_tables if self.has_params else [], False)
+        outputs = run_on_cuts(self.program, inputs, list(tables.values()))
+
+        steps = map(_as_step, buffer_tables, outputs[:start])
+        return [*steps, *map(_written_back, state_tables, arrays[start:end], outputs[start:])]
+
+    def with_the_slope_of_zero_rows(
+        self, results: list[Buffer], arrays: list[Buffer]
+    ) -> list[Buffer]:
+        """The same results, with a derivative by the gradient of each row that was skipped.
+
+        A gradient may be zero just at this point, as it is at example weights of zero. So we add
+        what such a row's gradient changes in a step that skips no row.
+        """
+        floats = [number for number, leaf in enumerate(results) if kind_of(leaf) is Kind.FLOAT]
+
+        def change(arrays: list[Buffer]) -> list[Buffer]:
+            held = list(arrays)
+            for position in self.shapes:
+                values = arrays[len(self.shapes) + position]
+                is_read = jnp.any(values != 0, axis=range(1, values.ndim), keepdims=True)
+                held[len(self.shapes) + position] = jnp.where(is_read, values, 0)
+            moved, still = self.results(arrays, False), self.results(held, False)
+            return [moved[number] - still[number] for number in floats]
+
+        sums = plus_a_zero([results[number] for number in floats], change, arrays)
+        return replaced(results, floats, sums)
+
+
+def _owners_in_state(
+    state: OptState, key_paths: list[KeyPath], shapes: dict[int, Shape], places: list[str]
+) -> Owners:
+    """For each leaf of the state, the table whose moments it has."""
     pairs = jax.tree.leaves_with_path(state)
-    owners = optax_facts.owners([path for path, _ in pairs], key_paths)
+    positions = {path: position for position, path in enumerate(key_paths)}
+    owners = optax_facts.owners([path for path, _ in pairs], positions)
     moments = optax_facts.names_of_moments(state)
 
-    def table_of(path: KeyPath, leaf: AnyLeaf) -> Table | None:
-        if path not in owners:
-            return None
-        table = tables.get(owners[path])
-        if table is None or shape_of(leaf) != table.shape:
+    def owner_of(path: KeyPath, leaf: AnyLeaf) -> int | None:
+        if path not in owners or shapes.get(owners[path]) != shape_of(leaf):
             return None
         name = optax_facts.names(path)
         if name not in moments:
-            where = ".".join(name)
-            raise table.refusal(f"keeps {where!r}, which must follow every row at every step")
-        return table
+            cause = f"keeps {'.'.join(name)!r}, which must follow every row at every step"
+            raise refusal(places[owners[path]], cause)
+        return owners[path]
 
-    return [table_of(path, leaf) for path, leaf in pairs]
+    return [owner_of(path, leaf) for path, leaf in pairs]
 
 
-def _cut(tree: PyTree, tables: list[Table | None], knows_the_others: bool) -> list[Cut | Buffer]:
-    """The leaves, each cut to the read rows of its table if it has one."""
-    leaves = jax.tree.leaves(tree)
-    for number, table in enumerate(tables[: len(leaves)]):  # `params` may be `None`
+def _cut(
+    leaves: list[Buffer], tables: list[Table | None], knows_the_others: bool
+) -> list[Cut | Buffer]:
+    """The leaves, of which the first are each cut to the read rows of a table if they have one."""
+    cuts = list(leaves)
+    for number, table in enumerate(tables):
         if table is not None:
-            rows = take(leaves[number], table.indices)
-            leaves[number] = Cut(table, rows, knows_the_others)
-    return leaves
+            cuts[number] = Cut(table, take(leaves[number], table.indices), knows_the_others)
+    return cuts
 
 
-def _whole(tree: PyTree, tables: list[Table | None]) -> PyTree:
+def _whole(tree: PyTree, owners: Owners, shapes: dict[int, Shape]) -> PyTree:
     """The tree to trace with. Its tables have no sharding, since their cut rows have none."""
     leaves, treedef = jax.tree.flatten(tree, is_stand_in)
-    for number, table in enumerate(tables[: len(leaves)]):
-        if table is not None:
+    for number, owner in enumerate(owners[: len(leaves)]):  # `params` may be `None`
+        if owner is not None:
             leaf = leaves[number]
             is_weak = getattr(leaf, "weak_type", False)
-            leaves[number] = jax.ShapeDtypeStruct(table.shape, dtype_of(leaf), weak_type=is_weak)
+            leaves[number] = jax.ShapeDtypeStruct(shapes[owner], dtype_of(leaf), weak_type=is_weak)
     return jax.tree.unflatten(treedef, leaves)
 
 
@@ -128,8 +183,8 @@ def _rows_for(table: Table | None, result: Cut | Buffer) -> Buffer:
     return take(result, table.indices)
 
 
-def _as_step(table: Table | None, result: Cut | Buffer) -> Rows | Buffer:
-    """The step of one buffer. That of a table is a `Rows`, as its gradient is."""
+def _as_step(table: Table | None, result: Cut | Buffer) -> Buffer:
+    """The step of one buffer. That of a table has a row for each slot of its gradient."""
     rows = _rows_for(table, result)
     if table is None:
         return rows
@@ -137,7 +192,7 @@ def _as_step(table: Table | None, result: Cut | Buffer) -> Rows | Buffer:
     no_step = -jnp.zeros_like(rows)
     step = jnp.where(table.is_read, rows, no_step)
     # The last slot of a cut stands for the unread rows, and is none of the gradient's.
-    return with_values(table.gradient, step[:-1])
+    return step[:-1]
 
 
 def _written_back(table: Table | None, old_leaf: Buffer, result: Cut | Buffer) -> Buffer:

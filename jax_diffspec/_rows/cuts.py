@@ -11,9 +11,8 @@ from typing import NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from .._declare.types import Buffer
+from .._declare.types import Buffer, Shape
 from .._jax_tools.program import Program, Step, Value
-from .rows import Rows, in_order, refuse_a_batch
 from .seal import JOIN
 from .slots import take
 
@@ -37,27 +36,34 @@ class Table:
         is_read: whether each slot holds a read row, in a shape that broadcasts with `values`.
     """
 
-    def __init__(self, gradient: Rows, place: str) -> None:
-        refuse_a_batch(gradient, f"the gradient for {place}")
-        self.gradient = in_order(gradient)
+    def __init__(
+        self, indices: jax.Array, values: jax.Array, shape: Shape, place: str, skips_zeros: bool
+    ) -> None:
+        """Takes the parts of a `Rows` that has one slot for each row."""
         self.place = place
-        self.shape = gradient.shape
+        self.shape = shape
         size = self.shape[0]
         row_axes = tuple(range(1, len(self.shape)))
-        self.values = jnp.pad(self.gradient.values, [(0, 1)] + [(0, 0)] * len(row_axes))
-        looked_up = jnp.pad(self.gradient.indices, (0, 1), constant_values=size)
-        # A row whose gradient is all zeros counts as unread. Otherwise weight decay and momentum
-        # would move the row of a padding id that the loss masks out.
-        is_read = (looked_up < size) & jnp.any(self.values != 0, axis=row_axes)
+        self.values = jnp.pad(values, [(0, 1)] + [(0, 0)] * len(row_axes))
+        looked_up = jnp.pad(indices, (0, 1), constant_values=size)
+        is_read = looked_up < size
+        if skips_zeros:
+            # A row whose gradient is all zeros counts as unread. Otherwise weight decay and
+            # momentum would move the row of a padding id that the loss masks out.
+            is_read &= jnp.any(self.values != 0, axis=row_axes)
         self.indices = jnp.where(is_read, looked_up, size)
         self.is_read = jnp.expand_dims(is_read, row_axes)
 
     def refusal(self, cause: str) -> ValueError:
-        return ValueError(
-            f"the gradient for {self.place} is a Rows, but the optimizer {cause}. Use sgd, adam, "
-            "adamw, adagrad, rmsprop or lion, with any clip_by_global_norm first; or leave the "
-            f"table out of rows=. To join microbatches, as MultiSteps would, {JOIN}."
-        )
+        return refusal(self.place, cause)
+
+
+def refusal(place: str, cause: str) -> ValueError:
+    return ValueError(
+        f"the gradient for {place} is a Rows, but the optimizer {cause}. Use sgd, adam, "
+        "adamw, adagrad, rmsprop or lion, with any clip_by_global_norm first; or leave the "
+        f"table out of rows=. To join microbatches, as MultiSteps would, {JOIN}."
+    )
 
 
 class Cut(NamedTuple):

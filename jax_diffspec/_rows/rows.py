@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._declare.leaf_kinds import ArrayStandIn, is_array, shape_of
+from .._declare.no_tangent import NoTangent
 from .._declare.types import AnyLeaf, Buffer, DType, Shape
 from . import seal, slots
 from .seal import CURE
@@ -68,6 +69,7 @@ class Rows(ArrayStandIn, metaclass=seal.NamesTheCure):
     @property
     def indices(self) -> jax.Array:
         """Each row once, in increasing order. Spare slots follow, with the index `shape[0]`."""
+        self._refuse_a_tangent()
         indices: jax.Array = seal.unsealed(self._sealed, self.shape[0])
         return indices
 
@@ -78,6 +80,7 @@ class Rows(ArrayStandIn, metaclass=seal.NamesTheCure):
 
     def todense(self) -> jax.Array:
         """The derivative as `jax.grad` gives it, with the size of the table."""
+        self._refuse_a_tangent()
         dense: jax.Array = _dense(self)
         return dense
 
@@ -119,6 +122,14 @@ class Rows(ArrayStandIn, metaclass=seal.NamesTheCure):
         precise = self.astype(jnp.float32) if is_coarse else self
         total = precise.sum(axis)
         return with_values(total, _divided(total.values, count)).astype(self.dtype)
+
+    def _refuse_a_tangent(self) -> None:
+        if self._sealed is NoTangent or getattr(self._sealed, "dtype", None) == jax.float0:
+            raise TypeError(
+                "this is the derivative of a Rows, which has values but no indices. Call "
+                "Rows(primal.indices, tangent.values, primal.shape), or todense() inside the "
+                "function that you differentiate."
+            )
 
     def _stack_axis(self, axis: int | None) -> int:
         stack = self.values.shape[: -len(self.shape)]
