@@ -31,6 +31,7 @@ from ._declare.subclasses import frozen_names
 from ._declare.types import AnyLeaf, Buffer, PyTree
 from ._free import rest, unravel
 from ._optax.stamps import Stamp, stamped
+from ._optax.state import ConstrainedState
 from ._tree import marks
 from ._tree.freeze import freeze
 from ._tree.parts import Parts, take_apart
@@ -89,6 +90,9 @@ def _look_up(module: str, name: str) -> Any:
     if name in _OF_FORMAT_2 and not has_todays_objects:
         return _OF_FORMAT_2[name]
 
+    if (module, name) == ("_fitting.position", "ConstrainedState"):
+        return _OutdatedState
+
     is_todays_unravel = module == "_training.unravel" and name == "Unravel"
     if name in _MIGRATIONS.split() and not is_todays_unravel:
         return globals()[name]
@@ -142,7 +146,7 @@ def marked(node: PyTree, names: tuple[str, ...]) -> PyTree:
         for name in names:
             path, _, checksum = name.rpartition("@")
             entries.append((path, checksum))
-        return stamped(node, Stamp(tuple(entries)))
+        return stamped(node, Stamp(tuple(entries), groups=None))
     if is_leaf(node):  # its class is not registered yet
         return recast(node, marked_type(type(node), names))
 
@@ -167,6 +171,14 @@ def marked(node: PyTree, names: tuple[str, ...]) -> PyTree:
         if nnx.is_variable(own):
             object.__setattr__(own, "__class__", type(copy))
     return marks.with_marks(node, frozen_names(type(moved)))
+
+
+class _OutdatedState:
+    """The `ConstrainedState` of format 3, when a square orthogonal matrix had other coordinates."""
+
+    def __new__(cls, inner: PyTree, free_coordinates: PyTree) -> Any:
+        state = ConstrainedState(inner, free_coordinates)
+        return stamped(state, Stamp(is_known=False, is_outdated=True))
 
 
 # Other names under which pickles hold those two.

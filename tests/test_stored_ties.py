@@ -129,13 +129,7 @@ class TrainingTest(parameterized.TestCase):
         target = {name: optimizer.init(start()) for name, optimizer in OPTIMIZERS.items()}
         with orbax() as checkpointer:
             restored = checkpointer.restore(RELEASED / "orbax", target)
-        # A state with ties now has a stamp in its treedef, which a stored one lacks.
-        identical(
-            *map(
-                jax.tree.leaves,
-                (restored, {name: state for name, (_, state) in load("runs.pickle").items()}),
-            )
-        )
+        identical(restored, {name: state for name, (_, state) in load("runs.pickle").items()})
 
     @needs_the_same_python
     def test_a_cloudpickled_optimizer(self):

@@ -107,7 +107,9 @@ def without_stored_value(state: OptState) -> OptState:
 def names_of_history(state: OptState) -> set[StatePath]:
     """The leaves that describe the loss as a function of all the coordinates together."""
     optax = library()
-    types = optax.ScaleByLBFGSState, optax.contrib.MomoState, optax.contrib.MomoAdamState
+    types = [optax.ScaleByLBFGSState, optax.contrib.MomoState, optax.contrib.MomoAdamState]
+    # A line search starts from the length of its last step.
+    types += [optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState]
     return {name for name, _ in _leaves_inside(state, *types)}
 
 
@@ -192,11 +194,13 @@ def tied_to_past_parameters(state: OptState) -> list[Any]:
     return _nodes(state, optax.LookaheadState, optax.contrib.MomoState, optax.contrib.MomoAdamState)
 
 
-def with_a_learned_step_size(state: OptState) -> str | None:
-    """The name of a part of the state that sets the step size from the distance travelled."""
-    contrib = library().contrib
-    nodes = _nodes(state, contrib.DAdaptAdamWState, contrib.ProdigyState, contrib.MechanicState)
-    return type(nodes[0]).__name__ if nodes else None
+def has_its_classes(state: OptState) -> bool:
+    """Whether the state has a named tuple. A checkpoint with no target has only dicts and lists."""
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, tuple))
+    for node in nodes:
+        if isinstance(node, tuple) and (hasattr(node, "_fields") or has_its_classes(list(node))):
+            return True
+    return False
 
 
 def _nodes(state: OptState, *types: type) -> list[Any]:

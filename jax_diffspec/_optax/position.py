@@ -158,5 +158,4 @@ class Position:
             updates = coordinates.ties.updates(self.parts, updates)
 
         update_tree = self.with_followers.derivative(updates, keep_structure=False)
-        classes = (branch.cls for branch in self.parts.plan.branches)
-        return as_updates(update_tree, gradient, classes), to_store
+        return as_updates(update_tree, gradient, self.with_followers), to_store

@@ -9,47 +9,83 @@ from __future__ import annotations
 import copyreg
 import dataclasses
 import functools
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
 
 import jax
 
+from .._constraints.only import Only
 from .._declare.attributes import recast
 from .._declare.libraries import flax_serialization
 from .._declare.types import PyTree, PyTreeDef
 from .optax_facts import OptState
+
+Texts: TypeAlias = tuple[tuple[str, str | None], ...]
+"""Pairs of a buffer's path and a short text, which is `None` if it is not known."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Stamp:
     """What `init` records for `update` and `transfer_state`. It names buffers by their paths.
 
+    What a stamp does not know equals anything. So a state from an earlier release has the treedef
+    of one that `init` makes now, as `cond` and `scan` require.
+
     Attributes:
         entries: for each `only`, a checksum of the entries that it chooses.
-        groups: for each `shared`, its buffers. The first one has the state.
+        groups: for each `shared`, its buffers, or `None` if that is not known. The first buffer of
+            a group has the state.
         held: for the `State` of an `nnx.Optimizer`, the floats that do not train. Its `update`
             strips the Variables, whose classes and marks told `init` of those.
-        is_known: false in the form of a state that `optax.tree_map_params` asks for, with no
-            parameters. Such a stamp equals any other.
+        is_known: false if nothing was recorded, as in the form of a state that
+            `optax.tree_map_params` asks for, with no parameters.
+        sets: for each buffer in a set, a digest of that set; or `None` if that is not known.
+        details: the index of each `only`, and the bounds of each `between`. They may be large, so
+            their checksums and digests are compared in their place.
+        is_outdated: whether the state is from a release that had other free coordinates.
     """
 
     entries: tuple[tuple[str, str], ...] = ()
-    groups: tuple[tuple[str, ...], ...] = ()
+    groups: tuple[tuple[str, ...], ...] | None = ()
     held: tuple[str, ...] | None = None
     is_known: bool = True
+    sets: Texts | None = None
+    details: Mapping[str, Only] | None = dataclasses.field(default=None, repr=False)
+    is_outdated: bool = False
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Stamp):
             return False
-        if not self.is_known or not other.is_known:
+        if self is other or not self.is_known or not other.is_known:
             return True
-        return vars(self) == vars(other)
+        if self.entries != other.entries or self.held != other.held:
+            return False
+        return _may_be_equal(self.groups, other.groups) and _may_be_the_same(self.sets, other.sets)
 
     def __hash__(self) -> int:
         return 0  # an unknown stamp equals every other, so all must hash alike
 
 
+def _may_be_equal(first: object, second: object) -> bool:
+    return first is None or second is None or first == second
+
+
+def _may_be_the_same(first: Texts | None, second: Texts | None) -> bool:
+    if first is None or second is None or first == second:
+        return True
+    if len(first) != len(second):
+        return False
+    pairs = zip(first, second, strict=True)
+    return all(_may_be_equal(text, other_text) for (_, text), (_, other_text) in pairs)
+
+
 UNKNOWN = Stamp(is_known=False)
+
+
+class AlwaysStamped:
+    """The base of a class of ours whose instances keep a stamp, and so need no subclass."""
+
+    _stamp = UNKNOWN
 
 
 class _StampedType(type):
@@ -60,8 +96,10 @@ def stamped(state: OptState, stamp: Stamp | None) -> OptState:
     """A copy of the state with this stamp. Optax makes tuples and dicts; others get no stamp."""
     if stamp is None or not isinstance(state, tuple | dict):
         return state
-    cls = stamped_class(type(state))
-    flax_serialization.register_like(cls, type(state), _plain, _stamped_like)
+    cls: Any = type(state)
+    if not isinstance(state, AlwaysStamped):
+        cls = stamped_class(cls)
+        flax_serialization.register_like(cls, type(state), _plain, _stamped_like)
     # A named tuple's own constructor would take each field as an argument.
     copy = tuple.__new__(cls, state) if isinstance(state, tuple) else cls(state)
     vars(copy)["_stamp"] = stamp
@@ -70,6 +108,8 @@ def stamped(state: OptState, stamp: Stamp | None) -> OptState:
 
 def unstamped(state: OptState) -> tuple[OptState, Stamp | None]:
     """The state in its own class, and its stamp if it had one."""
+    if isinstance(state, AlwaysStamped):
+        return state, state._stamp
     if not isinstance(type(state), _StampedType):
         return state, None
     return _plain(state), state._stamp

@@ -2,26 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import jax
 
-from .._declare.leaf_kinds import shape_of
 from .._declare.types import Buffer, PyTree
 from .._free.coordinates import Coordinates
 from .._free.free_tree import FreeTree
 from .nnx_optimizer import without_empty_variables
 from .optax_facts import OptState, by_name
+from .stamps import AlwaysStamped, Stamp, stamped
 
 
-class ConstrainedState(NamedTuple):
-    """The state of a wrapped optimizer that keeps some buffer in a set. Checkpoints name it."""
-
+class _Parts(NamedTuple):
     inner: OptState
     # A free tree, with `None` for each buffer that is in no set. The coordinates are stored because
     # near a bound a small step changes them, but is lost when the buffer's value is rounded.
     free_coordinates: PyTree
+
+
+class ConstrainedState(_Parts, AlwaysStamped):
+    """The state of a wrapped optimizer that keeps some buffer in a set. Checkpoints name it."""
+
+    def _replace(self, **fields: PyTree) -> OptState:
+        return stamped(super()._replace(**fields), self._stamp)
+
+
+_KEYS = [jax.tree_util.GetAttrKey(name) for name in ConstrainedState._fields]
+
+
+def _unflatten(stamp: Stamp, children: Iterable[PyTree]) -> ConstrainedState:
+    state = tuple.__new__(ConstrainedState, children)
+    state._stamp = stamp
+    return state
+
+
+jax.tree_util.register_pytree_with_keys(
+    ConstrainedState,
+    lambda state: (list(zip(_KEYS, state, strict=True)), state._stamp),
+    _unflatten,
+    flatten_func=lambda state: (state, state._stamp),
+)
 
 
 def coordinates_to_store(coordinates: Coordinates, free: Sequence[Buffer]) -> PyTree:
@@ -30,27 +52,6 @@ def coordinates_to_store(coordinates: Coordinates, free: Sequence[Buffer]) -> Py
     for number in coordinates.sets:
         values[number] = free[number]
     return without_empty_variables(FreeTree(coordinates.parts).holding(values))
-
-
-def entries_of(coordinates: Coordinates) -> tuple[tuple[str, str], ...]:
-    """For each `only`, the buffer's path and a checksum of the entries."""
-    paths = coordinates.parts.paths
-    entries = []
-    for number, only in coordinates.constrained.items():
-        if only.picks_entries:
-            checksum = only.checksum(shape_of(coordinates.buffer(number)))
-            entries.append((paths[number], checksum))
-    return tuple(entries)
-
-
-def groups_of(coordinates: Coordinates) -> tuple[tuple[str, ...], ...]:
-    """For each `shared`, the paths of its buffers."""
-    leaves = coordinates.parts.plan.leaves
-    groups: dict[int, list[str]] = {}
-    for position, first in coordinates.ties.copies:
-        group = groups.setdefault(first, [leaves[first].path])
-        group.append(leaves[position].path)
-    return tuple(map(tuple, groups.values()))
 
 
 def in_the_form_of(form: OptState, state: OptState) -> OptState:

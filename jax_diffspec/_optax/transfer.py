@@ -1,29 +1,28 @@
-"""Refitting an optimizer's state to parameters that were unfrozen, frozen or regrown.
+"""Refitting an optimizer's state to parameters that were unfrozen, frozen, pruned or regrown.
 
-`init` makes a fresh state for the new parameters. Each of its leaves is then replaced by the leaf
-of the same name in the old state, wherever that one still means the same thing.
+1. `init` makes a fresh state for the new parameters.
+2. `Past` tells what has changed for each buffer.
+3. If anything has, the optimizer must be one of those that are known to bear it.
+4. Each leaf of the fresh state takes what still holds from the old leaf of the same name.
 """
 
 from __future__ import annotations
 
 import functools
-import math
-import operator
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 
-from .._constraints.base import free_of, value_of
-from .._constraints.only import Only
-from .._declare.field_roles import Role
-from .._declare.leaf_kinds import Kind, is_tracer, kind_of, same_values, shape_of
-from .._declare.types import AnyLeaf, Buffer, KeyPath, PyTree, Shape
+from .._declare.leaf_kinds import Kind, kind_of, shape_of
+from .._declare.types import AnyLeaf, Buffer, KeyPath, PyTree
 from .._free.coordinates import Coordinates
 from .._free.free_tree import FreeTree
-from .._tree.entry_matching import sources
 from .._tree.parts import Parts, take_apart
-from .first_step import checked_by_a_trial, refuse_a_learned_step_size
+from . import nnx_optimizer
+from .changes import Change, Fate, Past, Unrecorded
+from .known_optimizers import refuse_unless_known
+from .moves import Move
 from .optax_facts import (
     OptState,
     StatePath,
@@ -35,41 +34,47 @@ from .optax_facts import (
     owners,
     without_stored_value,
 )
-from .stamps import UNKNOWN, unstamped
-from .state import ConstrainedState, entries_of, groups_of
+from .patterns import AFRESH, compare_patterns
+from .state import ConstrainedState
 from .wrapper import Wrapper
 
 if TYPE_CHECKING:
     import optax
 
-# An answer that depends on values is a traced boolean under `jit`. So code tests it with `is True`
-# and `is False`, and leaves the third case to `jnp.where`.
-_MaybeTraced: TypeAlias = bool | jax.Array
-
-_CURE = "To start a buffer's state afresh, freeze that buffer in old; or call optimizer.init."
+_NAME_THE_OPTIMIZER = (
+    "Give the optimizer that trained old as made_by=, which is optimizer itself if that has not "
+    "changed."
+)
 
 
 def transfer_state(
-    optimizer: optax.GradientTransformation, state: OptState, old: PyTree, new: PyTree
+    optimizer: optax.GradientTransformation,
+    state: OptState,
+    old: PyTree,
+    new: PyTree,
+    *,
+    made_by: optax.GradientTransformation | None = None,
 ) -> OptState:
     """The state of a wrapped optimizer, refitted from one set of parameters to another.
 
-    Counters are kept, and so is the state of each buffer that both train. Where a class has
-    `coordinates=`, that state follows each entry to its new slot. What is newly trained, regrown
-    or under another constraint starts as `init` would start it, and so then does the history of
-    L-BFGS. Injected hyperparameters are those of `optimizer`. It runs under `jit`.
+    Counters are kept, and so is the state of each entry that trained before and trains now. It
+    follows that entry when `only` changes, or the pattern of a class that has `coordinates=`. What
+    is newly trained, regrown or in another set starts as `init` would start it, and so then does
+    the history of L-BFGS. Injected hyperparameters are those of `optimizer`. It runs under `jit`.
 
-    An optimizer whose first step for a new buffer would be far larger than a fresh one's is
-    refused, or under `jit` gives NaN: `acprop`, and those that learn one step size for all buffers.
+    If anything has changed, it takes only those optimizers of optax that are known to bear that.
 
     Args:
         optimizer: the result of `wrap_optimizer` that will train `new`.
-        state: the state for `old`, or a checkpoint of it that was restored with no target.
+        state: the state for `old`, a checkpoint of it that was restored with no target, or an
+            `nnx.Optimizer`.
         old: the parameters that were trained so far.
         new: the parameters from now on.
+        made_by: the result of `wrap_optimizer` that trained `old`. An error asks for it where the
+            state has no record of its constraints, as such a checkpoint has none.
 
     Returns:
-        A state for `new`.
+        A state for `new`; or for an `nnx.Optimizer`, a new one.
 
     Examples:
         >>> import optax
@@ -80,32 +85,37 @@ def transfer_state(
         >>> print(jds.transfer_state(optimizer, state, old, new).trace["data"])
         [2. 0.]
     """
-    coordinates = _wrapper_of(optimizer).coordinates(new, "new")[0]
-    free_tree = FreeTree(coordinates.parts)
-    old_parts = take_apart(halves(old)[0], "old")
-    old_buffers = dict(zip(old_parts.paths, old_parts.buffers, strict=True))
-    _refuse_moved_buffers(old_buffers, coordinates.parts)
-    old_slots = _old_slots(old_parts, coordinates.parts)
+    if nnx_optimizer.is_optimizer(state):
+        transfer = functools.partial(transfer_state, optimizer, made_by=made_by)
+        return nnx_optimizer.refitted(state, optimizer, old, new, transfer)
 
-    refit = _Refit(state, optimizer.init(new), coordinates, free_tree, old_buffers, old_slots)
-    new_state = without_stored_value(refit.new_state())
+    wrapper = _wrapper_of(optimizer, "optimizer")
+    coordinates = wrapper.coordinates(new, "new")[0]
+    if made_by is None:
+        old_coordinates = None
+        old_parts = take_apart(halves(old)[0], "old")
+    else:
+        old_coordinates = _wrapper_of(made_by, "made_by").coordinates(old, "old")[0]
+        old_parts = old_coordinates.parts
+    past = Past(state, old_parts, old_coordinates)
+    _refuse_moved_buffers(past.buffers, coordinates.parts)
+    patterns = compare_patterns(old_parts, coordinates.parts)
 
-    newcomers = refit.newcomers()
-    if newcomers:
-        refuse_a_learned_step_size(new_state, min(newcomers))
-    restarted = newcomers | refit.changed_paths()
-    if not restarted:
-        return new_state
-    return checked_by_a_trial(optimizer, new_state, new, coordinates, restarted)
+    refit = _Refit(state, optimizer.init(new), coordinates, past, patterns.slots)
+    if not refit.is_all_as_before:
+        free_tree = FreeTree(coordinates.parts, attributes=True).holding(coordinates.free_shapes)
+        refuse_unless_known(wrapper.inner, free_tree, refit.first_change())
+    return _nan_unless(patterns.conditions, without_stored_value(refit.new_state()))
 
 
-def _wrapper_of(optimizer: optax.GradientTransformation) -> Wrapper:
+def _wrapper_of(optimizer: optax.GradientTransformation, argument: str) -> Wrapper:
     """The object whose bound methods `wrap_optimizer` gave out."""
     init = getattr(optimizer, "init", None)
     wrapper = getattr(init, "__self__", None)
     if not isinstance(wrapper, Wrapper):
         raise TypeError(
-            "transfer_state takes the result of jax_diffspec.wrap_optimizer. Put that outermost."
+            f"as {argument}, transfer_state takes the result of jax_diffspec.wrap_optimizer. Put "
+            "that outermost."
         )
     return wrapper
 
@@ -122,47 +132,57 @@ class _Refit:
         old_state: OptState,
         fresh_state: OptState,
         coordinates: Coordinates,
-        free_tree: FreeTree,
-        old_buffers: dict[str, Buffer],
-        old_slots: dict[str, jax.Array],
+        past: Past,
+        slots: dict[str, jax.Array],
     ) -> None:
-        self.coordinates = coordinates
         self.paths = coordinates.parts.paths
-        self.old_buffers = old_buffers
-        self.old_slots = old_slots
+        self.past = past
         self.fresh_leaves, self.treedef = jax.tree_util.tree_flatten_with_path(fresh_state)
-        self.same_coordinates = _same_coordinates(coordinates, free_tree, old_buffers, old_state)
-
-        is_constrained = isinstance(fresh_state, ConstrainedState)
-        self.old_leaves = _named_like(by_name(old_state), is_constrained)
-        key_paths = [key_path for key_path, _ in self.fresh_leaves]
-        self.owners = owners(key_paths, free_tree.key_paths())
-
-        # The numbers of the buffers that have another pattern or other coordinates than before.
-        self.changed: list[int] = []
-        for number, path in enumerate(self.paths):
-            if path in old_slots or self.same_coordinates[number] is False:
-                self.changed.append(number)
-        self.hidden = self._changed_without_a_leaf()
-
         self.options = names_of_options(fresh_state)
         self.history = names_of_history(fresh_state)
-        self.history_stays = self._is_all_as_before()
 
-    def _changed_without_a_leaf(self) -> list[int]:
-        """The changed buffers whose state may be hidden in one vector, as `optax.flatten` makes."""
-        with_a_leaf = set()
+        key_paths = [key_path for key_path, _ in self.fresh_leaves]
+        buffers = FreeTree(coordinates.parts).key_paths()
+        self.owners = owners(key_paths, buffers)
+        as_given = by_name(old_state)
+        self.old_leaves = _named_like(as_given, isinstance(fresh_state, ConstrainedState))
+
+        # For each buffer, the names of its leaves that the old state has too.
+        known_names: list[list[StatePath]] = [[] for _ in self.paths]
+        self.without_state: set[str] = set()
         for key_path, number in self.owners.items():
-            if names(key_path)[:1] != ("free_coordinates",):
-                with_a_leaf.add(number)
-        return [number for number in self.changed if number not in with_a_leaf]
+            if names(key_path) in self.old_leaves:
+                known_names[number].append(names(key_path))
+            elif self.paths[number] in past.buffers and names(key_path)[0] != "free_coordinates":
+                self.without_state.add(self.paths[number])
 
-    def _is_all_as_before(self) -> _MaybeTraced:
-        """Whether the same buffers train, in the same coordinates. A history needs them all."""
-        fresh_names = {names(key_path) for key_path, _ in self.fresh_leaves}
-        if self.changed or self.old_leaves.keys() != fresh_names:
-            return False
-        return functools.reduce(operator.and_, self.same_coordinates, True)
+        ties = past.changed_ties(coordinates, known_names, set(self.old_leaves))
+        self.changes: dict[int, Change] = {}
+        for key_path, number in buffers.items():
+            path = self.paths[number]
+            was_in_a_set = _has_stored_coordinates(as_given, key_path)
+            change = past.change(coordinates, number, was_in_a_set, slots.get(path))
+            self.changes[number] = change if change is Fate.FRESH else ties.get(path, change)
+
+        has_its_leaves = self.old_leaves.keys() == set(map(names, key_paths))
+        self.is_all_as_before = has_its_leaves and self.first_change() is None
+        self._refuse_unrecorded(known_names)
+
+    def first_change(self) -> str | None:
+        """The path of a buffer whose state does not stay as it is."""
+        for number, change in self.changes.items():
+            if change is not Fate.KEPT or self.paths[number] in self.without_state:
+                return self.paths[number]
+        return None
+
+    def _refuse_unrecorded(self, known_names: list[list[StatePath]]) -> None:
+        """Asks for what the state does not record, wherever there are numbers that depend on it."""
+        for number, change in self.changes.items():
+            if isinstance(change, Unrecorded) and known_names[number]:
+                raise _unrecorded(self.paths[number], change.fact)
+        if self.without_state and self.past.is_from_a_checkpoint and not self.past.record.is_known:
+            # If it followed another buffer, the state of that one is for both of their gradients.
+            raise _unrecorded(min(self.without_state), "whether it was shared, or left out by wrt=")
 
     def new_state(self) -> OptState:
         leaves = [self._new_leaf(key_path, fresh) for key_path, fresh in self.fresh_leaves]
@@ -170,56 +190,52 @@ class _Refit:
 
     def _new_leaf(self, key_path: KeyPath, fresh: AnyLeaf) -> AnyLeaf:
         name = names(key_path)
-        owner = self.owners.get(key_path)
-        stays = self._stays(name, owner)
-        if stays is False or name in self.options:
+        # A history describes the loss as a function of all the coordinates together.
+        if name in self.options or (name in self.history and not self.is_all_as_before):
             return fresh
 
-        leaf = self.old_leaves.get(name)
-        if owner is None:
-            if leaf is None:
-                raise _refusal(key_path, "the given state has nothing there")
-            _refuse_another_shape(key_path, leaf, fresh)
-            self._refuse_hidden_entries(key_path, fresh)
-        else:
-            path = self.paths[owner]
-            if leaf is None or path not in self.old_buffers:
-                return fresh
-            if path in self.old_slots:
-                old_shape = shape_of(self.old_buffers[path])
-                new_shape = shape_of(self.coordinates.buffer(owner))
-                leaf = _moved(key_path, leaf, fresh, self.old_slots[path], old_shape, new_shape)
-            else:
-                _refuse_another_shape(key_path, leaf, fresh)
+        old = self.old_leaves.get(name)
+        if key_path not in self.owners:
+            if old is None:
+                raise self._refusal(key_path, "the given state has nothing there")
+            return self._kept(key_path, old, fresh)
 
-        if stays is True:
-            return leaf
-        return jnp.where(stays, leaf, fresh)
+        change = self.changes[self.owners[key_path]]
+        if old is None or change is Fate.FRESH:
+            return fresh
+        if isinstance(change, Move):
+            return self._moved(key_path, old, fresh, change)
+        return self._kept(key_path, old, fresh)
 
-    def _stays(self, name: StatePath, owner: int | None) -> _MaybeTraced:
-        """Whether the old leaf of this name was measured in the coordinates that now hold."""
-        if name in self.history:
-            return self.history_stays
-        if owner is None:
-            return True
-        return self.same_coordinates[owner]
+    def _kept(self, key_path: KeyPath, old: AnyLeaf, fresh: AnyLeaf) -> AnyLeaf:
+        if shape_of(old) != shape_of(fresh):
+            cause = f"it has shape {shape_of(old)}, and needs {shape_of(fresh)}"
+            raise self._refusal(key_path, cause)
+        return old
 
-    def _refuse_hidden_entries(self, key_path: KeyPath, leaf: AnyLeaf) -> None:
-        """Refuses a leaf with no owner that is large enough to hold a changed buffer's state."""
-        if any(_could_hold(leaf, self.coordinates.free_shapes[number]) for number in self.hidden):
-            path = self.paths[self.hidden[0]]
-            raise _refusal(key_path, f"it does not show where the entries of {path!r} are")
+    def _moved(self, key_path: KeyPath, old: Buffer, fresh: Buffer, move: Move) -> Buffer:
+        moved = move.leaf(old, fresh)
+        if moved is not None:
+            return moved
+        # With no record, a single number could also be the state of a single entry.
+        may_be_an_entry = move.new_only.picks_entries and not self.past.record.is_known
+        if jnp.size(old) == jnp.size(fresh) == 1 and not may_be_an_entry:
+            return self._kept(key_path, old, fresh)  # it is about the buffer as a whole
+        raise self._refusal(key_path, "it has no number for each entry, so it cannot follow them")
 
-    def newcomers(self) -> set[str]:
-        """The paths of the buffers that did not train, or for which the old state has nothing."""
-        newcomers = {path for path in self.paths if path not in self.old_buffers}
-        for key_path, owner in self.owners.items():
-            if names(key_path) not in self.old_leaves:
-                newcomers.add(self.paths[owner])
-        return newcomers
+    def _refusal(self, key_path: KeyPath, cause: str) -> ValueError:
+        name = ".".join(names(key_path))
+        message = f"the state at {name!r} cannot be transferred: {cause}. {AFRESH}"
+        if key_path in self.owners and not self.past.record.is_known:
+            message += f" If only chose entries there, they are not recorded. {_NAME_THE_OPTIMIZER}"
+        return ValueError(message)
 
-    def changed_paths(self) -> set[str]:
-        return {self.paths[number] for number in self.changed}
+
+def _unrecorded(path: str, fact: str) -> ValueError:
+    return ValueError(
+        f"the state of {path!r} cannot be transferred, since it does not record {fact}. "
+        f"{_NAME_THE_OPTIMIZER} {AFRESH}"
+    )
 
 
 def _refuse_moved_buffers(old_buffers: dict[str, Buffer], new: Parts) -> None:
@@ -242,79 +258,10 @@ def _refuse_moved_buffers(old_buffers: dict[str, Buffer], new: Parts) -> None:
             )
 
 
-def _same_coordinates(
-    coordinates: Coordinates, tree: FreeTree, old_buffers: dict[str, Buffer], state: OptState
-) -> list[_MaybeTraced]:
-    """For each buffer, whether the state was made in the free coordinates that it now has."""
-    old_leaves = by_name(state)
-    paths = coordinates.parts.paths
-    with_other_entries_or_ties = _with_other_entries_or_ties(coordinates, state)
-
-    def is_same(key_path: KeyPath, number: int) -> _MaybeTraced:
-        path = paths[number]
-        stored = _stored_coordinates(old_leaves, key_path)
-        was_in_a_set = stored is not None
-        is_in_a_set = number in coordinates.sets
-        if path in with_other_entries_or_ties or was_in_a_set != is_in_a_set:
-            return False
-        if not is_in_a_set:
-            return True
-        if path not in old_buffers:
-            return False
-        return _leads_to(coordinates.constrained[number], stored, old_buffers[path])
-
-    answers: list[_MaybeTraced] = [True] * len(paths)
-    for key_path, number in tree.key_paths().items():
-        answers[number] = is_same(key_path, number)
-    return answers
-
-
-def _stored_coordinates(leaves: dict[StatePath, AnyLeaf], key_path: KeyPath) -> Buffer | None:
-    """The free coordinates that a state has for a buffer; under `lookahead`, the fast ones."""
-    for prefix in [("free_coordinates",), ("free_coordinates", "fast")]:
-        name = (*prefix, *names(key_path))
-        if name in leaves:
-            return leaves[name]
-    return None
-
-
-def _with_other_entries_or_ties(coordinates: Coordinates, state: OptState) -> set[str]:
-    """The paths of the buffers whose `only` or `shared` is not what the state was made for."""
-    _, stamp = unstamped(state)
-    stamp = stamp or UNKNOWN
-    changed = set()
-    if stamp.entries:
-        other_entries = set(stamp.entries) ^ set(entries_of(coordinates))
-        changed |= {path for path, _ in other_entries}
-    if stamp.groups:
-        other_groups = set(stamp.groups) ^ set(groups_of(coordinates))
-        changed |= {group[0] for group in other_groups}
-
-    # A state with no stamp, as from a checkpoint, still shows a tie that is new: beside the arrays
-    # for the first buffer of a group, it has some for the second, which now only follows.
-    leaf_paths = {".".join(name) for name in by_name(state)}
-    for first, second, *_ in groups_of(coordinates):
-        for leaf_path in leaf_paths:
-            if leaf_path.endswith(first) and leaf_path.removesuffix(first) + second in leaf_paths:
-                changed.add(first)
-    return changed
-
-
-def _leads_to(only: Only, stored: Buffer, buffer: Buffer) -> _MaybeTraced:
-    """Whether stored coordinates give the buffer under this constraint, and so were made by it."""
-    if only.misfit(shape_of(buffer)):
-        return False
-    value = only.of(jnp.asarray(buffer))
-    if only.constraint._misfit(value.shape, value.dtype):
-        return False
-    free_like = jax.eval_shape(functools.partial(free_of, only.constraint), value)
-    if free_like.shape != shape_of(stored):
-        return False
-
-    error = jnp.abs(value_of(only.constraint, jnp.asarray(stored), value.dtype) - value)
-    tolerance = 1e-4 + 4 * float(jnp.finfo(value.dtype).eps)
-    is_close = jnp.max(error, initial=0) <= tolerance * jnp.max(jnp.abs(value), initial=0)
-    return is_close if is_tracer(is_close) else bool(is_close)
+def _has_stored_coordinates(leaves: dict[StatePath, AnyLeaf], key_path: KeyPath) -> bool:
+    """Whether a state has free coordinates for a buffer; under `lookahead`, the fast ones."""
+    prefixes = [("free_coordinates",), ("free_coordinates", "fast")]
+    return any((*prefix, *names(key_path)) in leaves for prefix in prefixes)
 
 
 def _named_like(leaves: dict[StatePath, AnyLeaf], is_constrained: bool) -> dict[StatePath, AnyLeaf]:
@@ -331,86 +278,13 @@ def _named_like(leaves: dict[StatePath, AnyLeaf], is_constrained: bool) -> dict[
     return {name[1:]: leaf for name, leaf in leaves.items() if name[0] == inner}
 
 
-def _could_hold(leaf: AnyLeaf, buffer: Buffer) -> bool:
-    """Whether a leaf of the state has room for a number for each entry of the buffer."""
-    if kind_of(leaf) is not Kind.FLOAT or jnp.ndim(leaf) == 0:
-        return False
-    return bool(leaf.size >= math.prod(shape_of(buffer)))
+def _nan_unless(conditions: list[jax.Array], state: OptState) -> OptState:
+    """A traced condition cannot raise an error, so where one fails the floats become NaN."""
+    if not conditions:
+        return state
+    is_valid = functools.reduce(jnp.logical_and, conditions)
 
+    def checked(leaf: AnyLeaf) -> AnyLeaf:
+        return jnp.where(is_valid, leaf, jnp.nan) if kind_of(leaf) is Kind.FLOAT else leaf
 
-def _old_slots(old: Parts, new: Parts) -> dict[str, jax.Array]:
-    """For each buffer whose pattern may have changed, the old slot of each entry, or -1."""
-    old_nodes = {node.path: node for node in old.plan.branches if node.role is Role.TANGENT}
-    slots_by_path: dict[str, jax.Array] = {}
-    for node in new.plan.branches:
-        old_node = old_nodes.get(node.path)
-        if old_node is None or node.spec is None or old_node.spec is None:
-            continue
-        trained = new.choosing(new.trained(node))
-        if not trained.chosen or not old.trained(old_node):
-            continue
-
-        old_structure = old.choosing(old_node.structure).buffers
-        new_structure = new.choosing(node.structure).buffers
-        # An answer is neither true nor false where a buffer is traced.
-        are_same = list(map(same_values, old_structure, new_structure))
-        if all(are_same):
-            continue
-
-        place = new.place(node)
-        if node.spec.coordinates and old_node.spec.coordinates:
-            old_pattern = old_node.spec.coordinates(old.whole(old_node))
-            new_pattern = node.spec.coordinates(new.whole(node))
-            if old_pattern.shape[:-2] != new_pattern.shape[:-2]:
-                raise ValueError(f"{place} has other batch axes than before. {_CURE}")
-            match_entries = jnp.vectorize(sources, signature="(n,k),(m,k)->(m)")
-            slots_by_path |= dict.fromkeys(trained.paths, match_entries(old_pattern, new_pattern))
-        elif False in are_same:
-            raise ValueError(
-                f"{place} has other structure than before, and its entries cannot be matched, "
-                f"since {node.cls.__name__} is registered with no coordinates=. {_CURE}"
-            )
-    return slots_by_path
-
-
-def _moved(
-    key_path: KeyPath,
-    old_leaf: Buffer,
-    fresh: Buffer,
-    old_slots: jax.Array,
-    old_shape: Shape,
-    new_shape: Shape,
-) -> Buffer:
-    """A leaf of the state with each entry in its new slot, and fresh values for new entries.
-
-    The shapes are those of the buffer. The leaf may have further axes in front.
-    """
-    leading = jnp.ndim(fresh) - len(new_shape)
-    is_entrywise = (
-        leading >= 0
-        and shape_of(old_leaf)[leading:] == old_shape
-        and shape_of(fresh)[leading:] == new_shape
-    )
-    if not is_entrywise:
-        if jnp.size(old_leaf) == jnp.size(fresh) == 1:  # one number for the buffer as a whole
-            return old_leaf
-        raise _refusal(key_path, "it has no number for each entry, so it cannot follow them")
-    if not jnp.size(old_leaf):
-        return fresh
-
-    entry_axis = leading + old_slots.ndim - 1
-    trailing = len(new_shape) - old_slots.ndim
-    slots = old_slots.reshape((1,) * leading + old_slots.shape + (1,) * trailing)
-    existed = slots >= 0
-    gathered = jnp.take_along_axis(old_leaf, slots, entry_axis, mode="clip")
-    return jnp.where(existed, gathered, fresh)
-
-
-def _refuse_another_shape(key_path: KeyPath, old_leaf: AnyLeaf, fresh: AnyLeaf) -> None:
-    if shape_of(old_leaf) != shape_of(fresh):
-        raise _refusal(key_path, f"it has shape {shape_of(old_leaf)}, and needs {shape_of(fresh)}")
-
-
-def _refusal(key_path: KeyPath, cause: str) -> ValueError:
-    name = jax.tree_util.keystr(key_path, simple=True, separator=".")
-    return ValueError(f"the state at {name!r} cannot be transferred: {cause}. {_CURE}")
+    return jax.tree.map(checked, state)

@@ -21,7 +21,6 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 import jax
-import jax.numpy as jnp
 
 from .._declare.leaf_kinds import Kind, is_array, is_stand_in, shape_and_dtype
 from .._declare.libraries import nnx
@@ -33,16 +32,17 @@ from .._tree.parts import Parts, take_apart
 from .._tree.read_tangent import check_shapes
 from .._tree.selectors import parameters
 from . import nnx_optimizer, optax_facts
+from .abstract_params import coordinates_at, copy_of, start_of
 from .gradient_shapes import check_state_kept_its_shapes, fits_only_by_example, shapes
+from .masks import refuse_unfit_masks
 from .optax_facts import OptState, Update
 from .position import Position
 from .recentring import recentred
+from .record import entries_of, record_of
 from .stamps import UNKNOWN, Stamp, stamped, unstamped
 from .state import (
     ConstrainedState,
     coordinates_to_store,
-    entries_of,
-    groups_of,
     in_the_form_of,
     refuse_a_foreign_state,
 )
@@ -107,28 +107,34 @@ class Wrapper:
             return self._form_of_a_state(params)
         optax_facts.refuse_shared_halves(params)
         halves = self.coordinates(params)
-        starts = [half.start() for half in halves]
+        starts = [start_of(half) for half in halves]
 
         free_trees = []
         for half, start in zip(halves, starts, strict=True):
-            free_trees.append(FreeTree(half.parts, attributes=True).of_arrays(start))
-        try:
-            state = with_plain_dicts(self.inner.init(optax_facts.joined(free_trees)))
-        except ValueError as error:
-            error.add_note("For a mask or labels, give a function, or use jax_diffspec.mask.")
-            raise
+            free_trees.append(FreeTree(half.parts, attributes=True).holding(start))
+        state = with_plain_dicts(self._inner_init(optax_facts.joined(free_trees)))
 
         if halves[0].sets:
             to_store = optax_facts.joined(list(map(coordinates_to_store, halves, starts)))
             # A copy, since the optimizer may keep these arrays too, and none can be donated twice.
-            state = ConstrainedState(state, jax.tree.map(jnp.copy, to_store))
+            state = ConstrainedState(state, jax.tree.map(copy_of, to_store))
         return stamped(state, self._stamp_for(params, halves[0]))
+
+    def _inner_init(self, free_tree: PyTree) -> OptState:
+        """The inner optimizer's `init`, with a clearer error if a mask does not fit."""
+        try:
+            return self.inner.init(free_tree)
+        except (TypeError, ValueError) as error:
+            refuse_unfit_masks(self.inner, optax_facts.halves(free_tree)[0])
+            error.add_note("For a mask or labels, give a function, or use jax_diffspec.mask.")
+            raise
 
     def update(
         self, updates: PyTree, state: OptState, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, OptState]:
         """One step. The gradient is called `updates`, as in every optax transformation."""
         gradient = updates
+        extra = nnx_optimizer.extra_arguments_for(params, extra)
         if optax_facts.is_an_average(state):
             _refuse_to_drop_buffers(gradient, self.wrt)
         state, stamp = unstamped(state)
@@ -152,6 +158,9 @@ class Wrapper:
         if here.parts.plan.has_nnx:
             # NNX's `sow` and `eval` change the treedef of a model, but that of the state must stay.
             new_state = in_the_form_of(state, new_state)
+        if stamp is not None and stamp.sets is None and not nnx_optimizer.is_state(gradient):
+            # The state had no full record, but after this step it is in the present coordinates.
+            stamp = record_of(here.coordinates, stamp.held)
         return natural_updates, stamped(new_state, stamp)
 
     def _resume(
@@ -195,7 +204,7 @@ class Wrapper:
         # A state stores a class's fields as a plain dict, and `nnx.Optimizer` makes a `State` of
         # each dict. The inner optimizer needs the containers that its own `init` would make.
         if here.tree.has_fields or here.parts.plan.has_nnx or nnx_optimizer.is_state(gradient):
-            state = in_the_form_of(jax.eval_shape(self.inner.init, like_params), state)
+            state = in_the_form_of(jax.eval_shape(self._inner_init, like_params), state)
 
         # A gradient may have a leading axis of examples, if the optimizer merges it as `dpsgd`
         # does. Only the shapes of the results can show whether it did.
@@ -208,7 +217,7 @@ class Wrapper:
         try:
             steps, new_state = update(gradient, state, params)
         except (ValueError, TypeError, AttributeError):
-            refuse_a_foreign_state(jax.eval_shape(self.inner.init, like_params), state)
+            refuse_a_foreign_state(jax.eval_shape(self._inner_init, like_params), state)
             raise
 
         first_step = optax_facts.halves(steps)[0]
@@ -246,7 +255,7 @@ class Wrapper:
 
     def _coordinates(self, tree: PyTree, label: str, held: tuple[str, ...] | None) -> Coordinates:
         if not nnx_optimizer.is_state(tree):
-            return Coordinates.at(parameters(tree, label, self.wrt), self.constraints)
+            return coordinates_at(parameters(tree, label, self.wrt), self.constraints)
 
         # `nnx.Optimizer` may have taken the Variables out of this `State`. The user's patterns are
         # for the paths that it had with them, so buffers are chosen on a tree that has those paths.
@@ -256,7 +265,7 @@ class Wrapper:
             parts = _without_paths(parameters(restored, label), set(held))
         else:
             parts = parameters(restored, label, self.wrt)
-        of_restored = Coordinates.at(parts, self.constraints)
+        of_restored = coordinates_at(parts, self.constraints)
 
         # Both trees have the same leaves in the same order, so the choice carries over.
         parts = take_apart(tree, label)
@@ -268,9 +277,9 @@ class Wrapper:
         held = None
         if nnx_optimizer.is_state(params):
             held = _held_paths(params, self.wrt)
-        stamp = Stamp(entries_of(coordinates), groups_of(coordinates), held)
+        stamp = record_of(coordinates, held)
         # Even an empty stamp is needed if `_form_of_a_state` gives one, since treedefs must match.
-        if stamp != Stamp() or names_entries_or_groups(self.constraints):
+        if stamp != Stamp(sets=()) or names_entries_or_groups(self.constraints):
             return stamp
         return None
 

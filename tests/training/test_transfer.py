@@ -1,11 +1,9 @@
 import functools
-import inspect
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import pytest
 from absl.testing import parameterized
 from jax.experimental.sparse import BCOO
 from support import Frozen, close, identical, lenient, trees_close
@@ -78,17 +76,14 @@ class TransferTest(parameterized.TestCase):
         )
         trees_close(moved.trace, {"A": {"data": params["A"].data}, "b": jnp.zeros(())})
 
-    def test_a_batch_and_a_history(self):
+    def test_a_batch(self):
         old = SparseMatrix([[1.0, 2], [3, 4]], [[[0, 0], [0, 1]]] * 2, (2, 2))
         new = SparseMatrix([[2.0, 1], [3, 0]], [[[0, 1], [0, 0]], [[0, 0], [1, 1]]], (2, 2))
-        history = optax.GradientTransformation(
-            lambda p: {"of": jax.tree.map(lambda x: x[None], p)}, None
-        )
-        optimizer = jds.wrap_optimizer(history)
-        state = jax.tree.map(jnp.negative, optimizer.init(old))
+        optimizer = jds.wrap_optimizer(optax.trace(0.0))
+        state = trained(optimizer, old)
         identical(
             jds.transfer_state(optimizer, state, old, new),
-            {"of": {"data": jnp.float32([[[-2, -1], [-3, 0]]])}},
+            optax.TraceState({"data": jnp.float32([[2, 1], [3, 0]])}),
         )
 
     @parameterized.product(
@@ -126,7 +121,7 @@ class TransferTest(parameterized.TestCase):
     def test_positions_hidden_in_a_vector_are_refused(self):
         inner, params = optax.flatten(optax.contrib.schedule_free_sgd()), {"w": jnp.ones(2)}
         bounded = jds.wrap_optimizer(inner, constraints={"w": positive})
-        with self.assertRaisesRegex(ValueError, "where the entries of 'w' are"):
+        with self.assertRaisesRegex(ValueError, "to 'w': flatten is not known"):
             jds.transfer_state(bounded, jds.wrap_optimizer(inner).init(params), params, params)
 
     def test_refusals(self):
@@ -134,7 +129,12 @@ class TransferTest(parameterized.TestCase):
         batches = [jax.tree.map(lambda x: jnp.stack([x] * 3), x) for x in (A, B)]
         boxes = [Frozen(jnp.ones(2), jnp.array(x), 0) for x in ([0, 1], [1, 0])]
         for inner, old, new, pattern in [
-            (optax.flatten(optax.adam(0.1)), {"A": A}, {"A": B}, "'0.mu'.*entries of 'A.data'"),
+            (
+                optax.flatten(optax.adam(0.1)),
+                {"A": A},
+                {"A": B},
+                "to 'A.data': flatten is not known",
+            ),
             (OPTIMIZERS["adafactor"](), *batches, "'0.v_row.data'.*no number for each entry"),
             (optax.adam(0.1), *boxes, "Frozen is registered with no coordinates="),
             (
@@ -168,76 +168,3 @@ class TransferTest(parameterized.TestCase):
             jds.transfer_state(optimizer, optimizer.init(old), old, [jnp.ones(2), *old])
         with self.assertRaisesRegex(ValueError, "'1' has moved to '2'"):
             jds.transfer_state(optimizer, optimizer.init(old), old, [old[0], jnp.ones(2), old[1]])
-
-    def test_a_first_step_that_would_jump(self):
-        optimizer, params = jds.wrap_optimizer(optax.contrib.acprop(0.01)), {"a": 1.0, "b": 2.0}
-        frozen = jds.freeze(params, "b")
-        transfer = functools.partial(jds.transfer_state, optimizer)
-        with self.assertRaisesRegex(ValueError, "to 'b'.*first step.*optimizer.init"):
-            transfer(trained(optimizer, frozen), frozen, params)
-        state = jax.jit(transfer)(trained(optimizer, frozen), frozen, params)
-        self.assertTrue(np.isnan(optimizer.update(params, state, params)[0]["b"]))
-
-
-def every_optimizer():
-    """Each function of optax and its contrib that makes an optimizer from a learning rate."""
-    found = {
-        "mechanize": lambda: optax.contrib.mechanize(optax.adam(1.0)),
-        "sam": lambda: optax.contrib.sam(optax.adam(0.01), optax.contrib.normalize()),
-        "schedule_free": lambda: optax.contrib.schedule_free(optax.sgd(0.01), 0.01),
-        "noisy_sgd": lambda: optax.noisy_sgd(0.01, key=0),
-        "dpsgd": lambda: optax.contrib.dpsgd(0.01, 1.0, 0.1, 0),
-    }
-    for module in (optax, optax.contrib):
-        for name, make in vars(module).items():
-            is_public = inspect.isfunction(make) and not name.startswith(("_", "scale_by"))
-            if is_public and "learning_rate" in inspect.signature(make).parameters:
-                found.setdefault(name, functools.partial(make, learning_rate=0.01))
-    return found
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("name", every_optimizer())
-def test_after_unfreezing_the_first_step_is_like_a_fresh_ones(name):
-    optimizer, target = (
-        jds.wrap_optimizer(every_optimizer()[name]()),
-        jnp.array([[3.0, -2], [5, 0]]),
-    )
-
-    def loss(params):
-        return sum(jnp.sum((x - target) ** 2) for x in jax.tree.leaves(params))
-
-    @jax.jit
-    def step(params, state):
-        value, gradient = jds.value_and_grad(loss)(params)
-        extra = {"value": value, "grad": gradient, "value_fn": loss}
-        extra |= {"obj_fn": loss} if name == "sophia" else {}
-        if name == "dpsgd":
-            gradient = jax.tree.map(lambda x: x[None], gradient)
-        updates, state = optimizer.update(gradient, state, params, **extra)
-        return jds.apply_updates(params, updates), state
-
-    def distance(params, state, steps):
-        moved = params
-        for _ in range(steps):
-            moved, state = step(moved, state)
-        return jnp.linalg.norm(moved["new"].w - params["new"].w)
-
-    params = jds.freeze({x: Frozen(jnp.ones((2, 2)), (), ()) for x in ("old", "new")}, "new")
-    with lenient():
-        try:
-            state = optimizer.init(params)
-            for _ in range(50):
-                params, state = step(params, state)
-            free = jds.unfreeze(params)
-            state = jds.transfer_state(optimizer, state, params, free)
-        except ValueError as error:
-            assert name in ("acprop", "dadapt_adamw", "prodigy", "mechanize"), error
-            assert "optimizer.init" in str(error)
-        except AttributeError:
-            assert name == "galore"  # it fails on a frozen buffer, as docs/limits.md says
-        else:
-            # The very first step of `adopt` and of `rprop` is zero, so a fresh one gets two.
-            fresh = max(distance(free, optimizer.init(free), steps) for steps in (1, 2))
-            assert distance(free, state, 1) <= 10 * fresh
