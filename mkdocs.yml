@@ -22,6 +22,7 @@ nav:
   - Sparse matrices: sparse.md
   - Solving sparse systems: solving.md
   - Constraints: constraints.md
+  - Training in stages: stages.md
   - Large tables: rows.md
   - Fitting: fitting.md
   - Tangent spaces: tangent-spaces.md

@@ -39,6 +39,7 @@ class ExamplesTest(parameterized.TestCase):
     @parameterized.parameters(
         "mixture",
         "lora",
+        "unfreezing",
         "ratings",
         "nnx_model",
         "sparse/rigl",
