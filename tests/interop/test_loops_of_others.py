@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from absl.testing import parameterized
 from support import Frozen, close, identical, leaves_close, lenient, neighbour
 
@@ -63,6 +64,8 @@ class EquinoxTest(parameterized.TestCase):
 class NNXTest(parameterized.TestCase):
     def setUp(self):
         self.nnx = neighbour("flax.nnx")
+        if not hasattr(self.nnx, "List"):
+            self.skipTest("nnx.Optimizer takes a frozen model from Flax 0.12")
         self.enterContext(lenient())
 
     def search(self, model, loss, as_state=False):
@@ -94,6 +97,7 @@ class NNXTest(parameterized.TestCase):
         self.search(model, lambda model: jnp.sum((model(jnp.eye(2)) - 1) ** 2))
         leaves_close([model.kernel[...], model.bias[...]], [expected, np.zeros(1)])
 
+    @pytest.mark.slow
     def test_a_line_search_on_a_model_with_other_state_is_told_the_cure(self):
         model = self.nnx.Linear(2, 1, rngs=self.nnx.Rngs(0))
         model.shift = self.nnx.BatchStat(jnp.array(1.0))

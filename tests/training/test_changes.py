@@ -67,6 +67,7 @@ class EntriesTest(parameterized.TestCase):
             transfer = jax.jit(functools.partial(jds.transfer_state, within({"w": only(new)})))
             close(transfer(state, params, params).trace["w"], expected[new])
 
+    @pytest.mark.slow
     def test_stored_coordinates_follow_under_bounds_for_each_entry(self):
         params, high = {"w": W}, np.arange(20.0, 32).reshape(W.shape)
         state = stepped(within({"w": between(0, high)}), params)
@@ -77,6 +78,7 @@ class EntriesTest(parameterized.TestCase):
         other = within({"w": only(MASK, between(0, high[MASK][::-1]))})
         trees_close(jds.transfer_state(other, state, params, params), other.init(params))
 
+    @pytest.mark.slow
     def test_a_vector_keeps_its_coordinates_together(self):
         params = {"w": W / W.sum(axis=1, keepdims=True)}
         state = stepped(within({"w": only(slice(2, None), simplex)}), params)
@@ -141,6 +143,7 @@ class RecordTest(parameterized.TestCase):
         state = state._replace(inner=optax.TraceState({"a": jnp.array(7.0)}))
         close(jds.transfer_state(bounded, state, params, params).inner.trace["a"], 0)
 
+    @pytest.mark.slow
     def test_a_set_of_the_users_or_of_numpyro_is_recorded(self):
         theirs = neighbour("numpyro.distributions").constraints
         params = {"w": W}
@@ -204,6 +207,7 @@ class RecordTest(parameterized.TestCase):
 @pytest.mark.every_jax
 class EarlierReleasesTest(parameterized.TestCase):
     @parameterized.parameters("sets", "only", "ties")
+    @pytest.mark.slow
     def test_a_state_meets_a_new_one_and_gets_its_record_from_a_step(self, name):
         optimizer = stored_marks.optimizer(name)
         params, state = (released(f"0.5.0/runs_{x}.pickle")[name] for x in ("params", "states"))

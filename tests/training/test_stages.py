@@ -116,11 +116,13 @@ class UnfreezingTest(parameterized.TestCase):
     @parameterized.product(stacked=[False, True], store=["pickle", "orbax"])
     def test_through_an_nnx_optimizer(self, stacked, store):
         nnx = neighbour("flax.nnx")
+        if not stacked and not hasattr(nnx, "List"):
+            self.skipTest("nnx.Optimizer takes a frozen model from Flax 0.12")
 
         class Model(nnx.Module):
             def __init__(self, weights):
                 layers = nnx.Param(weights) if stacked else [nnx.Param(w) for w in weights]
-                self.layers = layers if stacked else getattr(nnx, "List", nnx.data)(layers)
+                self.layers = layers if stacked else nnx.List(layers)
 
             def weights(self):
                 return self.layers[...] if stacked else [layer[...] for layer in self.layers]
