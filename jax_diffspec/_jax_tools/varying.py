@@ -36,6 +36,12 @@ def varying_like(array: Buffer, *likes: AnyLeaf) -> Buffer:
     return pcast(jnp.asarray(array), missing, to="varying")
 
 
+def summed_like(cotangent: Buffer, primal: AnyLeaf) -> Buffer:
+    """The cotangent, summed over the devices that share its primal, as JAX's own rules do it."""
+    extra = _axes_of(cotangent) - _axes_of(primal)
+    return jax.lax.psum(cotangent, tuple(sorted(extra, key=str))) if extra else cotangent
+
+
 def zeros_like(like: Buffer) -> Buffer:
     """Zeros for a buffer, or for what `without_value` left of one."""
     if isinstance(like, jax.ShapeDtypeStruct):

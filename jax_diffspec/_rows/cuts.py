@@ -33,6 +33,7 @@ class Table:
         place: how errors name the buffer.
         values: the gradient in each slot.
         indices: the row of each slot, or the table's length if that slot holds no read row.
+        is_zero: whether the gradient in each slot is all zeros, in the shape of `is_read`.
         is_read: whether each slot holds a read row, in a shape that broadcasts with `values`.
     """
 
@@ -46,11 +47,12 @@ class Table:
         row_axes = tuple(range(1, len(self.shape)))
         self.values = jnp.pad(values, [(0, 1)] + [(0, 0)] * len(row_axes))
         looked_up = jnp.pad(indices, (0, 1), constant_values=size)
+        self.is_zero = jnp.all(self.values == 0, axis=row_axes, keepdims=True)
         is_read = looked_up < size
         if skips_zeros:
             # A row whose gradient is all zeros counts as unread. Otherwise weight decay and
             # momentum would move the row of a padding id that the loss masks out.
-            is_read &= jnp.any(self.values != 0, axis=row_axes)
+            is_read &= ~self.is_zero.ravel()
         self.indices = jnp.where(is_read, looked_up, size)
         self.is_read = jnp.expand_dims(is_read, row_axes)
 
@@ -107,7 +109,10 @@ def _on_cuts(step: Step, arrays: list[Operand]) -> Operand:
     if step.name in _ENTRYWISE and all(cut.table is table for cut in cuts):
         operands = zip(arrays, step.inputs, strict=True)
         cuts = [_as_cut(table, array, value) for array, value in operands]
-        result = step.run_on_other_shapes([cut.rows for cut in cuts])
+        if step.name == "sqrt":
+            result = _square_root(step, cuts[0])
+        else:
+            result = step.run_on_other_shapes([cut.rows for cut in cuts])
         return Cut(table, result, all(cut.knows_the_others for cut in cuts))
     is_reduction = step.name in ("reduce_sum", *_EXTREMES)
     if is_reduction and cuts[0].knows_the_others and not step.outputs[0].shape:
@@ -166,6 +171,12 @@ def _owners_of_outputs(
     for branch in branches:
         jax.eval_shape(functools.partial(note_owners, branch))
     return owners
+
+
+def _square_root(step: Step, cut: Cut) -> jax.Array:
+    """It has no slope in an idle slot, where an infinite one would spread NaN to the whole step."""
+    is_idle = cut.table.is_zero & (cut.rows == 0)
+    return jnp.where(is_idle, 0, step.run_on_other_shapes([jnp.where(is_idle, 1, cut.rows)]))
 
 
 def _as_cut(table: Table, array: Operand, value: Value) -> Cut:

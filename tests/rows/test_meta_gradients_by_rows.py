@@ -69,3 +69,19 @@ def test_the_tangent_of_a_gradient_by_rows_names_the_way_to_its_rows():
         tangent.todense()
     product = jds.Rows(primal.indices, tangent.values, primal.shape).todense()
     np.testing.assert_allclose(product, jax.jvp(jax.grad(loss), table, along)[1])
+
+
+@pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd, jax.hessian])
+def test_the_spare_slots_of_adam_give_no_nan(derivative):
+    def stepped(rows, at):
+        table = at[0] * jnp.array([[1.0, 2], [3, -1]])
+        optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adam(at[1], b2=at[2], eps=0.1))
+        optimizer = jds.wrap_optimizer(optimizer) if rows else optimizer
+        gradient = jds.grad(lambda t: jnp.sum(t[np.array([1, 0, 1])] ** 2), rows=rows)(table)
+        updates, _ = optimizer.update(gradient, optimizer.init(table), table)
+        return jnp.sum(jds.apply_updates(table, updates) ** 3)
+
+    with x64():
+        point = jnp.array([1.0, 0.1, 0.9])
+        by_rows, dense = (derivative(stepped, 1)(rows, point) for rows in (True, None))
+    np.testing.assert_allclose(by_rows, dense, rtol=1e-9, atol=1e-12, equal_nan=False)
