@@ -6,6 +6,7 @@ here. When one of these moves, change its import. When it is renamed, import it 
 
 from __future__ import annotations
 
+import importlib
 import inspect
 import types
 from typing import Any
@@ -17,6 +18,7 @@ from ._constraints.numpyro import NumPyroConstraint
 from ._constraints.only import Only
 from ._constraints.vectors import Ordered, Simplex, UnitNorm
 from ._declare.cached_properties import NotingProperty
+from ._declare.declarations import declare_on_arrival
 from ._declare.field_roles import FieldRoles, Reason, Role
 from ._declare.generated_flatten import Layout
 from ._declare.leaf_kinds import Kind, shape_of
@@ -37,7 +39,7 @@ from ._optax.stamps import Stamp, stamped, stamped_class
 from ._optax.state import ConstrainedState
 from ._optax.wrapper import Wrapper
 from ._tree.frozen_keys import FrozenBytes, FrozenFloat, FrozenName, FrozenNumber, FrozenTuple
-from ._tree.marks import class_with_marks, with_marks
+from ._tree.marks import marked_class, with_marks
 from ._tree.parts import take_apart_again
 
 __all__ = [
@@ -83,13 +85,21 @@ __all__ = [
     "_blank",
     "_compressed_coordinates",
     "_coo_coordinates",
-    "class_with_marks",
+    "declare_on_arrival",
+    "marked_class",
     "shape_of",
     "stamped",
     "stamped_class",
     "take_apart_again",
     "with_marks",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """A name that only format 5 wrote here, and that leads to a migration."""
+    if name != "class_with_marks":
+        raise AttributeError(name)
+    return importlib.import_module("._stored", __package__).class_of_a_treedef
 
 
 def name_after_their_modules(*public_modules: types.ModuleType) -> None:

@@ -9,6 +9,7 @@ Pickles hold the names in this file, so none of them may change.
 
 from __future__ import annotations
 
+import copyreg
 import functools
 import importlib.abc
 import importlib.machinery
@@ -22,7 +23,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ._declare import generated_flatten
+from ._declare import generated_flatten, subclasses
 from ._declare.attributes import assemble, is_namedtuple, recast
 from ._declare.leaf_kinds import is_complex, shape_of
 from ._declare.libraries import nnx
@@ -107,6 +108,33 @@ def _look_up(module: str, name: str) -> Any:
     raise AttributeError(name)
 
 
+@functools.cache
+def class_of_a_treedef(base: type, names: tuple[str, ...]) -> type:
+    """The class for a marked node in a treedef of format 5 or earlier.
+
+    Those releases derived it in the usual way. So JAX took it for a namedtuple, or the base's own
+    hooks registered it, and the stored static data have the form that this gave.
+    """
+    todays = marks.marked_class(base, names)
+    if not is_namedtuple(base) and not subclasses.has_unknown_hooks(base):
+        return todays
+    if subclasses.is_flattened_by_us(base):
+        return todays
+
+    def new_instance(cls: type, /, *args: Any, **kwargs: Any) -> PyTree:
+        return marks.copy_as(base(*args, **kwargs), todays)
+
+    def convert(node: PyTree, wanted: type) -> PyTree:
+        return marks.copy_as(node, base if wanted is base else todays)
+
+    metaclass = type("FrozenType", (type(base),), {"__call__": new_instance})
+    copyreg.pickle(metaclass, lambda _: (class_of_a_treedef, (base, names)))
+    cls: type = metaclass(todays.__name__, (base,), marks.namespace_for(base, names))
+    if not is_namedtuple(base):
+        subclasses.register_as_pytree(cls, convert)
+    return cls
+
+
 # Up to format 4, a frozen mark could stand on any node above its buffers, and an optimizer's stamp
 # was such a mark too.
 
@@ -132,8 +160,8 @@ def marked_type(base: type, names: tuple[str, ...]) -> type:
     """
     if _is_a_stamp(base, names):
         return base if is_namedtuple(base) else _StampedNode
-    cls = marks.class_with_marks(base, names)
-    marks.CLASSES_OF_OLD_TREEDEFS.add(cls)
+    cls = class_of_a_treedef(base, names)
+    marks.CLASSES_OF_OLD_TREEDEFS.update([cls, marks.marked_class(base, names)])
     return cls
 
 

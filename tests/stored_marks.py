@@ -82,7 +82,7 @@ def containers():
 
 @jax.tree_util.register_pytree_node_class
 class Sealed:
-    """It takes no subclass and so holds no mark: the node above marks it as a whole field."""
+    """It refuses subclasses, so release 0.5.0 marked it as a whole field of the node above."""
 
     def __init__(self, low, high):
         self.low, self.high = low, high

@@ -186,7 +186,8 @@ class DeclarationTest(parameterized.TestCase):
         cls = dataclasses.make_dataclass("Mine", ["a", "b"], namespace=namespace, **options)
         before = dict(vars(cls))
         frozen = jds.freeze(jds.register(cls)(1.0, 2.0), "a")
-        self.assertEqual((jds.ravel(frozen)[0], dict(vars(cls))), (2, before))
+        after = {name: x for name, x in vars(cls).items() if name != "__jds_declaration__"}
+        self.assertEqual((jds.ravel(frozen)[0], after), (2, before))
         self.assertNotIn(cls, copyreg.dispatch_table)
 
     def test_dataclass_above_register_keeps_marks(self):

@@ -10,6 +10,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import stored_marks
 from absl.testing import parameterized
@@ -134,6 +135,26 @@ def holds_the_numbers(files, name, buffer):
     assert sorted(map(str, found)) == sorted(str(numbers) for _, numbers in expected)
 
 
+def goes_on_with_its_buffer_or_without(files, name, buffer, wrt):
+    """`wrt=` trains it as before. After `transfer_state`, only that buffer stands still."""
+    params = load(f"{files}_params.pickle")[name]
+    state = load(f"{files}_states.pickle")[name]
+
+    def step(params, state, wrt=None):
+        gradient = jds.grad(stored_marks.curved_loss, wrt=wrt)(params)
+        updates, state = jds.wrap_optimizer(optax.adam(0.05), wrt).update(gradient, state, params)
+        return jds.apply_updates(params, updates), state
+
+    later, later_state = step(*step(params, state, wrt), wrt)
+    has_layout((later, later_state), load(f"{files}_later.json")[name])
+
+    held = jds.freeze(params, buffer) if name == "float field" else params
+    refitted = jds.transfer_state(optimizer(name), state, params, held)
+    without, _ = step(*step(held, refitted))
+    for before, moved, now in zip(*map(layout, (params, later, without)), strict=True):
+        np.testing.assert_allclose(now[1], (before if buffer in now[0] else moved)[1], rtol=1e-6)
+
+
 class ContainersTest(parameterized.TestCase):
     @parameterized.parameters(*CONTAINERS)
     def test_a_tree_and_its_treedef(self, name):
@@ -146,7 +167,11 @@ class ContainersTest(parameterized.TestCase):
         self.assertCountEqual(stored, [*CONTAINERS, "copied keys"])
         for name, tree in stored_marks.containers().items():
             with self.subTest(name):
-                identical(stored[name], tree)
+                if name.startswith("whole field"):  # Its node can hold marks of its own by now.
+                    self.assertEqual(frozen_and_free(stored[name]), frozen_and_free(tree))
+                    identical(jds.unfreeze(stored[name]), jds.unfreeze(tree))
+                else:
+                    identical(stored[name], tree)
 
     def test_an_edit_keeps_the_stored_marks(self):
         stored = load("containers.pickle")
@@ -180,6 +205,7 @@ class EquinoxTest(parameterized.TestCase):
 
     def test_a_state_with_moments_for_a_python_float(self):
         holds_the_numbers("defaults", "float field", "eps")
+        goes_on_with_its_buffer_or_without("defaults", "float field", "eps", True)
 
 
 class TrainingTest(parameterized.TestCase):
@@ -195,6 +221,7 @@ class TrainingTest(parameterized.TestCase):
                 goes_on("runs", name, state)
 
 
+@pytest.mark.nnx
 class NNXTest(parameterized.TestCase):
     def setUp(self):
         self.nnx = neighbour("flax.nnx")
@@ -249,6 +276,9 @@ class NNXTest(parameterized.TestCase):
 
     def test_a_state_with_moments_for_a_plain_variable(self):
         holds_the_numbers("nnx/defaults", "plain variable", "table")
+        goes_on_with_its_buffer_or_without(
+            "nnx/defaults", "plain variable", "table", self.nnx.Variable
+        )
 
 
 class TakenApartTest(parameterized.TestCase):

@@ -26,8 +26,8 @@ from .._declare.libraries import nnx
 from .._declare.types import Buffer, DType, PyTree, Selector, Shape
 from .._jax_tools.varying import without_value
 from .._tree.parts import Parts, take_apart
-from .._tree.selectors import narrow, refuse_lost_marks
 from .._tree.spaces.conversion import output_buffers
+from .._tree.training import narrow, refuse_lost_marks
 from .carrier import Carrier, carry
 from .liveness import refuse_dropped_outputs
 from .nnx_changes import Arguments, Changes, refuse_diff_state, refuse_shared_parameters
@@ -121,15 +121,19 @@ def take_arguments_apart(
     args: Sequence[PyTree], argnums: Argnums, wrt: Selector | None = None
 ) -> dict[int, Parts]:
     """The differentiated arguments by position, each with the buffers chosen that are to move."""
-    several = is_several(argnums)
-    numbers: Any = argnums if several else [argnums]
-    positions = _positions(numbers, len(args))
-    inputs = [take_apart(args[position], f"argument {position}") for position in positions]
-    for parts in inputs:
-        refuse_lost_marks(parts)
-    if wrt is not None:
-        inputs = narrow(inputs, wrt, one_mask_each=several)
-    return dict(zip(positions, inputs, strict=True))
+    inputs = all_tangents_of(args, argnums)
+    narrowed = narrow(list(inputs.values()), wrt, one_mask_each=is_several(argnums))
+    return dict(zip(inputs, narrowed, strict=True))
+
+
+def all_tangents_of(args: Sequence[PyTree], argnums: Argnums) -> dict[int, Parts]:
+    """The same with every tangent buffer chosen, for where a given tangent says what moves."""
+    numbers: Any = argnums if is_several(argnums) else [argnums]
+    inputs = {}
+    for position in _positions(numbers, len(args)):
+        inputs[position] = take_apart(args[position], f"argument {position}")
+        refuse_lost_marks(inputs[position])
+    return inputs
 
 
 def is_several(argnums: Argnums) -> TypeGuard[Sequence[int]]:

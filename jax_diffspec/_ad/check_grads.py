@@ -13,8 +13,8 @@ import numpy as np
 
 from .._declare.types import PyTree
 from .._tree.parts import Parts
-from .._tree.selectors import parameters
 from .._tree.spaces.conversion import buffers_around
+from .._tree.training import all_tangents
 
 Arrays = list[jax.Array]
 FlatFunction = Callable[[Arrays], Arrays]
@@ -56,7 +56,7 @@ def check_grads(
         )
     if not isinstance(args, tuple | list):
         raise TypeError(f"args is a {type(args).__name__}. Pass a tuple of the arguments of f.")
-    inputs = [parameters(arg, f"argument {number}") for number, arg in enumerate(args)]
+    inputs = [all_tangents(arg, f"argument {number}") for number, arg in enumerate(args)]
     point: Arrays = []
     input_names: list[str] = []
     for parts in inputs:
@@ -69,7 +69,7 @@ def check_grads(
         for parts in inputs:
             own_buffers = [next(remaining) for _ in parts.chosen]
             moved_args.append(parts.perturbed(own_buffers))
-        return parameters(f(*moved_args), "the output")
+        return all_tangents(f(*moved_args), "the output")
 
     output_at_point = evaluate(point)
     if not point or not output_at_point.chosen:

@@ -18,6 +18,7 @@ from .._declare.no_tangent import NoTangent
 from .._declare.types import AnyLeaf, Buffer, PyTree
 from .._jax_tools.varying import summed_like
 from .._tree.parts import Parts, take_apart
+from .._tree.plans import Ignored
 from .._tree.spaces.conversion import convert, moving
 from .carrier import take_all_apart
 from .liveness import FixedLeaf
@@ -102,8 +103,9 @@ class Invocation:
             if not any(map(is_tracer, parts.leaves)):
                 self.untraced[number] = argument
             return _choosing_passed(parts.stopped(range(len(parts.leaves))), is_tracer)
-        # A rule is written for the class, so it gets zeros for a frozen field, and not `NoTangent`.
-        parts = take_apart(argument, label, ignore_marks=True)
+        # A rule is written for the class. So it gets zeros for a frozen field, and not `NoTangent`,
+        # and it knows nothing of a constant that trains in one instance.
+        parts = take_apart(argument, label, ignored=Ignored.ALL_MARKS)
         if self.takes_refs and parts.plan.not_floats:
             refs = [position for position in parts.chosen if is_ref(parts.leaves[position])]
             parts = parts.leaving_out(refs)
@@ -182,7 +184,8 @@ class Invocation:
 
     def leave(self, output: PyTree, inputs: list[Parts]) -> Parts:
         """The output of the function or of a rule, taken apart, with its passed leaves chosen."""
-        parts = take_apart(output, f"the output of {self.name}", ignore_marks=True).checked()
+        label = f"the output of {self.name}"
+        parts = take_apart(output, label, ignored=Ignored.ALL_MARKS).checked()
         parts = _choosing_passed(parts, is_array)
         if self.output is None:
             self.output = parts.without_buffers()

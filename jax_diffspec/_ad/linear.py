@@ -21,7 +21,17 @@ from .._tree.marks import fields_named
 from .._tree.parts import Parts, take_apart
 from .._tree.plans import Branch, Node
 from .._tree.read_tangent import children_like, read_derivative
-from .call import JAX_TYPES, OUTPUT, Buffers, Call, Function, Mode, Options, take_arguments_apart
+from .call import (
+    JAX_TYPES,
+    OUTPUT,
+    Buffers,
+    Call,
+    Function,
+    Mode,
+    Options,
+    all_tangents_of,
+    take_arguments_apart,
+)
 from .carrier import Carrier, carry
 from .linear_options import options_for_buffers, refuse_unsaved_arguments
 
@@ -37,7 +47,7 @@ def jvp(
     options: Options,
 ) -> tuple[PyTree, ...]:
     """The output and its tangent, and the aux if there is one."""
-    inputs = take_arguments_apart(primals, range(len(primals)))
+    inputs = all_tangents_of(primals, range(len(primals)))
     may_pass_as_is = all(map(_is_in_jaxs_form, inputs.values(), tangents))
     call = Call(primals, {}, inputs, _MODE, has_aux, may_pass_as_is)
     # JAX wants the primals and the tangents in the same kind of sequence.
@@ -64,7 +74,8 @@ def linearized(
     options: Options,
 ) -> tuple[PyTree, ...]:
     """The output, a linear function, and any aux. `transform` is `jax.vjp` or `jax.linearize`."""
-    inputs = take_arguments_apart(primals, range(len(primals)))
+    take_primals_apart = take_arguments_apart if transform is jax.vjp else all_tangents_of
+    inputs = take_primals_apart(primals, range(len(primals)))
     call = Call(primals, {}, inputs, _MODE, has_aux)
     # What cannot be called is passed on as it is, for JAX to refuse.
     wrapped = call.wrap(fun) if callable(fun) else fun

@@ -31,6 +31,12 @@ class FixedLeaf(NamedTuple):
         plan = self.tree.plan
         why = "frozen" if self.position in plan.frozen else plan.leaves[self.position].why
         place = self.tree.place(self.position)
+        if self.position in plan.thawed:
+            return ValueError(
+                f"{place} was unfrozen, but a custom rule is written for the class, in which it is "
+                "constant, and would drop its derivative. Freeze it again; or declare the field "
+                "tangent, and give the rule a term for it."
+            )
         return ValueError(
             f"{place} carries a derivative, which would be dropped here, since it is "
             f"not a tangent ({why}). Declare the field tangent, or unfreeze it; or, if that is "

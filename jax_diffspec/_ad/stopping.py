@@ -9,7 +9,7 @@ from typing import ParamSpec, TypeVar
 from .._declare.libraries import nnx
 from .._declare.types import PyTree
 from .._tree.nnx_copies import sharing_state, stop_statistics
-from .._tree.selectors import parameters
+from .._tree.training import all_tangents
 from .carrier import take_all_apart
 from .nnx_changes import Arguments, Changes
 
@@ -55,7 +55,7 @@ def stop_constants(tree: T) -> T:
     # NNX's statistics, such as a batch norm's, are stopped in place and stay the caller's own
     # Variables, so that what the function then writes to them is kept.
     stop_statistics(tree)
-    parts = parameters(tree, "the tree")
+    parts = all_tangents(tree, "the tree")
     positions = set(parts.plan.fixed_floats)
     for branch in parts.plan.branches:
         if nnx.is_statistic(branch.cls):

@@ -11,13 +11,15 @@ import contextlib
 import dataclasses
 import functools
 import threading
+import uuid
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import jax
 
-from .attributes import is_pytree_class
+from . import exporting
+from .attributes import declared_fields, is_pytree_class
 from .bytecode import reads_alike
 from .class_checks import check_declaration
 from .field_roles import FieldRoles, Role, has_markers, resolve, without_spaces
@@ -25,6 +27,7 @@ from .generated_flatten import Flattener
 from .libraries import equinox, jax_sparse, nnx
 from .specs import Spec, TangentSpace
 from .subclasses import original_type
+from .types import Names
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -47,7 +50,10 @@ class Declaration:
     is_stock_layer: bool
 
 
+_CARRIED = "__jds_declaration__"
+
 _registered: dict[type, Spec | TangentSpace] = {}  # The options, as the user gave them.
+_tokens: dict[type, str] = {}  # For each of those, the token of its `_Carried`.
 _flatteners: dict[type, Flattener] = {}
 # The classes that have been looked up, so that compiled code may depend on their roles.
 _in_use: weakref.WeakSet[type] = weakref.WeakSet()
@@ -56,10 +62,21 @@ _lock = threading.RLock()
 PLANS: dict[Any, Any] = {}
 
 
-@functools.lru_cache(maxsize=4096)
-def _look_up(cls: type) -> Declaration | None:
+def declaration_of(cls: type) -> Declaration | None:
     """The declaration that holds for a class, whether stated or inferred, or else `None`."""
+    return _look_up(cls)[0]
+
+
+@functools.lru_cache(maxsize=4096)
+def _look_up(cls: type) -> tuple[Declaration | None, tuple[object, object]]:
+    """The declaration of a class, and the `_sources` from which it was read."""
+    return _find(cls), _sources(cls)
+
+
+def _find(cls: type) -> Declaration | None:
     with _lock:
+        nnx.refuse_an_old_flax(cls)
+        _take_up_reloaded_declarations(cls)
         _in_use.add(cls)
         if original_type(cls) is not cls:
             return declaration_of(original_type(cls))
@@ -75,10 +92,6 @@ def _look_up(cls: type) -> Declaration | None:
             inferred=stated is None,
             is_stock_layer=not is_by_user and _is_open(spec),
         )
-
-
-# The annotation gives type checkers the signature that `lru_cache` hides.
-declaration_of: Callable[[type], Declaration | None] = _look_up
 
 
 def declared_base(cls: type) -> type | None:
@@ -108,24 +121,92 @@ def declare(cls: type, spec: Spec | TangentSpace, replace: bool) -> None:
             )
         flattens_itself = cls not in _flatteners and is_pytree_class(cls)
         check_declaration(cls, spec, _specs_of_bases(cls, _registered.get), flattens_itself)
+        fields = _flatteners[cls].fields if cls in _flatteners else declared_fields(cls) or ()
+        _record(cls, _Carried(spec, flattens_itself, fields, uuid.uuid4().hex))
 
-        if cls not in _flatteners and not flattens_itself:
-            # `is_pytree_class` cannot tell for an abstract class. If that is a pytree already,
-            # JAX refuses to register it again, and it keeps its own flatten.
-            with contextlib.suppress(ValueError):
-                _flatteners[cls] = Flattener(cls, FieldRoles({}))
-        _registered[cls] = spec
 
-        # Subclasses inherit roles, so theirs change too.
-        family = _with_all_subclasses(cls)
-        for member in _flatteners.keys() & family:
-            _, roles = _resolve_spec(member, _registered[member])
-            _flatteners[member].set_roles(roles)
-        _look_up.cache_clear()
-        PLANS.clear()
-        was_in_use = earlier is not None or any(member in _in_use for member in family)
-    if was_in_use:
+class _Carried(NamedTuple):
+    """A declaration as an attribute of its class, so that it goes wherever the class's code goes.
+
+    `cloudpickle` sends a class's attributes to a worker, and IPython's autoreload copies those of a
+    new class onto the old one.
+    """
+
+    spec: Spec | TangentSpace
+    flattens_itself: bool
+    fields: Names  # Those that the class had when it was first declared. They set the leaf order.
+    token: str  # It is another one for each call of `declare`.
+
+
+class _Attribute:
+    """What a class holds under `_CARRIED`. Unpickling it declares the class in that process."""
+
+    def __init__(self, cls: type, carried: _Carried) -> None:
+        self.cls = cls
+        self.carried = carried
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return declare_on_arrival, (self.cls, *self.carried)
+
+
+def declare_on_arrival(cls: type, *carried: Any) -> _Attribute:
+    """Declares a class that a pickle is restoring. It was checked where it came from."""
+    with _lock:
+        arrived = _Carried(*carried)
+        if _tokens.get(cls) != arrived.token:
+            _record(cls, arrived)
+        return _Attribute(cls, arrived)
+
+
+def _record(cls: type, carried: _Carried) -> None:
+    is_new = cls not in _registered
+    if cls not in _flatteners and not carried.flattens_itself:
+        # `is_pytree_class` cannot tell for an abstract class. If that is a pytree already, JAX
+        # refuses to register it again, and it keeps its own flatten.
+        with contextlib.suppress(ValueError):
+            _flatteners[cls] = Flattener(cls, lambda: _resolve_spec(cls, _registered[cls])[1])
+    if cls in _flatteners:
+        _flatteners[cls].fields = carried.fields
+    _registered[cls] = carried.spec
+    _tokens[cls] = carried.token
+    with contextlib.suppress(TypeError):  # A class that is written in C takes no attribute.
+        type.__setattr__(cls, _CARRIED, _Attribute(cls, carried))
+    if is_new:
+        exporting.allow(cls)
+    _forget_roles(cls, was_declared=not is_new)
+
+
+def _forget_roles(cls: type, was_declared: bool) -> None:
+    """Drops all that was worked out from the roles of a class, which its subclasses inherit."""
+    family = _with_all_subclasses(cls)
+    for member in _flatteners.keys() & family:
+        _flatteners[member].reset()
+    _look_up.cache_clear()
+    PLANS.clear()
+    if was_declared or any(member in _in_use for member in family):
         jax.clear_caches()  # Roles are not in the treedef, so `jit` would keep using the old ones.
+
+
+def notice_reloads(classes: Iterable[type]) -> None:
+    """Forgets the roles of each class whose attributes a reload has replaced."""
+    for cls in classes:
+        _, (fields_before, attribute_before) = _look_up(cls)
+        fields, attribute = _sources(cls)
+        if fields is not fields_before or attribute is not attribute_before:
+            with _lock:
+                _forget_roles(original_type(cls), was_declared=True)
+
+
+def _take_up_reloaded_declarations(cls: type) -> None:
+    for base in reversed(cls.__mro__):
+        own = vars(base).get(_CARRIED)
+        if own is not None and own.carried.token != _tokens.get(base):
+            _record(base, own.carried)
+
+
+def _sources(cls: type) -> tuple[object, object]:
+    """The objects from which the roles of a class are read."""
+    return getattr(cls, "__dataclass_fields__", None), getattr(cls, _CARRIED, None)
 
 
 def _stated_spec(cls: type) -> Spec | TangentSpace | None:

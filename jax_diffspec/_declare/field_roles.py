@@ -13,7 +13,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .attributes import known_fields
 from .specs import Instance, NameOrNames, Spec, TangentSpace, as_names, refuse_two_roles
@@ -174,6 +174,11 @@ def has_markers(cls: type) -> bool:
     return False
 
 
+def has_static_marker(field: dataclasses.Field[Any]) -> bool:
+    """JAX and Equinox mark a static field with the first key, and Flax with the second."""
+    return bool(field.metadata.get("static") or not field.metadata.get("pytree_node", True))
+
+
 def without_spaces(specs: Mapping[type, Spec | TangentSpace]) -> dict[type, Spec]:
     """The declarations that pass roles on to a subclass, which a tangent space does not."""
     return {cls: spec for cls, spec in specs.items() if isinstance(spec, Spec)}
@@ -215,7 +220,6 @@ def _roles_from_markers(owner: type) -> dict[str, Reason]:
         metadata = field.metadata
         if MARKER in metadata:
             reasons[field.name] = Reason(Role(metadata[MARKER]), f"field of {owner.__name__}")
-        # JAX and Equinox mark a static field with the first key, and Flax with the second.
-        elif metadata.get("static") or not metadata.get("pytree_node", True):
+        elif has_static_marker(field):
             reasons[field.name] = Reason(Role.STATIC, f"static marker in {owner.__name__}")
     return reasons

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from . import errors, subclasses
-from .attributes import assemble, declared_fields, slot_names, stored
+from .attributes import assemble, slot_names, stored
 from .cached_properties import note_assignments, refuse_assigned_values
 from .field_roles import FieldRoles, Role
 from .no_tangent import NoTangent
@@ -47,12 +47,13 @@ class Flattener:
     their order, and then other attributes by name.
     """
 
-    def __init__(self, cls: type, roles: FieldRoles) -> None:
+    def __init__(self, cls: type, find_roles: Callable[[], FieldRoles]) -> None:
         self.cls = cls
-        self.fields = declared_fields(cls) or ()
-        self.slots = slot_names(cls)
+        self.fields: Names = ()  # `declarations.py` sets them.
         self.has_dict = bool(cls.__dictoffset__)
-        self.set_roles(roles)
+        self.slots = slot_names(cls)
+        self._find_roles = find_roles
+        self.reset()
         self.register(cls)
         subclasses.flatten_with(cls, self.register)
         note_assignments(cls)
@@ -64,9 +65,14 @@ class Flattener:
             cls, self.flatten_with_keys, unflatten, self.flatten
         )
 
-    def set_roles(self, roles: FieldRoles) -> None:
+    @functools.cached_property
+    def roles(self) -> FieldRoles:
+        """They are found on first use, since a class that is being unpickled has no fields yet."""
+        return self._find_roles()
+
+    def reset(self) -> None:
         """JAX takes only one flatten for a class, so a new declaration changes this one."""
-        self.roles = roles
+        vars(self).pop("roles", None)
         self.shortcut: Any = None  # `_make_shortcut` says what this holds.
 
     def flatten(self, obj: Instance) -> tuple[Sequence[PyTree], Aux]:

@@ -3,6 +3,9 @@
 To freeze some children of a node, `freeze` gives the node a subclass of its class that holds their
 names. There is one such subclass for each class and set of names, made on first use. It flattens as
 its base does, so key paths and leaf order stay, and only the treedef differs.
+
+A mark is about one instance, so the subclass stays out of the user's way. The user's own hooks for
+new classes do not run for it, and calling it makes an instance of the base.
 """
 
 from __future__ import annotations
@@ -10,19 +13,31 @@ from __future__ import annotations
 import contextlib
 import copyreg
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import Any
 
 import jax
 
-from .attributes import is_namedtuple, is_pytree_class
+from .attributes import is_pytree_class
+from .quick_flatten import with_shortcuts
 from .types import Names, PyTree, PyTreeDef
 
 FROZEN_NAMES = "__jds_frozen__"  # The attribute in which a marked subclass holds its frozen names.
 
+# The modules whose metaclasses and `__init_subclass__` a class needs, and which keep no list of
+# classes from which a user would make new instances.
+_KNOWN_HOOKS = ("builtins.", "abc.", "typing.", "equinox.", "flax.nnx.")
+# These call the class of an instance only to copy it, as `dataclasses.replace` and a restore do.
+_COPYING_PACKAGES = ("dataclasses.", "attr.", "flax.", "orbax.")
+
+Convert = Callable[[PyTree, type], PyTree]  # It copies a node as an instance of the given class.
+Register = Callable[[type], None]  # It tells JAX how to flatten a marked subclass.
+
 # For each class whose flatten `register` wrote, the function that gives a subclass that flatten.
-_registrars: dict[type, Callable[[type], None]] = {}
+_registrars: dict[type, Register] = {}
 # For each class, the marked subclasses that have been made of it.
 _subclasses: dict[type, list[type]] = {}
 LOCK = threading.RLock()  # It guards both tables. Hold it to call `make_subclass`.
@@ -36,41 +51,68 @@ def frozen_names(cls: type) -> Names:
 
 def original_type(cls: type) -> type:
     """The class itself, or the one whose marked subclass it is."""
-    return cls.__mro__[1] if FROZEN_NAMES in vars(cls) else cls
+    return cls.__bases__[-1] if FROZEN_NAMES in vars(cls) else cls
 
 
-def make_subclass(
-    base: type,
-    title: str,
-    namespace: dict[str, Any],
-    convert: Callable[[PyTree, type], PyTree],
-    reduce: tuple[Any, ...],
-) -> type:
-    """Makes a subclass that flattens as its base does.
+def make_subclass(base: type, title: str, namespace: dict[str, Any], convert: Convert) -> type:
+    """Makes a subclass, without running the user's hooks. It is not yet a pytree.
 
     Args:
         base: the class to derive from.
         title: the name of the subclass.
-        namespace: its methods and attributes.
-        convert: `convert(node, cls)` copies an instance of either class as one of the other.
-        reduce: the function and the arguments with which a pickle makes the subclass again.
+        namespace: its methods and attributes. `__jds_reduce__` says how a pickle makes it again.
+        convert: copies an instance of either class as one of the other.
     """
-    namespace = namespace | {
-        "__module__": base.__module__,
-        "__doc__": base.__doc__,
-        "__slots__": (),
-        "__jds_reduce__": reduce,
-    }
-    metaclass = _picklable_metaclass(type(base))
-    subclass: type = metaclass(title, (base,), namespace)
+    namespace = namespace | {"__jds_convert__": staticmethod(convert)}
+    bases = (_Unannounced, base) if _has_unknown_init_subclass(base) else (base,)
+    maker: Any = next(filter(_is_known, type(base).__mro__))
+    subclass: type = maker.__new__(_metaclass_for(type(base)), title, bases, namespace)
+    maker.__init__(subclass, title, bases, namespace)
+    return subclass
+
+
+def _is_known(cls: type) -> bool:
+    return f"{cls.__module__}.".startswith(_KNOWN_HOOKS)
+
+
+def _with_init_subclass(classes: Iterable[type]) -> list[type]:
+    return [cls for cls in classes if "__init_subclass__" in vars(cls)]
+
+
+def _has_unknown_init_subclass(base: type) -> bool:
+    return not all(map(_is_known, _with_init_subclass(base.__mro__)))
+
+
+def has_unknown_hooks(base: type) -> bool:
+    """Whether deriving from the class in the usual way would run code of the user's."""
+    return _has_unknown_init_subclass(base) or not _is_known(type(base))
+
+
+class _Unannounced:
+    """As the first base of a class, it skips each `__init_subclass__` up to the first known one."""
+
+    __slots__ = ()
+
+    def __init_subclass__(cls) -> None:
+        owner = next(filter(_is_known, _with_init_subclass(cls.__mro__[2:])))
+        vars(owner)["__init_subclass__"].__get__(None, cls)()
+
+
+def register_as_pytree(subclass: type, convert: Convert) -> bool:
+    """Makes a marked subclass flatten as its base does, and tells whether that is by conversion.
+
+    If so, its static data are the treedef of the base's top level. Otherwise they are the base's.
+    """
+    base = original_type(subclass)
     _subclasses.setdefault(base, []).append(subclass)
     if base in _registrars:
         _registrars[base](subclass)
-    elif is_namedtuple(base):
-        pass  # JAX takes every namedtuple for a pytree.
     elif issubclass(base, dict | list | tuple) or is_pytree_class(base):
-        _register_like_its_base(subclass, base, convert)
-    return subclass
+        # Equinox and Flax register each subclass themselves, and JAX refuses a second time.
+        with contextlib.suppress(ValueError):
+            _register_like_its_base(subclass, base, convert)
+            return True
+    return False
 
 
 def is_flattened_by_us(base: type) -> bool:
@@ -78,7 +120,7 @@ def is_flattened_by_us(base: type) -> bool:
     return base in _registrars
 
 
-def flatten_with(base: type, register: Callable[[type], None]) -> None:
+def flatten_with(base: type, register: Register) -> None:
     """Has `register` make a pytree of each marked subclass of `base`, now and in the future.
 
     Some may exist already, if a pickle was loaded before `base` was registered.
@@ -89,9 +131,7 @@ def flatten_with(base: type, register: Callable[[type], None]) -> None:
             register(subclass)
 
 
-def _register_like_its_base(
-    subclass: type, base: type, convert: Callable[[PyTree, type], PyTree]
-) -> None:
+def _register_like_its_base(subclass: type, base: type, convert: Convert) -> None:
     """Gives the subclass a flatten that converts a node to `base` and opens one level of that."""
 
     def flatten(node: PyTree) -> tuple[list[PyTree], PyTreeDef]:
@@ -106,18 +146,38 @@ def _register_like_its_base(
     def unflatten(treedef: PyTreeDef, children: Iterable[PyTree]) -> PyTree:
         return convert(treedef.unflatten(children), subclass)
 
-    # Equinox and Flax register each subclass themselves, and JAX refuses a second registration.
-    with contextlib.suppress(ValueError):
-        jax.tree_util.register_pytree_with_keys(subclass, flatten_with_keys, unflatten, flatten)
+    quick = with_shortcuts(subclass, base, flatten, unflatten)
+    jax.tree_util.register_pytree_with_keys(
+        subclass, flatten_with_keys, quick.unflatten, quick.flatten
+    )
 
 
 @functools.cache
-def _picklable_metaclass(base_metaclass: type) -> type:
-    """A metaclass whose classes are pickled as their `__jds_reduce__` says.
+def _metaclass_for(base_metaclass: type) -> type:
+    """The metaclass of marked subclasses. It says how they are called, and how they are pickled.
 
     A pickled treedef holds the class of each node. `pickle` cannot find a marked subclass by its
     name, and only a metaclass can give it another way to store a class.
     """
-    metaclass = type("FrozenType", (base_metaclass,), {})
+    metaclass = type("FrozenType", (base_metaclass,), {"__call__": _new_instance})
     copyreg.pickle(metaclass, lambda cls: vars(cls)["__jds_reduce__"])
     return metaclass
+
+
+def _new_instance(cls: Any, /, *args: Any, **kwargs: Any) -> PyTree:
+    """What calling a marked class gives: a new instance, which trains; or else a changed copy."""
+    instance = original_type(cls)(*args, **kwargs)
+    if _is_copying(sys._getframe(1), cls):
+        return cls.__jds_convert__(instance, cls)
+    return instance
+
+
+def _is_copying(caller: FrameType, cls: type) -> bool:
+    """Whether the caller is `dataclasses.replace` or the like, or a method of a marked instance.
+
+    Each of those writes `self.__class__(...)`, so only the caller tells a copy from a new instance.
+    """
+    if f"{caller.f_globals.get('__name__')}.".startswith(_COPYING_PACKAGES):
+        return True
+    is_a_method = caller.f_code.co_varnames[:1] == ("self",)
+    return is_a_method and type(caller.f_locals.get("self")) is cls

@@ -38,7 +38,7 @@ Selector: TypeAlias = (
     | BoolTree
 )
 """Chooses tangent buffers: a path pattern such as `"layers.*.weight"`, a function of a path and a
-buffer, a filter of Flax NNX, several of those, or a prefix tree of bools."""
+buffer, a class, a filter of Flax NNX, several of those, or a prefix tree of bools."""
 
 Constraints: TypeAlias = Mapping[str, Any]
 """From path patterns to members of `jax_diffspec.constraints`, or to `None`, which lifts one."""

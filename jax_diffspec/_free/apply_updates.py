@@ -14,7 +14,7 @@ from .._declare.no_tangent import NoTangent
 from .._declare.types import AnyLeaf, Buffer, Constraints, PyTree, Selector
 from .._jax_tools.varying import zeros_like
 from .._tree.read_tangent import read
-from .._tree.selectors import parameters
+from .._tree.training import all_tangents, parameters
 from .assignment import assign
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ def apply_updates(
         >>> print(params["steps"], params["w"])
         3 1.5
     """
-    parts = parameters(params, "params")
+    parts = all_tangents(params, "params")
     steps = read(parts, updates, "the update")
     moved: list[Buffer] = []
     for path, buffer, step in zip(parts.paths, parts.buffers, steps, strict=True):

@@ -15,7 +15,7 @@ from .._declare.leaf_kinds import dtype_of, is_array, shape_of
 from .._declare.types import Constraints, PyTree, Selector, Shape
 from .._tree.parts import Parts
 from .._tree.plans import Branch, own_span
-from .._tree.selectors import parameters
+from .._tree.training import all_tangents, parameters, without_optional
 from .coordinates import Coordinates
 
 _WIDTH = 80  # of the printed table, in characters
@@ -104,7 +104,10 @@ def explain(
         w      (2,)   float32  tangent   float or complex
         trainable: 2   fixed: 1
     """
-    parts = parameters(tree, "the tree", wrt)
+    if wrt is None:  # A Python float in an Equinox module is listed here, and not refused.
+        parts = without_optional(all_tangents(tree, "the tree"))
+    else:
+        parts = parameters(tree, "the tree", wrt)
     coordinates = Coordinates.at(parts, constraints)
     rows = _with_static_fields(parts, _rows_of_leaves(parts, coordinates))
 
@@ -125,7 +128,8 @@ def _rows_of_leaves(parts: Parts, coordinates: Coordinates) -> list[Row]:
     whys = [leaf.why for leaf in parts.plan.leaves]
     for position in parts.left_out.intersection(parts.plan.tangent):
         roles[position] = "constant"
-        whys[position] = "left out by wrt"
+        if position not in parts.plan.optional:
+            whys[position] = "left out by wrt"
     for number in coordinates.constrained:
         position = coordinates.parts.chosen[number]
         whys[position] = _describe_constraint(coordinates, number)

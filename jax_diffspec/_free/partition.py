@@ -9,7 +9,8 @@ import jax
 from .._declare.types import BoolTree, Buffer, Constraints, KeyPath, PyTree, Selector
 from .._tree.nnx_copies import with_read_only_state
 from .._tree.parts import Parts
-from .._tree.selectors import parameters, select
+from .._tree.selectors import select
+from .._tree.training import parameters
 from .coordinates import Coordinates
 from .free_tree import FreeTree
 from .rest import Rest

@@ -17,7 +17,7 @@ from .._declare.leaf_kinds import common_dtype, dtype_of, is_tracer, shape_of
 from .._declare.types import Buffer, Constraints, PyTree, Selector
 from .._tree.nnx_copies import with_read_only_state
 from .._tree.parts import Parts
-from .._tree.selectors import parameters
+from .._tree.training import parameters
 from .coordinates import Coordinates
 from .unravel import Unravel, as_reals
 

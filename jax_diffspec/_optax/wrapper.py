@@ -30,7 +30,7 @@ from .._free.coordinates import Coordinates
 from .._free.free_tree import FreeTree, with_plain_dicts
 from .._tree.parts import Parts, take_apart
 from .._tree.read_tangent import check_shapes
-from .._tree.selectors import parameters
+from .._tree.training import parameters
 from . import nnx_optimizer, optax_facts
 from .abstract_params import coordinates_at, copy_of, start_of
 from .gradient_shapes import check_state_kept_its_shapes, fits_only_by_example, shapes
@@ -175,6 +175,8 @@ class Wrapper:
             halves = self.coordinates(params, held=stamp.held)
         if stamp.held and self.wrt is None:
             _refuse_gradients_of_held_buffers(gradient, stamp.held)
+        if halves[0].parts.plan.optional and self.wrt is None:
+            _refuse_gradients_of_other_variables(gradient)
         if stamp.entries:
             _refuse_changed_entries(stamp, halves[0])
 
@@ -388,9 +390,20 @@ def _refuse_gradients_of_held_buffers(gradient: PyTree, held: tuple[str, ...]) -
         if parts.plan.leaves[position].path in held:
             raise ValueError(
                 f"{parts.place(position)} has an array, but that buffer did not train when the "
-                "nnx.Optimizer was made. To train it, make the optimizer again. To leave it, take "
+                "nnx.Optimizer was made. To train it, call jax_diffspec.transfer_state if it was "
+                "frozen, or name it in wrap_optimizer's wrt= if it is no Param. To leave it, take "
                 "the gradient with jax_diffspec.grad, or give wrap_optimizer a wrt= without it."
             )
+
+
+def _refuse_gradients_of_other_variables(gradient: PyTree) -> None:
+    """Whoever took a gradient by a Variable that is no Param may expect that to train."""
+    parts = take_apart(gradient, "the gradient")
+    if parts.plan.optional:
+        raise ValueError(
+            f"{parts.place(parts.plan.optional[0])} has an array, but the optimizer trains only "
+            "Params by default. Give wrap_optimizer the gradient's wrt=, or wrt=nnx.Param."
+        )
 
 
 def _refuse_to_drop_buffers(tree: PyTree, wrt: Selector | None) -> None:

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._declare import exporting
 from .._declare.leaf_kinds import ArrayStandIn, is_array, shape_of
 from .._declare.no_tangent import NoTangent
 from .._declare.types import AnyLeaf, Buffer, DType, Shape
@@ -124,7 +125,8 @@ class Rows(ArrayStandIn, metaclass=seal.NamesTheCure):
         return with_values(total, _divided(total.values, count)).astype(self.dtype)
 
     def _refuse_a_tangent(self) -> None:
-        if self._sealed is NoTangent or getattr(self._sealed, "dtype", None) == jax.float0:
+        sealed: AnyLeaf = self._sealed
+        if sealed is NoTangent or getattr(sealed, "dtype", None) == jax.float0:
             raise TypeError(
                 "this is the derivative of a Rows, which has values but no indices. Call "
                 "Rows(primal.indices, tangent.values, primal.shape), or todense() inside the "
@@ -280,3 +282,10 @@ def _scalar(factor: Buffer) -> Buffer:
     if isinstance(factor, Rows) or not is_array(factor) or shape_of(factor):
         raise TypeError(f"a Rows can be scaled only by one number: {CURE}.")
     return factor
+
+
+exporting.refuse(
+    Rows,
+    "jax.export cannot store a Rows among a function's arguments or results, since it has no type "
+    "for its sealed indices. Pass rows.indices and rows.values, and call Rows on the other side.",
+)

@@ -9,12 +9,15 @@ from typing import TypeVar
 
 import numpy as np
 
+from .._declare.field_roles import Role
 from .._declare.leaf_kinds import is_tracer, shape_of
+from .._declare.libraries import nnx
 from .._declare.types import PyTree, Selector
+from . import path_patterns
 from .mark_placement import marked_anew
 from .parts import Parts, take_apart
-from .plans import own_span
-from .selectors import select
+from .plans import Ignored, Node, own_span
+from .selectors import members_of, select
 
 T = TypeVar("T")
 
@@ -25,7 +28,8 @@ def freeze(obj: T, *names: Selector) -> T:
     Args:
         obj: any tree but a bare array.
         names: selectors, as for `wrt=`. With none, every buffer is frozen. The path of an integer
-            scalar is taken too, and tells a fit that it is no start.
+            scalar is taken too, and tells a fit that it is no start. With `[]`, a dict that was
+            built anew from a frozen one gets its marks back.
 
     Returns:
         A copy with the same attributes, key paths and leaf order. A node that holds a mark is an
@@ -34,19 +38,22 @@ def freeze(obj: T, *names: Selector) -> T:
     Examples:
         >>> params = jds.freeze({"encoder": {"w": 2.0}, "head": {"w": 3.0}}, "encoder")
         >>> jds.grad(lambda p: p["encoder"]["w"] * p["head"]["w"])(params)["encoder"]
-        {'w': NoTangent}
+        dict[frozen w]({'w': NoTangent})
     """
     parts, frozen = _with_frozen_buffers(obj)
     added = _selected(parts, names, "freeze") if names else set(parts.chosen)
+    if names and not members_of(names):
+        added = _once_frozen(parts)
     return marked_anew(obj, parts, frozen | added)
 
 
 def unfreeze(obj: T, *names: Selector) -> T:
-    """Undoes `freeze`.
+    """Undoes `freeze`, or lets a declared constant train in this one instance.
 
     Args:
         obj: any tree.
-        names: selectors, as for `wrt=`. With none, every buffer is unfrozen.
+        names: selectors, as for `wrt=`. With none, every frozen buffer is unfrozen. A constant is
+            chosen only by a path that ends with the name of its field, such as `"**.gamma"`.
 
     Returns:
         A copy in which those buffers are tangent again. A node with no mark left has its own type.
@@ -57,8 +64,19 @@ def unfreeze(obj: T, *names: Selector) -> T:
         ['lora_a']
     """
     parts, frozen = _with_frozen_buffers(obj)
-    removed = _selected(parts, names, "unfreeze") if names else frozen
-    return marked_anew(obj, parts, frozen - removed)
+    if not names:
+        return marked_anew(obj, parts, set())
+    fields = _constants_named(parts, names)
+    if fields:
+        # They become frozen tangents first, so that a later `!` path can leave some of them so.
+        obj = marked_anew(obj, parts, frozen, fields)
+        parts, frozen = _with_frozen_buffers(obj)
+        paths = {field.path for field in fields}
+        nodes: list[Node] = [*parts.plan.branches, *parts.plan.leaves]
+        for node in nodes:
+            if node.path in paths:
+                frozen.update(parts.trained(node))
+    return marked_anew(obj, parts, frozen - _selected(parts, names, "unfreeze"))
 
 
 def freeze_numpy(tree: T) -> T:
@@ -92,18 +110,46 @@ def freeze_numpy(tree: T) -> T:
 
 
 def _with_frozen_buffers(tree: PyTree) -> tuple[Parts, set[int]]:
-    """The tree taken apart with its marks ignored, and the positions of its frozen buffers.
+    """The tree taken apart with its frozen marks ignored, and the positions of those buffers."""
+    parts = take_apart(tree, "the tree", ignored=Ignored.FROZEN_MARKS)
+    return parts, _buffers_among(parts, parts.plan.frozen)
 
-    A buffer whose dict was built anew without its mark counts too, so that it gets the mark back.
-    """
-    parts = take_apart(tree, "the tree", ignore_marks=True)
+
+def _once_frozen(parts: Parts) -> set[int]:
+    """The buffers whose dict was built anew without their marks, which only its keys remember."""
+    positions: set[int] = set()
+    for node in parts.plan.lost_marks:
+        positions.update(node.span)
+    return _buffers_among(parts, positions)
+
+
+def _buffers_among(parts: Parts, positions: set[int]) -> set[int]:
+    """Those that can be frozen. One in a shared NNX object counts where it first stands."""
+    firsts = {parts.plan.first_position(position) for position in positions}
+    integers = {position for position in firsts if _is_integer_scalar(parts, position)}
+    return firsts.intersection(parts.chosen) | integers
+
+
+def _constants_named(parts: Parts, selectors: tuple[Selector, ...]) -> set[Node]:
+    """The fields with floats that do not train by their class, and that a path names."""
     plan = parts.plan
-    marked = set(plan.frozen)
-    for node in plan.lost_marks:
-        marked.update(node.span)
-    frozen = {plan.first_position(position) for position in marked}
-    integers = {position for position in frozen if _is_integer_scalar(parts, position)}
-    return parts, frozen.intersection(parts.chosen) | integers
+    patterns = [member for member in members_of(selectors) if isinstance(member, str)]
+    fields = set()
+    for branch in plan.branches:
+        if branch.role is not Role.TANGENT or branch.first:
+            continue
+        is_a_variable = nnx.is_optional_variable(branch.cls)
+        for name, field in branch.fields:
+            is_constant = branch.spec and field.role is Role.CONSTANT
+            if not (is_a_variable or is_constant) or not plan.holds_floats(field):
+                continue
+            if branch.spec and name in branch.spec.static:
+                continue
+            # The one field of an NNX Variable also goes by the name of the Variable.
+            paths = [field.path, branch.path] if is_a_variable else [field.path]
+            if any(path_patterns.names(pattern, path) for pattern in patterns for path in paths):
+                fields.add(field)
+    return fields
 
 
 def _is_integer_scalar(parts: Parts, position: int) -> bool:

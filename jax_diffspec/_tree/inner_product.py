@@ -12,7 +12,7 @@ from .._declare.types import Buffer, PyTree
 from .parts import Parts
 from .plans import Branch
 from .read_tangent import read
-from .selectors import parameters
+from .training import all_tangents
 
 
 def vdot(a: PyTree, b: PyTree) -> jax.Array:
@@ -29,7 +29,7 @@ def vdot(a: PyTree, b: PyTree) -> jax.Array:
         >>> print(jds.tree.vdot({"steps": 3, "w": 2.0}, {"steps": 3, "w": 4.0}))
         8.0
     """
-    parts = parameters(a, "the first tree")
+    parts = all_tangents(a, "the first tree")
     buffers_of_b = read(parts, b, "the second tree")
     lefts = _without_padding(parts, parts.buffers)
     rights = _without_padding(parts, buffers_of_b)
@@ -50,7 +50,7 @@ def norm(tree: PyTree) -> jax.Array:
         >>> print(jds.tree.norm({"steps": 7, "w": jnp.array([3.0, 4.0])}))
         5.0
     """
-    parts = parameters(tree, "the tree")
+    parts = all_tangents(tree, "the tree")
     buffers = _without_padding(parts, parts.buffers)
     squared_norm = _sum_of_products([(buffer, buffer) for buffer in buffers])
     return jnp.sqrt(squared_norm.real)

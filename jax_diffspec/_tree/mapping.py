@@ -15,9 +15,9 @@ from .._declare.no_tangent import NoTangent
 from .._declare.types import AnyLeaf, Buffer, PyTree
 from .nnx_copies import sharing_state
 from .parts import Parts, take_apart
-from .plans import Plan
+from .plans import Ignored, Plan
 from .read_tangent import align, refuse_other_patterns
-from .selectors import refuse_lost_marks
+from .training import refuse_lost_marks
 
 T = TypeVar("T")
 
@@ -50,9 +50,10 @@ def map(
         >>> jds.tree.map(lambda w: 2 * w, {"steps": 3, "w": 1.5})
         {'steps': 3, 'w': 3.0}
         >>> jds.tree.map(max, jds.freeze({"w": 1.0}), {"w": 2.0}, frozen=True)
-        {'w': 2.0}
+        dict[frozen w]({'w': 2.0})
     """
-    parts = take_apart(tree, "the tree", ignore_marks=bool(frozen)).checked()
+    ignored = Ignored.FROZEN_MARKS if frozen else Ignored.NO_MARKS
+    parts = take_apart(tree, "the tree", ignored=ignored).checked()
     refuse_lost_marks(parts)
     fixed_rows = _fixed_floats_to_map(parts, rest, frozen, constants)
 

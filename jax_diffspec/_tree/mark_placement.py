@@ -6,11 +6,12 @@ the marks are placed, the tree is built, and both are done again until no furthe
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import TypeAlias, TypeVar
 
 from .._declare.nodes import one_level
 from .._declare.types import PyTree
-from .marks import WHOLE_FIELD, unmarked, with_marks, with_plain_keys
+from .marks import THAWED, WHOLE_FIELD, unmarked, with_marks, with_plain_keys
 from .nnx_copies import sharing_state
 from .parts import Parts
 from .plans import Branch, Node, stands_for_a_buffer
@@ -21,18 +22,48 @@ Placement: TypeAlias = dict[Branch, set[str]]  # The marks of each node that get
 Refusals: TypeAlias = dict[Branch, str]  # Why each of some nodes can hold no mark.
 
 
-def marked_anew(tree: T, parts: Parts, frozen: set[int]) -> T:
+def marked_anew(tree: T, parts: Parts, frozen: set[int], to_thaw: Container[Node] = ()) -> T:
     """A copy with marks for the buffers at these positions, and no others.
 
-    `parts` is the tree, taken apart with its present marks ignored.
+    `parts` is the tree, taken apart with its frozen marks ignored. The constant fields in
+    `to_thaw` will train, as will those that train now, unless all their buffers are to be frozen.
     """
+    thawed, constant_again = _thawed_fields(parts, frozen, to_thaw)
     refusals: Refusals = {}
     while True:
-        placement = _place_marks(parts, frozen, refusals)
+        placement = _place_marks(parts, frozen - constant_again, refusals)
+        for branch, marks in thawed.items():
+            if branch in refusals:
+                raise TypeError(
+                    f"no constant of {parts.place(branch)} can be unfrozen: {refusals[branch]}. "
+                    "Register its class again with that field tangent."
+                )
+            placement.setdefault(branch, set()).update(marks)
         known_refusals = len(refusals)
         copy: T = _build(parts.plan.root, tree, placement, {}, refusals)
         if len(refusals) == known_refusals:
             return sharing_state(tree, copy)
+
+
+def _thawed_fields(
+    parts: Parts, frozen: set[int], to_thaw: Container[Node]
+) -> tuple[Placement, set[int]]:
+    """The marks of the constants that will train, and the positions of those that no longer do."""
+    placement: Placement = {}
+    constant_again: set[int] = set()
+    for branch in parts.plan.branches:
+        was_thawed = branch.thawed
+        if branch.first or not (was_thawed or to_thaw):
+            continue
+        for name, field in branch.fields:
+            buffers = parts.trained(field) if name in was_thawed else []
+            if buffers and frozen.issuperset(buffers):
+                # A Variable that is only optional needs a frozen mark, or `wrt=` could choose it.
+                if branch.declaration and branch.declaration.roles.of(name, chosen=()):
+                    constant_again.update(buffers)
+            elif field in to_thaw or name in was_thawed:
+                placement.setdefault(branch, set()).add(name + THAWED)
+    return placement, constant_again
 
 
 def _place_marks(parts: Parts, frozen: set[int], refusals: Refusals) -> Placement:

@@ -15,9 +15,9 @@ from .frozen_keys import was_frozen
 from .marks import (
     WHOLE_FIELD,
     Methods,
-    class_with_marks,
     copy_as,
     fields_named,
+    marked_class,
     unmarked,
     with_marks,
 )
@@ -25,6 +25,14 @@ from .marks import (
 
 def _frozen_fields(container: PyTree) -> list[str]:
     return fields_named(frozen_names(type(container)))
+
+
+def _text(container: PyTree) -> str:
+    """As `dict[frozen a]({'a': 1.0, 'b': 2.0})`, where the base would print no class."""
+    base: Any = original_type(type(container))
+    if base not in (dict, list, tuple):
+        return str(base.__repr__(container))
+    return f"{type(container).__name__}({base.__repr__(container)})"
 
 
 def _refuse_a_move(
@@ -41,7 +49,8 @@ def _refuse_a_move(
             continue
         if other == place:
             return
-        is_buffer = hasattr(held, "dtype") or isinstance(held, float | complex)
+        # Python makes one object of equal literals, so only an array is known by its identity.
+        is_buffer = hasattr(held, "dtype")
         just_one_is_frozen = (str(other) in frozen) != (str(place) in frozen)
         if is_buffer and just_one_is_frozen:
             raise TypeError(
@@ -131,6 +140,7 @@ def _extend(sequence: list[PyTree], values: Iterable[PyTree]) -> None:
 
 
 _SEQUENCE_METHODS: Methods = {
+    "__repr__": _text,
     "__getitem__": _get_item,
     "__add__": _join,
     "__radd__": lambda second, first: _join(first, second),
@@ -163,7 +173,7 @@ def _set_entry(mapping: dict[Hashable, PyTree], key: Hashable, value: PyTree) ->
     # A frozen key comes from another marked dict, and brings its mark along.
     if was_frozen(key) and str(key) not in _frozen_fields(mapping):
         marks = {*frozen_names(type(mapping)), str(key)}
-        mapping.__class__ = class_with_marks(base, tuple(sorted(marks)))
+        mapping.__class__ = marked_class(base, tuple(sorted(marks)))
 
 
 def _update(mapping: dict[Hashable, PyTree], other: PyTree = (), /, **entries: PyTree) -> None:
@@ -189,6 +199,8 @@ def _union(first: PyTree, second: PyTree) -> PyTree:
 
 
 _DICT_METHODS: Methods = {
+    "__repr__": _text,
+    "__copy__": lambda mapping: copy_as(mapping, type(mapping)),
     "__setitem__": _set_entry,
     "update": _update,
     "__ior__": _in_place(_update),

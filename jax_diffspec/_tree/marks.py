@@ -11,7 +11,7 @@ import inspect
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeAlias
 
-from .._declare import subclasses
+from .._declare import exporting, subclasses
 from .._declare.attributes import declared_fields, recast
 from .._declare.libraries import flax_serialization
 from .._declare.subclasses import FROZEN_NAMES, frozen_names
@@ -23,6 +23,8 @@ Methods: TypeAlias = dict[str, Callable[..., Any]]
 # A mark is the name of a field. This ending follows it if the field is a subtree that is frozen as
 # a whole, because nothing in it can hold a mark. Pickles hold the marks in this form.
 WHOLE_FIELD = ".**"
+# This ending makes the opposite kind of mark: the field is declared constant, but trains here.
+THAWED = ".<trains>"
 
 # What the marked subclasses of `dict`, `list` and `tuple` override. `__init__.py` fills it in.
 CONTAINER_METHODS: dict[type, Methods] = {}
@@ -38,7 +40,7 @@ def with_marks(node: PyTree, names: Names) -> PyTree:
     """A shallow copy of a plain node with these marks; with none, the node itself."""
     if not names:
         return node
-    return copy_as(node, class_with_marks(type(node), names))
+    return copy_as(node, marked_class(type(node), names))
 
 
 def unmarked(node: PyTree) -> PyTree:
@@ -46,12 +48,17 @@ def unmarked(node: PyTree) -> PyTree:
     cls = type(node)
     if FROZEN_NAMES not in vars(cls):
         return node
-    return copy_as(node, cls.__mro__[1])
+    return copy_as(node, cls.__bases__[-1])
 
 
 def fields_named(names: Names) -> list[str]:
-    """The field that each of these marks freezes."""
-    return [name.removesuffix(WHOLE_FIELD) for name in names]
+    """The fields that these marks freeze."""
+    return [name.removesuffix(WHOLE_FIELD) for name in names if not name.endswith(THAWED)]
+
+
+def fields_thawed(names: Names) -> list[str]:
+    """The constant fields that these marks let train."""
+    return [name.removesuffix(THAWED) for name in names if name.endswith(THAWED)]
 
 
 def copy_as(node: PyTree, cls: type) -> PyTree:
@@ -76,7 +83,7 @@ def with_plain_keys(node: PyTree) -> PyTree:
     return constructor({plain_key(key): value for key, value in node.items()})
 
 
-def class_with_marks(base: type, names: Names) -> type:
+def marked_class(base: type, names: Names) -> type:
     """The one subclass of `base` with these marks, so that equal marks give equal treedefs."""
     with subclasses.LOCK:
         if (base, names) not in _marked_classes:
@@ -88,13 +95,37 @@ def class_with_marks(base: type, names: Names) -> type:
 
 
 def _make_class(base: type, names: Names) -> type:
+    namespace = namespace_for(base, names) | {"__jds_reduce__": (marked_class, (base, names))}
+    cls = subclasses.make_subclass(base, _title(base, names), namespace, copy_as)
+    if subclasses.register_as_pytree(cls, copy_as):
+        exporting.allow_converted(cls, copy_as)
+    else:
+        exporting.allow(cls)
+    return cls
+
+
+def _title(base: type, names: Names) -> str:
+    """Such as `Linear[frozen bias, weight]` or `Spin[unfrozen gamma]`."""
+    frozen = [name for name in names if not name.endswith(THAWED)]
+    words = {"frozen": frozen, "unfrozen": fields_thawed(names)}
+    parts = [f"{word} {', '.join(fields)}" for word, fields in words.items() if fields]
+    return f"{base.__name__}[{'; '.join(parts)}]"
+
+
+def namespace_for(base: type, names: Names) -> dict[str, Any]:
+    """The attributes of a marked subclass."""
+
     def reduce_instance(node: PyTree, protocol: int) -> tuple[Any, ...]:
         return with_marks, (unmarked(node), names)
 
-    reduce_class = class_with_marks, (base, names)
-    namespace = {**_overrides(base), "__reduce_ex__": reduce_instance, FROZEN_NAMES: names}
-    title = f"{base.__name__}[frozen {', '.join(names)}]"
-    return subclasses.make_subclass(base, title, namespace, copy_as, reduce_class)
+    return {
+        **_overrides(base),
+        "__module__": base.__module__,
+        "__doc__": base.__doc__,
+        "__slots__": (),
+        "__reduce_ex__": reduce_instance,
+        FROZEN_NAMES: names,
+    }
 
 
 def _overrides(base: type) -> Methods:

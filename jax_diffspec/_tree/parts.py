@@ -25,14 +25,14 @@ from .._jax_tools.varying import without_value
 from .levels import Levels, levels_of
 from .marks import with_marks
 from .plan_cache import flatten
-from .plans import Branch, Leaf, Node, Plan, own_span
+from .plans import Branch, Ignored, Leaf, Node, Plan, own_span
 from .spaces.space import Chart
 from .unflatten_check import first_changed_leaf
 from .unknown_leaves import refusal
 
 
 def take_apart(
-    tree: PyTree, label: str, role: Role = Role.TANGENT, ignore_marks: bool = False
+    tree: PyTree, label: str, role: Role = Role.TANGENT, ignored: Ignored = Ignored.NO_MARKS
 ) -> Parts:
     """Takes a tree apart by its declarations, and chooses its tangent leaves.
 
@@ -40,20 +40,20 @@ def take_apart(
         tree: the user's tree.
         label: what errors call it.
         role: the role of its root. With the constant role, no declaration applies.
-        ignore_marks: whether frozen buffers count as tangent.
+        ignored: the marks that do not count. Without its mark, a frozen buffer is a tangent.
     """
-    parts = _flattened(tree, label, role, ignore_marks)
+    parts = _flattened(tree, label, role, ignored)
     if not parts.plan.points:
         return parts
 
     # The buffers of a point are the leaves of its zero tangent, so those must join the tree.
-    parts = _flattened(_with_zero_tangents(parts), label, role, ignore_marks)
+    parts = _flattened(_with_zero_tangents(parts), label, role, ignored)
     _check_zero_tangents(parts)
     return parts
 
 
-def _flattened(tree: PyTree, label: str, role: Role, ignore_marks: bool) -> Parts:
-    leaves, treedef, plan = flatten(tree, label, role, ignore_marks)
+def _flattened(tree: PyTree, label: str, role: Role, ignored: Ignored) -> Parts:
+    leaves, treedef, plan = flatten(tree, label, role, ignored)
     levels = levels_of(tree, plan) if plan.points or plan.repeats else {}
     return Parts(label, plan, treedef, levels, leaves, plan.tangent)
 

@@ -68,3 +68,21 @@ class PathIndex:
         for step in self.steps[start:stop]:
             numbers += self.having[step]
         return numbers
+
+
+def names(pattern: str, path: str) -> bool:
+    """Whether a pattern means just this node: it matches the whole path, and ends with its name.
+
+    A pattern that matches a node above it does not, nor one with a wildcard for its last step.
+    """
+    above, _, name = path.rpartition(".")
+    pattern_above, _, last_step = pattern.rpartition(".")
+    if last_step != name:
+        return False
+    # With a last step that no other can equal, the pattern cannot match a shorter path.
+    end = _LAST_CHARACTER
+    return bool(PathIndex([_joined(above, end)]).match(_joined(pattern_above, end)))
+
+
+def _joined(path: str, step: str) -> str:
+    return f"{path}.{step}" if path else step

@@ -13,7 +13,7 @@ from collections.abc import Hashable, Mapping
 import jax
 
 from .._declare.attributes import is_namedtuple, stored
-from .._declare.declarations import PLANS, declaration_of
+from .._declare.declarations import PLANS, declaration_of, notice_reloads
 from .._declare.field_roles import FieldRoles, Role
 from .._declare.generated_flatten import refuse_aliases
 from .._declare.leaf_kinds import is_array_type
@@ -26,7 +26,7 @@ from .frozen_keys import was_frozen
 from .hidden_arrays import may_hold_arrays
 from .marks import unmarked
 from .planner import make_plan
-from .plans import Branch, Plan
+from .plans import Branch, Ignored, Plan
 from .unknown_leaves import kind_with_refusals
 
 _MAX_PLANS = 128
@@ -34,18 +34,19 @@ _DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 
 
 def flatten(
-    tree: PyTree, label: str, role: Role, ignore_marks: bool
+    tree: PyTree, label: str, role: Role, ignored: Ignored
 ) -> tuple[list[AnyLeaf], PyTreeDef, Plan]:
     """The leaves, the treedef and the plan of a tree. The arguments are those of `take_apart`."""
     classes = classes_in(tree, label)
+    notice_reloads(classes)
     leaves, treedef = _flatten_to_our_leaves(tree, classes)
-    key = treedef, _kinds_of(leaves), _beyond_the_treedef(tree, classes), role, ignore_marks
+    key = treedef, _kinds_of(leaves), _beyond_the_treedef(tree, classes), role, ignored
     try:
         plan = PLANS.get(key)
     except (TypeError, ValueError):  # The static data in the treedef cannot be compared.
-        return leaves, treedef, make_plan(tree, role, ignore_marks)
+        return leaves, treedef, make_plan(tree, role, ignored)
     if plan is None:
-        plan = make_plan(tree, role, ignore_marks)
+        plan = make_plan(tree, role, ignored)
         _remember(key, plan)
     elif plan.may_hold_aliases:
         _refuse_aliases(tree, plan)

@@ -22,17 +22,18 @@ from .._declare.subclasses import frozen_names
 from .._declare.types import AnyLeaf, Names, PyTree
 from .frozen_keys import was_frozen
 from .marks import unmarked
-from .plans import Branch, Leaf, Node, Plan, StrayMark, stands_for_a_buffer
+from .plans import Branch, Ignored, Leaf, Node, Plan, StrayMark, stands_for_a_buffer
 from .spaces.space import Chart, Space
 from .unflatten_check import changed_children
-from .unknown_leaves import kind_with_refusals, subclass_refusal
+from .unknown_leaves import NNX_MODULE_THAT_IS_NO_PYTREE, kind_with_refusals, subclass_refusal
 
 _FROZEN = Reason(Role.CONSTANT, "frozen")
+_THAWED = Reason(Role.TANGENT, "unfrozen in this instance")
 
 
-def make_plan(tree: PyTree, role: Role, ignore_marks: bool) -> Plan:
-    """The plan of a tree whose root has this role. With `ignore_marks`, nothing is frozen."""
-    walk = _Walk(ignore_marks)
+def make_plan(tree: PyTree, role: Role, ignored: Ignored) -> Plan:
+    """The plan of a tree whose root has this role."""
+    walk = _Walk(ignored)
     root = walk.visit(tree, "", Reason(role, ""), is_named=False, inside=())
     walk.train_each_shared_leaf_once()
     return Plan(
@@ -44,20 +45,22 @@ def make_plan(tree: PyTree, role: Role, ignore_marks: bool) -> Plan:
         lost_marks=walk.lost_marks,
         stray_marks=walk.stray_marks,
         may_hold_aliases=walk.may_hold_aliases,
+        unclear=walk.unclear,
     )
 
 
 class _Walk:
     """Collects what becomes the attributes of the same names in a `Plan`."""
 
-    def __init__(self, ignore_marks: bool) -> None:
-        self.ignore_marks = ignore_marks
+    def __init__(self, ignored: Ignored) -> None:
+        self.ignored = ignored
         self.leaves: list[Leaf] = []
         self.branches: list[Branch] = []
         self.faults: list[tuple[Node, str]] = []
         self.lost_marks: list[Node] = []
         self.stray_marks: list[StrayMark] = []
         self.may_hold_aliases: set[type] = set()
+        self.unclear: list[int] = []
         # Each NNX object by its id, with its first node. It is held so that no other gets that id.
         self._nnx_objects: dict[int, tuple[object, Branch]] = {}
 
@@ -104,6 +107,10 @@ class _Walk:
         elif branch.role is Role.TANGENT:
             self._note_stray_marks(branch, type(value))
         self._note_possible_aliases(branch)
+        if branch.role is Role.TANGENT and nnx.is_object(branch.cls):
+            self._note_optional_leaves(branch, is_named)
+            if not any(map(nnx.is_module, inside[:-1])):
+                self._note_unseen_parameters(branch, value)
         return branch
 
     def _add_leaf(
@@ -122,6 +129,10 @@ class _Walk:
                 why = why_its_library_fixes_it
 
         position = len(self.leaves)
+        is_a_bare_number = type(value) in (float, complex) and why != _THAWED.why
+        if role is Role.TANGENT and is_a_bare_number and _is_left_to_equinox(inside):
+            self.unclear.append(position)
+            why = "Python float: freeze it, or give wrt="
         span = range(position, position + 1)
         is_fixed_by_its_dtype = kind is Kind.INTEGER and not why
         leaf = Leaf(path, span, role, why or kind.value, kind, is_fixed_by_its_dtype)
@@ -143,7 +154,8 @@ class _Walk:
             if first is not branch:
                 branch.first = first
 
-        frozen_fields = set() if self.ignore_marks else set(branch.frozen)
+        frozen_fields = set(branch.frozen) if self.ignored is Ignored.NO_MARKS else set()
+        thawed_fields = [] if self.ignored is Ignored.ALL_MARKS else branch.thawed
         reasons: list[Reason | None] = [None] * len(names)
         if declaration is None:
             if role is Role.TANGENT and declared_base(cls):
@@ -157,8 +169,10 @@ class _Walk:
             reasons = self._declared_reasons(branch, declaration, plain, children)
 
         for index, (name, reason) in enumerate(zip(branch.names, reasons, strict=True)):
-            if name in frozen_fields and _may_be_tangent(reason):
+            if name in frozen_fields and (_may_be_tangent(reason) or name in thawed_fields):
                 reasons[index] = _FROZEN
+            elif name in thawed_fields:
+                reasons[index] = _THAWED
         return branch, children, reasons
 
     def _declared_reasons(
@@ -200,13 +214,13 @@ class _Walk:
     def _note_stray_marks(self, branch: Branch, marked_class: type) -> None:
         """Finds the frozen buffers that were removed, or replaced by a subtree."""
         fields = dict(branch.fields)
-        for mark, name in zip(branch.marks, branch.frozen, strict=True):
+        for name in branch.frozen:
             field = fields.get(name)
             if field is None:
                 change = f"has lost its frozen buffer {name!r}, which may now train elsewhere"
                 self.stray_marks.append(StrayMark(branch, change, None))
                 continue
-            was_a_buffer = mark == name  # The mark of a subtree ends in `WHOLE_FIELD`.
+            was_a_buffer = name in branch.marks  # The mark of a subtree ends in `WHOLE_FIELD`.
             if not was_a_buffer or isinstance(field, Leaf) or stands_for_a_buffer(field):
                 continue
             if self._holds_floats(field):
@@ -221,6 +235,26 @@ class _Walk:
             is_constant_subtree = isinstance(child, Branch) and child.role is Role.CONSTANT
             if is_constant_subtree and self._holds_floats(child):
                 self.may_hold_aliases.add(branch.cls)
+
+    def _note_optional_leaves(self, branch: Branch, is_named: bool) -> None:
+        """Finds the leaves of a Variable that is no `Param`, unless it was said to train."""
+        is_said_to_train = is_named or branch.is_declared_by_user or branch.thawed
+        if is_said_to_train or not nnx.is_optional_variable(branch.cls):
+            return
+        for leaf in self.leaves[branch.span.start : branch.span.stop]:
+            if leaf.role is Role.TANGENT:
+                leaf.variable_path = branch.path
+                leaf.why = "no Param, so only wrt= trains it"
+
+    def _note_unseen_parameters(self, branch: Branch, module: PyTree) -> None:
+        """Finds a `Param` that NNX reaches through an attribute which JAX takes for static."""
+        if not nnx.is_module(branch.cls):
+            return
+        for key, path in nnx.paths_of_parameters(module).items():
+            if key not in self._nnx_objects:
+                cause = f"holds the Param {path!r} in an object {NNX_MODULE_THAT_IS_NO_PYTREE}"
+                self.faults.append((branch, cause))
+                return
 
     def _holds_floats(self, node: Node) -> bool:
         return any(self.leaves[position].kind is Kind.FLOAT for position in node.span)
@@ -240,6 +274,17 @@ class _Walk:
                 if was_tangent[position]:
                     self.leaves[position].role = Role.CONSTANT
                     self.leaves[position].why = f"shared with {first.path}"
+
+
+def _is_left_to_equinox(inside: tuple[type, ...]) -> bool:
+    """Whether an Equinox module is nearer to a leaf than any class that the user declared."""
+    for cls in reversed(inside):
+        declaration = declaration_of(cls)
+        if declaration is not None and not declaration.is_stock_layer:
+            return False
+        if equinox.is_module(cls):
+            return True
+    return False
 
 
 def _is_constant_by_kind(kind: Kind, is_named: bool) -> bool:

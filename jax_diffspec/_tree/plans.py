@@ -8,12 +8,16 @@ A plan holds no buffer, so one serves all trees of the same form. `planner.py` m
 - A *point* is an instance of a class with a tangent space, such as a rotation. What is
   differentiated is not its own leaves, but those of a *zero tangent* that follow them in its span.
 - A *repeat* is a later appearance of a Flax NNX object that stands in several places.
-- A *mark* names a field of a node as frozen: see `marks.py`.
+- A *mark* names a field of a node as frozen: see `marks.py`. Or it names a constant field as
+  *thawed*, which then trains in that one instance.
+- An *optional* leaf is a tangent that trains only if `wrt=` asks for it: one in a Variable of Flax
+  NNX that is no `Param`.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import enum
 import functools
 from collections.abc import Iterator
 from typing import ClassVar, NamedTuple
@@ -24,8 +28,16 @@ from .._declare.leaf_kinds import Kind
 from .._declare.libraries import jax_sparse, linen, nnx
 from .._declare.specs import Spec, TangentSpace
 from .._declare.types import Names, PyTreeDef
-from .marks import fields_named
+from .marks import fields_named, fields_thawed
 from .spaces.space import Space
+
+
+class Ignored(enum.Enum):
+    """Which marks a plan leaves out of account."""
+
+    NO_MARKS = enum.auto()
+    FROZEN_MARKS = enum.auto()
+    ALL_MARKS = enum.auto()  # Each field then has the role that its class gives it.
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -38,6 +50,7 @@ class Leaf:
     why: str  # The reason for the role, in words for the user.
     kind: Kind
     is_fixed_by_its_dtype: bool  # It is an integer or a bool that no declaration or mark covers.
+    variable_path: str | None = None  # For an optional leaf, the path of its Variable.
     tangent: ClassVar[None] = None  # Only a branch can have one, but any node may be asked.
 
 
@@ -64,6 +77,11 @@ class Branch:
     def frozen(self) -> list[str]:
         """The names of its frozen fields."""
         return fields_named(self.marks)
+
+    @property
+    def thawed(self) -> list[str]:
+        """The names of its constant fields that train all the same."""
+        return fields_thawed(self.marks)
 
     @property
     def spec(self) -> Spec | None:
@@ -139,6 +157,9 @@ class Plan:
         stray_marks: the marks that no longer fit what their nodes hold.
         may_hold_aliases: the classes that flatten themselves and have a subtree of floats in a
             constant field, which might be the same object as a tangent field.
+        unclear: the positions of the Python floats in Equinox modules that declare nothing.
+            `equinox.filter_grad` holds those fixed, and `jax.grad` trains them.
+        optional: the positions of the optional leaves.
         tangent: the positions of the tangent leaves.
         structure: the positions of the structure leaves.
         not_floats: the positions of the tangent leaves that are no floats, and will be refused.
@@ -162,6 +183,7 @@ class Plan:
         lost_marks: list[Node],
         stray_marks: list[StrayMark],
         may_hold_aliases: set[type],
+        unclear: list[int],
     ) -> None:
         """`role` is the one that was asked for the whole tree."""
         self.root = root
@@ -173,6 +195,8 @@ class Plan:
         self.may_hold_aliases = may_hold_aliases
 
         self.tangent = self.positions(Role.TANGENT)
+        self.unclear = unclear
+        self.optional = [at for at in self.tangent if leaves[at].variable_path is not None]
         self.structure = self.positions(Role.STRUCTURE)
         self.not_floats = [at for at in self.tangent if leaves[at].kind is not Kind.FLOAT]
         self.kinds = {leaf.kind for leaf in leaves}
@@ -244,6 +268,15 @@ class Plan:
             for name, field in branch.fields:
                 if name in frozen_fields:
                     positions.update(field.span)
+        return positions
+
+    @functools.cached_property
+    def thawed(self) -> set[int]:
+        """The positions of the leaves in thawed fields, even in a plan that ignores marks."""
+        positions: set[int] = set()
+        for branch in self.branches:
+            for name in branch.thawed:
+                positions.update(dict(branch.fields)[name].span if name in branch.names else ())
         return positions
 
     @functools.cached_property

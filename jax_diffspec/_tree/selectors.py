@@ -1,28 +1,29 @@
 """Selectors: the one language in which `wrt=`, `freeze` and `mask` choose tangent buffers.
 
-A selector is a path pattern, a function of a path and a buffer, a filter of Flax NNX, a collection
-of those, or a mask: a prefix of the tree with bools at its leaves. Here `what` is always the name
-of the argument that the selector was given as, for errors.
+A selector is a path pattern, a function of a path and a buffer, a class, a filter of Flax NNX, a
+collection of those, or a mask: a prefix of the tree with bools at its leaves. Here `what` is always
+the name of the argument that the selector was given as, for errors.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from numbers import Number
 
 import jax
 import numpy as np
 
 from .._declare import errors
 from .._declare.field_roles import Role
+from .._declare.leaf_kinds import ARRAYS, Kind, is_tracer
 from .._declare.libraries import nnx
 from .._declare.no_tangent import NoTangent
 from .._declare.nodes import is_leaf, keyed_children, one_level
 from .._declare.subclasses import original_type
 from .._declare.types import BoolTree, KeyPath, PyTree, Selector
-from .marks import CLASSES_OF_OLD_TREEDEFS
-from .parts import Parts, take_apart
-from .path_patterns import PathIndex
+from .parts import Parts
+from .path_patterns import PathIndex, names
 from .plans import Branch, Leaf, Node, Plan, own_span
 from .read_tangent import children_like, describe
 
@@ -32,67 +33,31 @@ _HINT_FOR_ENTRIES = (
 )
 
 
-def parameters(tree: PyTree, label: str, wrt: Selector | None = None) -> Parts:
-    """A tree that is to be trained, taken apart and narrowed by `wrt`."""
-    parts = take_apart(tree, label)
-    refuse_lost_marks(parts)
-    if wrt is not None:
-        (parts,) = narrow([parts], wrt)
-    return parts.checked()
-
-
-def refuse_lost_marks(parts: Parts) -> None:
-    """Refuses a tree that was edited after `freeze` so that a frozen buffer might train."""
-    for node, change, marked_class in parts.plan.stray_marks:
-        if marked_class not in CLASSES_OF_OLD_TREEDEFS:
-            raise ValueError(
-                f"{parts.place(node)} {change}, so it is unclear what should train. Call "
-                "jax_diffspec.unfreeze on the tree, and freeze what you mean."
-            )
-    for node in parts.plan.lost_marks:
-        if parts.plan.positions(under=node):
-            raise ValueError(
-                f"{parts.place(node)} was frozen, but its dict was built anew, without the mark, "
-                "so it would train. Freeze the tree again: jax_diffspec.freeze(tree, []) restores "
-                "such marks. To train it, call jax_diffspec.unfreeze."
-            )
-
-
-def narrow(trees: list[Parts], wrt: Selector, one_mask_each: bool = False) -> list[Parts]:
-    """The trees, without the buffers that `wrt` leaves out."""
-    narrowed = []
-    for parts, chosen in zip(trees, select(trees, [wrt], "wrt", one_mask_each), strict=True):
-        left_out = [leaf.span.start for leaf in parts.plan.leaves if leaf not in chosen]
-        narrowed.append(parts.leaving_out(left_out))
-    return narrowed
-
-
 def select(
-    trees: list[Parts], selectors: Sequence[Selector], what: str, one_mask_each: bool = False
+    trees: list[Parts],
+    selectors: Sequence[Selector],
+    what: str,
+    one_mask_each: bool = False,
+    needs_asking: bool = False,
 ) -> list[set[Leaf]]:
     """For each tree, the leaves that the selectors choose.
 
     The selectors are taken in order. Each adds leaves, but a path after a `!` removes them, and if
     it comes first, it removes them from all. With `one_mask_each`, a mask is a sequence that has
-    one for each tree.
+    one for each tree. With `needs_asking`, an optional leaf is chosen only by a selector that means
+    its Variable, and not by one that means a node above that.
     """
-    members: list[Selector] = []
-    for selector in selectors:
-        members.extend(_members(selector))
-
-    forest = _Forest(trees, what)
+    forest = _Forest(trees, what, needs_asking)
     chosen: set[int] = set()
-    for order, member in enumerate(members):
+    for order, member in enumerate(members_of(selectors)):
         if not isinstance(member, str):
             chosen.update(forest.by_function_or_mask(member, one_mask_each))
         elif forest.is_exclusion(member):
             if order == 0:
-                chosen = set(range(len(forest.leaves)))
+                chosen = forest.everything()
             chosen.difference_update(forest.matching(member.removeprefix("!")))
         else:
-            matches = forest.matching(member)
-            _require_a_tangent([forest.leaves[number] for number in matches], member, what)
-            chosen.update(matches)
+            chosen.update(forest.by_pattern(member))
     return forest.leaves_of_each_tree(chosen)
 
 
@@ -102,8 +67,9 @@ class _Forest:
     Trees of one form share a plan, and so their `Leaf` objects. Only a number tells those apart.
     """
 
-    def __init__(self, trees: list[Parts], what: str) -> None:
+    def __init__(self, trees: list[Parts], what: str, needs_asking: bool) -> None:
         self.trees = trees
+        self.needs_asking = needs_asking
         self.what = what
         self.leaves: list[Leaf] = []
         self.starts: list[int] = []  # The number of each tree's first leaf.
@@ -128,13 +94,32 @@ class _Forest:
         numbers = by_path(self.paths, self.leaves, pattern, self.what)
         return [self.firsts[number] for number in sorted(numbers)]
 
+    def everything(self) -> set[int]:
+        numbered = enumerate(self.leaves)
+        return {number for number, leaf in numbered if not self._is_unasked(leaf, pattern="")}
+
+    def by_pattern(self, pattern: str) -> list[int]:
+        numbers = sorted(by_path(self.paths, self.leaves, pattern, self.what))
+        asked = [self.firsts[n] for n in numbers if not self._is_unasked(self.leaves[n], pattern)]
+        if not any(self.leaves[number].role is Role.TANGENT for number in asked):
+            raise _no_tangent(self.leaves[self.firsts[numbers[0]]], pattern, self.what)
+        return asked
+
+    def _is_unasked(self, leaf: Leaf, pattern: str) -> bool:
+        if not self.needs_asking or leaf.variable_path is None:
+            return False
+        return not (names(pattern, leaf.variable_path) or names(pattern, leaf.path))
+
     def by_function_or_mask(self, selector: Selector, one_mask_each: bool) -> list[int]:
         own_selectors = _one_for_each_tree(selector, len(self.trees), one_mask_each)
         numbers = []
         for parts, start, own in zip(self.trees, self.starts, own_selectors, strict=True):
-            positions = _choose(parts, own, self.what)
+            optional = set(parts.plan.optional) if self.needs_asking else set()
+            positions = _choose(parts, own, self.what, optional)
             numbers += [self.firsts[start + position] for position in positions]
-        if _is_function(selector):
+        # A tree need not hold every kind of value that is to be frozen.
+        may_choose_nothing = _is_a_class_of_values(selector) and self.what != "wrt"
+        if _is_function(selector) and not may_choose_nothing:
             has_a_tangent = any(self.leaves[number].role is Role.TANGENT for number in numbers)
             if not has_a_tangent:
                 raise _chooses_nothing(selector, self.what, self.leaves)
@@ -149,6 +134,14 @@ class _Forest:
 
 
 # Telling the kinds of selector apart
+
+
+def members_of(selectors: Sequence[Selector]) -> list[Selector]:
+    """The selectors in order, with the members of each collection in its place."""
+    members: list[Selector] = []
+    for selector in selectors:
+        members.extend(_members(selector))
+    return members
 
 
 def _members(selector: Selector) -> Sequence[Selector]:
@@ -168,6 +161,10 @@ def _is_function(selector: Selector) -> bool:
     return callable(selector) and (is_leaf(selector) or type(selector) is jax.tree_util.Partial)
 
 
+def _is_a_class_of_values(selector: Selector) -> bool:
+    return isinstance(selector, type) and issubclass(selector, (*ARRAYS, Number))
+
+
 def _is_bool(selector: Selector) -> bool:
     return isinstance(selector, bool | np.bool_)
 
@@ -183,15 +180,22 @@ def _one_for_each_tree(selector: Selector, count: int, one_mask_each: bool) -> S
     return selector
 
 
-def _choose(parts: Parts, selector: PyTree, what: str) -> set[int]:
-    """The positions in one tree that a filter, a function or a mask chooses."""
+def _choose(parts: Parts, selector: PyTree, what: str, optional: set[int]) -> set[int]:
+    """The positions in one tree that a filter, a class, a function or a mask chooses.
+
+    Those in `optional` are not chosen along with a node above their Variable.
+    """
     root = parts.plan.root
     if nnx.is_filter(selector):
         accepts = nnx.as_predicate(selector)
         return set(_by_nnx_filter(root, parts.whole(), (), accepts))
+    if _is_a_class_of_values(selector):
+        return _of_class(parts, selector) - optional
+    if isinstance(selector, type):
+        return _under_class(parts.plan, selector) - optional
     if _is_function(selector):
         return _by_function(parts, selector)
-    return set(root.span).difference(_left_out_by_mask(root, selector, what))
+    return set(root.span).difference(_left_out_by_mask(root, selector, what, optional))
 
 
 def _tangent_paths(leaves: list[Leaf]) -> list[str]:
@@ -214,13 +218,45 @@ def by_path(paths: PathIndex, leaves: list[Leaf], path: str, what: str) -> set[i
     )
 
 
-def _require_a_tangent(matches: list[Leaf], path: str, what: str) -> None:
-    if not any(leaf.role is Role.TANGENT for leaf in matches):
-        raise ValueError(
-            f"the {what} path {path!r} matches no tangent buffer: {matches[0].path!r} is "
-            f"{matches[0].role.value} ({matches[0].why}). A selector can only narrow: drop the "
-            "path, or make the field tangent."
+def _no_tangent(match: Leaf, path: str, what: str) -> ValueError:
+    if match.role is Role.TANGENT:
+        return ValueError(
+            f"the {what} path {path!r} matches no Param. To train the Variable "
+            f"{match.variable_path!r}, give that path, or its class."
         )
+    return ValueError(
+        f"the {what} path {path!r} matches no tangent buffer: {match.path!r} is "
+        f"{match.role.value} ({match.why}). A selector can only narrow: drop the path, or make the "
+        "field tangent. To train a constant in one instance, name it in jax_diffspec.unfreeze."
+    )
+
+
+# Classes
+
+
+def _under_class(plan: Plan, cls: type) -> set[int]:
+    """The positions under each node that is an instance of the class."""
+    positions: set[int] = set()
+    for branch in plan.branches:
+        if issubclass(branch.cls, cls) and branch.span.start not in plan.in_spaces:
+            positions.update(branch.span)
+    return positions
+
+
+def _of_class(parts: Parts, cls: type) -> set[int]:
+    """The positions of the buffers of this class, and of each point whose floats all are."""
+    positions: set[int] = set()
+    for node in parts.plan.movers:
+        floats = [at for at in own_span(node) if parts.plan.leaves[at].kind is Kind.FLOAT]
+        values = parts.choosing(floats).buffers
+        if any(map(is_tracer, values)):
+            raise TypeError(
+                f"{parts.place(node)} is a tracer, which no longer shows whether it was a "
+                f"{cls.__name__}. Choose by that class once, outside jit and the other transforms."
+            )
+        if values and all(isinstance(value, cls) for value in values):
+            positions.update(node.span)
+    return positions
 
 
 # Functions and filters
@@ -276,24 +312,27 @@ def _chooses_nothing(function: Selector, what: str, leaves: list[Leaf]) -> Value
 # Masks
 
 
-def _left_out_by_mask(node: Node, mask: BoolTree, what: str) -> list[int]:
+def _left_out_by_mask(node: Node, mask: BoolTree, what: str, optional: set[int]) -> list[int]:
     """The positions under a node for which its mask says `False`."""
     # A mask that was made from a gradient has `NoTangent` where a shared NNX object stands again.
     if mask is NoTangent and isinstance(node, Branch) and node.first:
         return list(node.span)
     if _is_bool(mask) or not node.span:
-        return [] if mask else list(node.span)
+        if not mask:
+            return list(node.span)
+        is_above_variables = isinstance(node, Branch) and not nnx.is_optional_variable(node.cls)
+        return list(optional.intersection(node.span)) if optional and is_above_variables else []
     if isinstance(node, Leaf):
         if node.role is Role.TANGENT:
             raise _misfit(what, node, mask, repr(mask), "a buffer")
         return []
     # For a point, a mask that was made from a gradient has the form of the tangent.
     if node.tangent and original_type(type(mask)) is not node.cls:
-        return _left_out_by_mask(node.tangent, mask, what)
+        return _left_out_by_mask(node.tangent, mask, what, optional)
 
     left_out = []
     for child, child_mask in zip(node.children, _masks_of_children(node, mask, what), strict=True):
-        left_out += _left_out_by_mask(child, child_mask, what)
+        left_out += _left_out_by_mask(child, child_mask, what, optional)
     # A point moves as a whole, unless the mask leaves out all of its own leaves.
     if node.tangent and len(left_out) == len(own_span(node)):
         return list(node.span)
@@ -316,8 +355,8 @@ def _masks_of_children(node: Branch, mask: BoolTree, what: str) -> list[BoolTree
 
 def _children_by_name(node: Branch, mask: BoolTree) -> list[BoolTree] | None:
     """The children of a mask in the order of the node's; `None` if their names differ."""
-    names, children, _ = one_level(mask)
-    by_name = dict(zip(names, children, strict=True))
+    keys, children, _ = one_level(mask)
+    by_name = dict(zip(keys, children, strict=True))
     if by_name.keys() != set(node.names):
         return None
     return [by_name[name] for name in node.names]

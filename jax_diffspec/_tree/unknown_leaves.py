@@ -12,13 +12,19 @@ from collections.abc import Callable, Iterable
 from .._declare.attributes import stored
 from .._declare.declarations import declared_base
 from .._declare.leaf_kinds import ARRAYS, Kind, is_ref, kind_of
+from .._declare.libraries import nnx
 from .._declare.types import AnyLeaf, Buffer
 
 # What these hold belongs to the whole program, and not to the object that refers to them.
 _SHARED_BY_ALL = (types.ModuleType, type, enum.Enum, logging.Logger)
+_NUMBERS = (*ARRAYS, float, complex)
 _WARNING_OF_UNTIED_WEIGHTS = (
     "A pytree is copied for each place where it stands, which unties shared weights: if one "
     "instance stands in several places, keep it in one, and pass it to the others."
+)
+NNX_MODULE_THAT_IS_NO_PYTREE = (
+    "which is no pytree, so JAX does not see the parameters in it. Drop pytree=False from the "
+    "module's class, and hold its layers in an nnx.List, an nnx.Dict or nnx.data(...)."
 )
 
 
@@ -31,7 +37,7 @@ def kind_with_refusals(leaf: AnyLeaf) -> Kind:
 
 
 def hides(obj: object, test: Callable[[Buffer], bool]) -> bool:
-    """Whether an object that JAX takes for a leaf has an array inside that passes the test.
+    """Whether an object that JAX takes for a leaf holds an array or float that passes the test.
 
     It follows items and attributes, to any depth.
     """
@@ -39,7 +45,7 @@ def hides(obj: object, test: Callable[[Buffer], bool]) -> bool:
     seen: set[int] = set()
     while pending:
         value = pending.pop()
-        if isinstance(value, ARRAYS):
+        if isinstance(value, _NUMBERS):
             if test(value):
                 return True
         elif id(value) not in seen and not isinstance(value, _SHARED_BY_ALL):
@@ -56,8 +62,12 @@ def _contents(obj: object) -> Iterable[object]:
     return stored(obj).values()
 
 
-def holds_floats(obj: object) -> bool:
-    return hides(obj, lambda array: kind_of(array) is Kind.FLOAT)
+def _is_float(value: AnyLeaf) -> bool:
+    return kind_of(value) is Kind.FLOAT
+
+
+def _holds_float_arrays(obj: object) -> bool:
+    return hides(obj, lambda value: isinstance(value, ARRAYS) and _is_float(value))
 
 
 def subclass_refusal(cls: type) -> str | None:
@@ -94,6 +104,8 @@ def refusal(leaf: AnyLeaf) -> str | None:
             f"holds a {name}, which is not a JAX or NumPy array. Convert it with jnp.asarray, or "
             "keep it in a constant field or an argument that is not differentiated."
         )
+    if nnx.is_module(type(leaf)) and nnx.paths_of_parameters(leaf):
+        return f"is a {name}, {NNX_MODULE_THAT_IS_NO_PYTREE}"
     if type(leaf).__module__.startswith("penzai.") and hasattr(leaf, "freeze"):
         return (
             f"holds penzai's mutable {name}, which is no pytree. Do not register it, since that "
@@ -107,14 +119,15 @@ def _refusal_of_hidden_fields(leaf: AnyLeaf) -> str | None:
     """The cause and the cure, if an object looks like a model that was never made a pytree."""
     name = type(leaf).__name__
     has_fields = dataclasses.is_dataclass(leaf) or hasattr(leaf, "__attrs_attrs__")
-    if has_fields or (not callable(leaf) and holds_floats(leaf)):
+    is_a_record_of_floats = has_fields and hides(leaf, _is_float)
+    if is_a_record_of_floats or (not callable(leaf) and _holds_float_arrays(leaf)):
         what = "dataclass" if dataclasses.is_dataclass(leaf) else "class"
         return (
             f"holds an instance of the {what} {name}, which is not a pytree, so its fields would "
             f"get no derivative. Declare it with jax_diffspec.register({name}). "
             f"{_WARNING_OF_UNTIED_WEIGHTS}"
         )
-    if callable(leaf) and holds_floats(leaf):
+    if callable(leaf) and _holds_float_arrays(leaf):
         return (
             f"is a {name}, a callable that is no pytree, so the floats in it would get no "
             f"derivative. Declare it with jax_diffspec.register({name}); or, if they are fixed, "

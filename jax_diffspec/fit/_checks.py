@@ -36,7 +36,8 @@ def refuse_integer_starts(params: Any, wrt: Any) -> None:
     if not any(map(_is_integer_scalar, jax.tree.leaves(params))):
         return
     fitted = jds.split(params, wrt=wrt)[0]
-    would_be_fitted = jds.split(_with_floats_for_integers(params), wrt=wrt)[0]
+    with_floats = _with_floats_for_integers(params)
+    would_be_fitted = jds.split(with_floats, wrt=True if wrt is None else wrt)[0]
     for path, value in would_be_fitted.items():
         if path not in fitted:
             raise TypeError(

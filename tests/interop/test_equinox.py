@@ -106,7 +106,7 @@ class EquinoxTest(parameterized.TestCase):
 
             def __init__(self, p):
                 super().__init__(p)
-                self.gain = 2.0
+                self.gain = jnp.array(2.0)
 
         model = [Mine(0.5), nn.Dropout(0.5)]
         optimizer = jds.wrap_optimizer(optax.adamw(0.1, weight_decay=1.0))

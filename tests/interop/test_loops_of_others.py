@@ -61,6 +61,7 @@ class EquinoxTest(parameterized.TestCase):
         identical(apply_updates(params, updates), make(-13.0, -1.0))
 
 
+@pytest.mark.nnx
 class NNXTest(parameterized.TestCase):
     def setUp(self):
         self.nnx = neighbour("flax.nnx")

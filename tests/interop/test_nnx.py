@@ -14,7 +14,7 @@ from test_stored_fits import load
 import jax_diffspec as jds
 from jax_diffspec.sparse import SparseMatrix
 
-pytestmark = pytest.mark.every_jax
+pytestmark = [pytest.mark.every_jax, pytest.mark.nnx]
 
 nnx = neighbour("flax.nnx")
 
@@ -164,10 +164,13 @@ class NNXTest(parameterized.TestCase):
 
         class Stat(nnx.BatchStat): ...
 
-        free = [nnx.Param, nnx.LoRAParam, nnx.Variable, Mine, nnx.Perturbation]
+        params = [nnx.Param, nnx.LoRAParam]
+        free = [*params, nnx.Variable, Mine, nnx.Perturbation]
         held = [nnx.BatchStat, nnx.Cache, nnx.Intermediate, nnx.RngCount, nnx.OptState, Stat]
         tree = {cls.__name__: cls(jnp.ones(())) for cls in free + held}
-        self.assertCountEqual(jds.split(tree)[0], [f"{cls.__name__}.value" for cls in free])
+        for wrt, classes in ((None, params), (nnx.Variable, free)):
+            paths = [f"{cls.__name__}.value" for cls in classes]
+            self.assertCountEqual(jds.split(tree, wrt=wrt)[0], paths)
 
     def test_freezing_keeps_sharing(self):
         frozen = jds.freeze(Model(), "again.kernel", "norm")

@@ -9,6 +9,8 @@ from support import close, lenient, neighbour, orbax, trees_close
 
 import jax_diffspec as jds
 
+pytestmark = pytest.mark.nnx
+
 nnx = neighbour("flax.nnx")
 if not hasattr(nnx, "List"):
     pytest.skip("nnx.List came with Flax 0.12", allow_module_level=True)
@@ -197,7 +199,7 @@ def test_nnxs_optimizer_drops_no_gradient_in_silence():
     model = jds.freeze(Model(), "layers.0")
     optimizer = nnx.Optimizer(model, jds.wrap_optimizer(optax.sgd(1.0)), wrt=nnx.Param)
     free = jds.unfreeze(model)
-    with pytest.raises(ValueError, match=r"layers\.0\.bias.*make the optimizer again.*wrt="):
+    with pytest.raises(ValueError, match=r"layers\.0\.bias.*transfer_state.*wrt="):
         optimizer.update(free, jds.grad(loss)(free))
 
     optimizer = nnx.Optimizer(free, jds.wrap_optimizer(optax.sgd(1.0), "!layers.0"), wrt=nnx.Param)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from absl.testing import parameterized
 from support import close, neighbour, orbax
 
@@ -113,6 +114,7 @@ class UnfreezingTest(parameterized.TestCase):
             params, state = train(optimizer, new, state)
         close(jnp.array(params["layers"]), by_hand(from_the_top()))
 
+    @pytest.mark.nnx
     @parameterized.product(stacked=[False, True], store=["pickle", "orbax"])
     def test_through_an_nnx_optimizer(self, stacked, store):
         nnx = neighbour("flax.nnx")

@@ -53,6 +53,11 @@ def is_state(cls: type) -> bool:
     return _package_and_name(cls) == ("equinox", "State")
 
 
+@functools.lru_cache(maxsize=1024)
+def is_module(cls: type) -> bool:
+    return _derives_from(cls, {("equinox", "Module")})
+
+
 def is_layer_with_settings(cls: type) -> bool:
     """Whether it is a layer of Equinox whose floats, such as a dropout rate, the user sets."""
     return _derives_from(cls, _LAYERS_WITH_SETTINGS)

@@ -6,6 +6,7 @@ A class is known by its module and its name, so that Flax does not have to be im
 from __future__ import annotations
 
 import functools
+import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,8 +20,12 @@ from ..types import KeyPath, PyTree, Selector
 STATE_VARIABLES = ("BatchStat", "Cache", "Intermediate", "MetricState", "RngState", "OptState")
 
 _SPECS = dict.fromkeys(STATE_VARIABLES, Spec(tangent=None, constant=("value",)))
-# A `Perturbation` derives from `Intermediate`, but its only purpose is to get a gradient.
+# A `Perturbation` derives from `Intermediate`, but `wrt=` must be able to choose it.
 _SPECS["Perturbation"] = Spec(tangent=None)
+
+
+# Earlier releases have other base classes, by which no module would be recognised here.
+OLDEST_FLAX = (0, 11, 2)
 
 
 def _is_from_nnx(cls: type) -> bool:
@@ -42,6 +47,11 @@ def is_variable(obj: Any) -> bool:
     return derives_from(obj.__class__, "Variable")
 
 
+def is_optional_variable(cls: type) -> bool:
+    """Whether it is a class of Variables that `nnx.grad` leaves alone unless it is told not to."""
+    return derives_from(cls, "Variable") and not derives_from(cls, "Param")
+
+
 def is_module(cls: type) -> bool:
     return derives_from(cls, "Pytree")  # `nnx.Pytree` is the base of `nnx.Module` and `nnx.Rngs`.
 
@@ -52,6 +62,19 @@ def is_list(cls: type) -> bool:
 
 def is_statistic(cls: type) -> bool:
     return derives_from(cls, "BatchStat")
+
+
+def refuse_an_old_flax(cls: type) -> None:
+    """Raises an error if the class is, or derives from, one of a Flax that is too old."""
+    if not any(map(_is_from_nnx, cls.__mro__)):
+        return
+    version = sys.modules["flax"].__version__
+    if tuple(map(int, re.findall(r"\d+", version)[:3])) < OLDEST_FLAX:
+        oldest = ".".join(map(str, OLDEST_FLAX))
+        raise TypeError(
+            f"{cls.__name__} is from the NNX of Flax {version}, in which jax_diffspec cannot tell "
+            f"parameters from running statistics. Run: pip install 'flax>={oldest}'"
+        )
 
 
 def spec(cls: type) -> Spec | None:
@@ -110,3 +133,12 @@ def variables_in(tree: PyTree) -> dict[int, Any]:
         return {}
     graph = sys.modules["flax.nnx"].iter_graph(objects)
     return {id(node): node for _, node in graph if is_variable(node)}
+
+
+def paths_of_parameters(module: Any) -> dict[int, str]:
+    """The path of each `Param` that NNX's own transforms reach in a module, by its `id`."""
+    paths = {}
+    for keys, node in sys.modules["flax.nnx"].iter_graph(module):
+        if derives_from(node.__class__, "Param"):
+            paths[id(node)] = ".".join(map(str, keys))
+    return paths
