@@ -11,7 +11,7 @@ LEAKS ?= 0
 PYTEST = JAX_NUMPY_RANK_PROMOTION=raise JAX_CHECK_TRACER_LEAKS=$(LEAKS) \
 	JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(<D)/bin/python -m pytest -q -rfEs -n $(WORKERS) -W error
 
-.PHONY: demo test test-slow test-oldest test-middle test-newest test-versions lint docs benchmarks clean
+.PHONY: demo test test-slow test-oldest test-middle test-newest test-versions test-flax lint docs benchmarks clean
 
 demo: .venv/has-plot
 	.venv/bin/python examples/sparse/fit.py
@@ -28,6 +28,10 @@ test-oldest test-middle test-newest: test-%: .venv-%/ready
 	XLA_FLAGS= $(PYTEST) $(TESTS)
 
 test-versions: test-oldest test-middle test-newest
+
+test-flax: .venv-flax/ready
+	$(<D)/bin/python -c "import flax.nnx"  # or else its tests would skip
+	$(PYTEST) -m nnx $(TESTS)
 
 lint: .venv/has-test .venv/has-lint
 	.venv/bin/ruff check .
@@ -57,11 +61,13 @@ UV = UV_NATIVE_TLS=1 .venv/bin/uv pip install --quiet
 	touch $@
 
 COMMA = ,
-JAX_oldest = jax==0.6.2 jaxlib==0.6.2
+JAX_oldest = jax==0.6.2 jaxlib==0.6.2 flax==0.11.2
 JAX_middle = jax==0.10.2 jaxlib==0.10.2
 JAX_newest = --upgrade jax jaxlib
+# Flax 0.12.12 does not import on JAX 0.12.2.
+JAX_flax = --upgrade flax "jax<0.12.2" "jaxlib<0.12.2"
 
 .venv-%/ready: setup.cfg | .venv/bin/uv
-	$(if $(filter newest,$*),$(PYTHON_NEWEST),$(PYTHON)) -m venv --without-pip $(@D)
-	$(UV) --python $(@D) -e ".[test$(if $(filter oldest,$*),,$(COMMA)peers)]" $(JAX_$*)
+	$(if $(filter newest flax,$*),$(PYTHON_NEWEST),$(PYTHON)) -m venv --without-pip $(@D)
+	$(UV) --python $(@D) -e ".[test$(if $(filter oldest flax,$*),,$(COMMA)peers)]" $(JAX_$*)
 	touch $@

@@ -20,7 +20,7 @@ jobs:
           - { python: "3.11", targets: demo lint docs }
           - { python: "3.11", targets: test-oldest }
           - { python: "3.11", targets: test-middle LEAKS=1 }
-          - { python: "3.12", targets: test-newest }
+          - { python: "3.12", targets: test-newest test-flax }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
