@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from timing import print_machine, race
+from timing import compare, print_machine, race
 
 import jax_diffspec as jds
 from jax_diffspec.constraints import only, positive
@@ -124,6 +124,33 @@ def positive_layer(rounds: int) -> None:
     report("a positive 1024 by 1024 layer, with a batch of 256", contenders, rounds)
 
 
+def many_frozen_layers(rounds: int) -> None:
+    """The arrays are tiny, so that the time goes into passing them to `jit` and back."""
+    plain = {f"layer{n}": {"w": jnp.ones((4, 4)), "b": jnp.ones(4)} for n in range(200)}
+    frozen = jds.freeze(plain, "!layer199")
+    labels = {name: "train" if name == "layer199" else "fixed" for name in plain}
+    masked = optax.partition({"train": ADAMW, "fixed": optax.set_to_zero()}, labels)
+    optimizer = jds.wrap_optimizer(ADAMW)
+
+    def loss(params: Any) -> jax.Array:
+        return jnp.sum((params["layer199"]["w"] @ params["layer0"]["b"]) ** 2)
+
+    def masked_step(params: Any, state: Any) -> Any:
+        updates, state = masked.update(jax.grad(loss)(params), state, params)
+        return optax.apply_updates(params, updates), state
+
+    def twenty_times(step: Any, *carry: Any) -> Callable[[], Any]:
+        run = stepping(step, *carry)
+        return lambda: [run() for _ in range(20)][-1]
+
+    same = jax.jit(lambda params: (params,))
+    name = "200 frozen layers into jit and out, over a plain dict"
+    compare(name, twenty_times(same, frozen), twenty_times(same, plain), rounds)
+    ours = twenty_times(donating(wrapped_step(loss, optimizer)), frozen, optimizer.init(frozen))
+    theirs = twenty_times(donating(masked_step), plain, masked.init(plain))
+    compare("a step of the last layer, over optax.partition", ours, theirs, rounds)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=11)
@@ -132,3 +159,4 @@ if __name__ == "__main__":
     frozen_base(options.rounds)
     three_new_rows(options.rounds)
     positive_layer(options.rounds)
+    many_frozen_layers(options.rounds)
