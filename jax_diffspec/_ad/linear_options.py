@@ -28,8 +28,8 @@ def options_for_buffers(
         flags_of_each = _child_flags(option, flags, primals)
         for_jax = []
         for parts, flags_of_input in zip(inputs, flags_of_each, strict=True):
-            # The tuple stands for a `Buffers`, whose one child is its list of arrays.
-            for_jax.append((_flag_of_each_buffer(option, parts, flags_of_input),))
+            # The tuples stand for a `Buffers`, and for its one child, the list of arrays.
+            for_jax.append((tuple(_flag_of_each_buffer(option, parts, flags_of_input)),))
         translated[option] = tuple(for_jax)
     return translated
 
