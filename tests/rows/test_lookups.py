@@ -203,7 +203,10 @@ class RefusalsTest(parameterized.TestCase):
             jax.eval_shape(jds.grad(lambda x: x[ids % 16, ids].sum(), rows=True), grids)
 
     def test_shard_map(self):
-        mesh, gradient = jax.make_mesh((4,), ("i",)), jds.grad(lambda x, i: x[i].sum(), rows=True)
+        mesh, gradient = (
+            jax.make_mesh((4,), ("i",), devices=jax.devices("cpu")),
+            jds.grad(lambda x, i: x[i].sum(), rows=True),
+        )
         mesh = jax.sharding.Mesh(mesh.devices, ("i",))
         specs = {"in_specs": (PartitionSpec(), PartitionSpec("i")), "out_specs": PartitionSpec()}
         with self.assertRaisesRegex(ValueError, "summed over devices.*under jit"):

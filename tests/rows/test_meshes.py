@@ -58,7 +58,7 @@ class MeshesTest(parameterized.TestCase):
         """One step on a mesh, beside the dense step on one device."""
         dense_step = jax.jit(stepper(optimizer, jax.grad(loss_with())))
         expected = dense_step(jnp.asarray(TABLE), optimizer.init(TABLE), IDS)
-        mesh = jax.make_mesh((4,), ("i",), axis_types=(axis_type,))
+        mesh = jax.make_mesh((4,), ("i",), devices=jax.devices("cpu"), axis_types=(axis_type,))
         table = jax.device_put(TABLE, NamedSharding(mesh, spec))
         ids = jax.device_put(IDS, NamedSharding(mesh, P(None, "i")))
         loss = loss_with(out_sharding=P("i")) if axis_type == AxisType.Explicit else loss_with()
@@ -93,7 +93,9 @@ class MeshesTest(parameterized.TestCase):
     @pytest.mark.slow
     def test_eagerly_with_the_stack_and_the_columns_sharded(self):
         dense = np.asarray(jax.grad(loss_with())(jnp.asarray(TABLE), IDS))
-        mesh = jax.make_mesh((2, 2), ("i", "j"), axis_types=(AxisType.Explicit,) * 2)
+        mesh = jax.make_mesh(
+            (2, 2), ("i", "j"), devices=jax.devices("cpu"), axis_types=(AxisType.Explicit,) * 2
+        )
         optimizer = jds.wrap_optimizer(optax.sgd(1.0, momentum=0.5))
         with set_mesh(mesh):
             table = jax.device_put(TABLE, NamedSharding(mesh, P(None, "j")))

@@ -186,7 +186,7 @@ class StepsTest(parameterized.TestCase):
 
     @pytest.mark.every_jax
     def test_a_batch_over_several_devices(self):
-        mesh = jax.make_mesh((4,), ("i",), axis_types=(AxisType.Auto,))
+        mesh = jax.make_mesh((4,), ("i",), devices=jax.devices("cpu"), axis_types=(AxisType.Auto,))
         batches = [jax.device_put(x, NamedSharding(mesh, PartitionSpec("i"))) for x in BATCHES]
         leaves_close(train(optax.adam(0.05), batches), train(optax.adam(0.05)), tol=1e-4)
         gradient = jds.grad(loss, rows="table")
