@@ -10,6 +10,7 @@ from .._declare.types import PyTree
 from .optax_facts import names
 from .transformations import transformations_in
 
+AS_A_FUNCTION = "Through nnx.Optimizer, give a function: lambda p: jax_diffspec.mask(p, ...)."
 _VARIABLES = {"masked": ("mask", "mask"), "partition": ("param_labels", "tree of labels")}
 
 
@@ -30,5 +31,5 @@ def refuse_unfit_masks(optimizer: Any, free_tree: PyTree) -> None:
                 raise ValueError(
                     f"the optimizer's {what} has nothing for {'.'.join(name)!r}, which trains. If "
                     "it was made while that buffer was frozen, make it again with "
-                    "jax_diffspec.mask(params, ...), in a new optimizer; or give a function."
+                    f"jax_diffspec.mask(params, ...), in a new optimizer. {AS_A_FUNCTION}"
                 )

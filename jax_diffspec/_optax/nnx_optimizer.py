@@ -49,6 +49,16 @@ def is_optimizer(state: OptState) -> bool:
     return derives_from(state.__class__, "Optimizer")
 
 
+def state_for(optimizer: Any, model: PyTree) -> PyTree:
+    """What an `nnx.Optimizer` hands on as the parameters of a model."""
+    return sys.modules["flax.nnx"].state(model, optimizer.wrt, **_options(optimizer))
+
+
+def _options(optimizer: Any) -> dict[str, Any]:
+    """In a recent Flax, an optimizer can be told not to treat the model as a graph."""
+    return {"graph": optimizer.graph} if hasattr(optimizer, "graph") else {}
+
+
 def refitted(
     optimizer: Any,
     transformation: Any,
@@ -61,9 +71,8 @@ def refitted(
     `transfer(state, old, new)` refits a plain state, for parameters as `init` gets them.
     """
     nnx = sys.modules["flax.nnx"]
-    # In a recent Flax, an optimizer can be told not to treat the model as a graph.
-    options = {"graph": optimizer.graph} if hasattr(optimizer, "graph") else {}
-    old_params, new_params = (nnx.state(model, optimizer.wrt, **options) for model in (old, new))
+    options = _options(optimizer)
+    old_params, new_params = state_for(optimizer, old), state_for(optimizer, new)
 
     def as_init_gave_it(node: PyTree) -> PyTree:
         # The optimizer has put each bare array, such as a count, into a Variable of this class.

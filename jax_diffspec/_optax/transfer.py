@@ -9,7 +9,7 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -19,10 +19,12 @@ from .._declare.types import AnyLeaf, Buffer, KeyPath, PyTree
 from .._free.coordinates import Coordinates
 from .._free.free_tree import FreeTree
 from .._tree.parts import Parts, take_apart
+from .._tree.training import parameters
 from . import nnx_optimizer
 from .changes import Change, Fate, Past, Unrecorded
 from .known_optimizers import refuse_unless_known
 from .moves import Move
+from .nnx_view import refuse_hidden_buffers
 from .optax_facts import (
     OptState,
     StatePath,
@@ -85,11 +87,12 @@ def transfer_state(
         >>> print(jds.transfer_state(optimizer, state, old, new).trace["data"])
         [2. 0.]
     """
+    wrapper = _wrapper_of(optimizer, "optimizer")
     if nnx_optimizer.is_optimizer(state):
+        _refuse_a_narrow_filter(wrapper, state, old, new)
         transfer = functools.partial(transfer_state, optimizer, made_by=made_by)
         return nnx_optimizer.refitted(state, optimizer, old, new, transfer)
 
-    wrapper = _wrapper_of(optimizer, "optimizer")
     coordinates = wrapper.coordinates(new, "new")[0]
     if made_by is None:
         old_coordinates = None
@@ -106,6 +109,18 @@ def transfer_state(
         free_tree = FreeTree(coordinates.parts, attributes=True).holding(coordinates.free_shapes)
         refuse_unless_known(wrapper.inner, free_tree, refit.first_change())
     return _nan_unless(patterns.conditions, without_stored_value(refit.new_state()))
+
+
+def _refuse_a_narrow_filter(wrapper: Wrapper, optimizer: Any, old: PyTree, new: PyTree) -> None:
+    """The filter of an `nnx.Optimizer` may go on hiding what it hid, but nothing newly chosen."""
+    before = getattr(optimizer.tx.init, "__self__", None)
+    is_as_before = wrapper.wrt is None or wrapper.wrt is getattr(before, "wrt", None)
+    try:
+        wanted = parameters(new, "new", wrapper.wrt)
+    except (TypeError, ValueError):  # The selectors were written for the `State`.
+        return
+    excused = set(take_apart(old, "old").paths) if is_as_before else set()
+    refuse_hidden_buffers(wanted, nnx_optimizer.state_for(optimizer, new), excused)
 
 
 def _wrapper_of(optimizer: optax.GradientTransformation, argument: str) -> Wrapper:
@@ -167,6 +182,7 @@ class _Refit:
         has_its_leaves = self.old_leaves.keys() == set(map(names, key_paths))
         self.is_all_as_before = has_its_leaves and self.first_change() is None
         self._refuse_unrecorded(known_names)
+        self._refuse_regrouped(buffers, set(map(names, key_paths)))
 
     def first_change(self) -> str | None:
         """The path of a buffer whose state does not stay as it is."""
@@ -183,6 +199,20 @@ class _Refit:
         if self.without_state and self.past.is_from_a_checkpoint and not self.past.record.is_known:
             # If it followed another buffer, the state of that one is for both of their gradients.
             raise _unrecorded(min(self.without_state), "whether it was shared, or left out by wrt=")
+
+    def _refuse_regrouped(self, buffers: dict[KeyPath, int], new_names: set[StatePath]) -> None:
+        """Refuses a buffer that has its state elsewhere, where it may have another meaning."""
+        dropped = self.old_leaves.keys() - new_names
+        for key_path, number in buffers.items():
+            path, ending = self.paths[number], names(key_path)
+            if path not in self.without_state or self.changes[number] is Fate.FRESH:
+                continue
+            if any(name[len(name) - len(ending) :] == ending for name in dropped):
+                raise ValueError(
+                    f"the state of {path!r} is in another part of the optimizer than before, as "
+                    "under another label, and cannot follow it. Keep its label, and change that "
+                    "group's options; or freeze it in old, to start its state afresh."
+                )
 
     def new_state(self) -> OptState:
         leaves = [self._new_leaf(key_path, fresh) for key_path, fresh in self.fresh_leaves]

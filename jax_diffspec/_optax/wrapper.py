@@ -34,7 +34,8 @@ from .._tree.training import parameters
 from . import nnx_optimizer, optax_facts
 from .abstract_params import coordinates_at, copy_of, start_of
 from .gradient_shapes import check_state_kept_its_shapes, fits_only_by_example, shapes
-from .masks import refuse_unfit_masks
+from .masks import AS_A_FUNCTION, refuse_unfit_masks
+from .nnx_view import refuse_a_misleading_state
 from .optax_facts import OptState, Update
 from .position import Position
 from .recentring import recentred
@@ -107,6 +108,8 @@ class Wrapper:
             return self._form_of_a_state(params)
         optax_facts.refuse_shared_halves(params)
         halves = self.coordinates(params)
+        if nnx_optimizer.is_state(params):
+            refuse_a_misleading_state(halves[0], lambda model: self.coordinates(model)[0])
         starts = [start_of(half) for half in halves]
 
         free_trees = []
@@ -126,7 +129,7 @@ class Wrapper:
             return self.inner.init(free_tree)
         except (TypeError, ValueError) as error:
             refuse_unfit_masks(self.inner, optax_facts.halves(free_tree)[0])
-            error.add_note("For a mask or labels, give a function, or use jax_diffspec.mask.")
+            error.add_note(f"For a mask or labels, use jax_diffspec.mask. {AS_A_FUNCTION}")
             raise
 
     def update(

@@ -15,6 +15,7 @@ from .._declare.libraries import nnx
 from .._declare.types import PyTree, Selector
 from . import path_patterns
 from .mark_placement import marked_anew
+from .marks import WAS_A_FLOAT
 from .parts import Parts, take_apart
 from .plans import Ignored, Node, own_span
 from .selectors import members_of, select
@@ -65,7 +66,7 @@ def unfreeze(obj: T, *names: Selector) -> T:
     """
     parts, frozen = _with_frozen_buffers(obj)
     if not names:
-        return marked_anew(obj, parts, set())
+        return marked_anew(obj, parts, _former_floats(parts, names))
     fields = _constants_named(parts, names)
     if fields:
         # They become frozen tangents first, so that a later `!` path can leave some of them so.
@@ -76,7 +77,8 @@ def unfreeze(obj: T, *names: Selector) -> T:
         for node in nodes:
             if node.path in paths:
                 frozen.update(parts.trained(node))
-    return marked_anew(obj, parts, frozen - _selected(parts, names, "unfreeze"))
+    lifted = _selected(parts, names, "unfreeze") - _former_floats(parts, names)
+    return marked_anew(obj, parts, frozen - lifted)
 
 
 def freeze_numpy(tree: T) -> T:
@@ -128,6 +130,19 @@ def _buffers_among(parts: Parts, positions: set[int]) -> set[int]:
     firsts = {parts.plan.first_position(position) for position in positions}
     integers = {position for position in firsts if _is_integer_scalar(parts, position)}
     return firsts.intersection(parts.chosen) | integers
+
+
+def _former_floats(parts: Parts, selectors: tuple[Selector, ...]) -> set[int]:
+    """The arrays that were Python floats of an Equinox module when frozen, unless one is named."""
+    patterns = [member for member in members_of(selectors) if isinstance(member, str)]
+    positions: set[int] = set()
+    for branch in parts.plan.branches:
+        for name, field in branch.fields:
+            if name + WAS_A_FLOAT not in branch.marks:
+                continue
+            if not any(path_patterns.names(pattern, field.path) for pattern in patterns):
+                positions.update(field.span)
+    return _buffers_among(parts, positions.difference(parts.plan.unclear))
 
 
 def _constants_named(parts: Parts, selectors: tuple[Selector, ...]) -> set[Node]:

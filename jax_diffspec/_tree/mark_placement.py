@@ -11,10 +11,10 @@ from typing import TypeAlias, TypeVar
 
 from .._declare.nodes import one_level
 from .._declare.types import PyTree
-from .marks import THAWED, WHOLE_FIELD, unmarked, with_marks, with_plain_keys
+from .marks import THAWED, WAS_A_FLOAT, WHOLE_FIELD, unmarked, with_marks, with_plain_keys
 from .nnx_copies import sharing_state
 from .parts import Parts
-from .plans import Branch, Node, stands_for_a_buffer
+from .plans import Branch, Leaf, Node, stands_for_a_buffer
 
 T = TypeVar("T")
 
@@ -68,10 +68,17 @@ def _thawed_fields(
 
 def _place_marks(parts: Parts, frozen: set[int], refusals: Refusals) -> Placement:
     plan = parts.plan
+    floats = set(plan.unclear)
     placement: Placement = {}
 
     def is_all_frozen(node: Node) -> bool:
         return frozen.issuperset(parts.trained(node))
+
+    def ending(node: Branch, name: str, field: Node) -> str:
+        if not stands_for_a_buffer(field):
+            return WHOLE_FIELD
+        was_a_float = field.span.start in floats or name + WAS_A_FLOAT in node.marks
+        return WAS_A_FLOAT if was_a_float and isinstance(field, Leaf) else ""
 
     def visit(node: Node) -> set[int]:
         """Marks what it can, and gives the frozen buffers that are left for the node above."""
@@ -88,8 +95,7 @@ def _place_marks(parts: Parts, frozen: set[int], refusals: Refusals) -> Placemen
         for name, field in node.fields:
             left_in_field = visit(field)
             if left_in_field and node not in refusals and is_all_frozen(field):
-                mark = name if stands_for_a_buffer(field) else name + WHOLE_FIELD
-                placement.setdefault(node, set()).add(mark)
+                placement.setdefault(node, set()).add(name + ending(node, name, field))
             else:
                 left_over |= left_in_field
         return left_over

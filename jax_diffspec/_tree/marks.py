@@ -23,6 +23,9 @@ Methods: TypeAlias = dict[str, Callable[..., Any]]
 # A mark is the name of a field. This ending follows it if the field is a subtree that is frozen as
 # a whole, because nothing in it can hold a mark. Pickles hold the marks in this form.
 WHOLE_FIELD = ".**"
+# This ending follows it if the field held a Python float of an Equinox module. `jax.jit` makes an
+# array of that, which must not start to train when its layer is unfrozen.
+WAS_A_FLOAT = ".<float>"
 # This ending makes the opposite kind of mark: the field is declared constant, but trains here.
 THAWED = ".<trains>"
 
@@ -53,7 +56,8 @@ def unmarked(node: PyTree) -> PyTree:
 
 def fields_named(names: Names) -> list[str]:
     """The fields that these marks freeze."""
-    return [name.removesuffix(WHOLE_FIELD) for name in names if not name.endswith(THAWED)]
+    frozen = [name for name in names if not name.endswith(THAWED)]
+    return [name.removesuffix(WHOLE_FIELD).removesuffix(WAS_A_FLOAT) for name in frozen]
 
 
 def fields_thawed(names: Names) -> list[str]:

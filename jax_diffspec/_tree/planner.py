@@ -21,7 +21,7 @@ from .._declare.specs import TangentSpace
 from .._declare.subclasses import frozen_names
 from .._declare.types import AnyLeaf, Names, PyTree
 from .frozen_keys import was_frozen
-from .marks import unmarked
+from .marks import WHOLE_FIELD, unmarked
 from .plans import Branch, Ignored, Leaf, Node, Plan, StrayMark, stands_for_a_buffer
 from .spaces.space import Chart, Space
 from .unflatten_check import changed_children
@@ -220,7 +220,7 @@ class _Walk:
                 change = f"has lost its frozen buffer {name!r}, which may now train elsewhere"
                 self.stray_marks.append(StrayMark(branch, change, None))
                 continue
-            was_a_buffer = name in branch.marks  # The mark of a subtree ends in `WHOLE_FIELD`.
+            was_a_buffer = name + WHOLE_FIELD not in branch.marks
             if not was_a_buffer or isinstance(field, Leaf) or stands_for_a_buffer(field):
                 continue
             if self._holds_floats(field):

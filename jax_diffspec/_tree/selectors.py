@@ -224,10 +224,18 @@ def _no_tangent(match: Leaf, path: str, what: str) -> ValueError:
             f"the {what} path {path!r} matches no Param. To train the Variable "
             f"{match.variable_path!r}, give that path, or its class."
         )
+    cure = (
+        "A selector can only narrow: drop the path, or make the field tangent. To train a constant "
+        "in one instance, name it in jax_diffspec.unfreeze."
+    )
+    if what == "unfreeze":
+        cure = (
+            "To train a constant, end the path with the name of its field, which must hold floats: "
+            "2.0, and not 2. In an NNX module, put a bare array into a Variable."
+        )
     return ValueError(
         f"the {what} path {path!r} matches no tangent buffer: {match.path!r} is "
-        f"{match.role.value} ({match.why}). A selector can only narrow: drop the path, or make the "
-        "field tangent. To train a constant in one instance, name it in jax_diffspec.unfreeze."
+        f"{match.role.value} ({match.why}). {cure}"
     )
 
 

@@ -129,3 +129,12 @@ def test_the_other_cures():
     assert list(jds.split(norm, wrt="!eps")[0]) == ["scale"]
     assert list(jds.split(norm, wrt=True)[0]) == ["scale", "eps"]
     assert jds.explain(norm)[1].why == "Python float: freeze it, or give wrt="
+
+
+@pytest.mark.parametrize("first", [[float], [], ["0", "1.eps"]], ids=str)
+@pytest.mark.parametrize("then", [[], ["0"], [Norm]], ids=str)
+def test_a_float_that_jit_has_made_an_array_stays_frozen(first, then):
+    model = jax.jit(lambda model: model)(jds.freeze([Norm(jnp.ones(2)), Norm(jnp.ones(2))], *first))
+    trained = jds.split(jds.unfreeze(jds.freeze(model, "1"), *then))[0]
+    assert "0.scale" in trained and not any("eps" in path for path in trained)
+    assert "0.eps" in jds.split(jds.unfreeze(model, "0.eps"))[0]

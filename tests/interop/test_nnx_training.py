@@ -255,3 +255,55 @@ def test_an_average_follows_running_statistics():
     with pytest.raises(ValueError, match=r"'mean.value' is a running statistic.*frozen=True"):
         jds.tree.map(jnp.add, average, model)
     close(jds.tree.map(lambda a, b: (a + b) / 2, average, model, frozen=True).mean[...], [2])
+
+
+class Tied(nnx.Module):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.embed, self.head = nnx.Linear(2, 2, rngs=rngs), nnx.Linear(2, 2, rngs=rngs)
+        self.head.kernel = self.embed.kernel
+        self.mean = nnx.BatchStat(jnp.ones(2))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"wrt": "head"}, {"wrt": "!head"}, {"constraints": {"head.*": jds.constraints.only(0)}}],
+    ids=str,
+)
+def test_nnxs_optimizer_is_refused_where_it_hides_a_second_path(options):
+    with pytest.raises(ValueError, match=r"'embed\.kernel\.value' would train otherwise"):
+        nnx.Optimizer(Tied(), jds.wrap_optimizer(optax.sgd(1.0), **options), wrt=nnx.Param)
+
+
+def test_nnxs_optimizer_is_refused_where_it_hides_an_unfrozen_constant():
+    model, wrapped = jds.unfreeze(Tied(), "mean"), jds.wrap_optimizer(optax.sgd(1.0))
+    with pytest.raises(ValueError, match=r"'mean\.value' is to train.*Widen"):
+        nnx.Optimizer(model, wrapped, wrt=nnx.Param)
+    optimizer = nnx.Optimizer(model, wrapped, wrt=(nnx.Param, nnx.BatchStat))
+    optimizer.update(model, jds.grad(lambda model: model.mean[...].sum())(model))
+    close(model.mean[...], [0, 0])
+
+
+def test_the_filter_of_nnxs_optimizer_is_widened_between_stages():
+    def gradient(model):
+        return jds.grad(lambda model: sum(map(jnp.sum, jax.tree.leaves(model))))(model)
+
+    model = nnx.LoRALinear(2, 2, lora_rank=1, rngs=nnx.Rngs(0))
+    start = jax.tree.map(np.array, model)
+    optimizer = nnx.Optimizer(model, jds.wrap_optimizer(optax.trace(0.5)), wrt=nnx.LoRAParam)
+    optimizer.update(model, gradient(model))
+    wider = jds.wrap_optimizer(optax.trace(0.5), wrt=nnx.Param)
+    with pytest.raises(ValueError, match=r"is to train.*optimizer\.wrt"):
+        jds.transfer_state(wider, optimizer, model, model)
+    optimizer.wrt = nnx.Param
+    jds.transfer_state(wider, optimizer, model, model).update(model, gradient(model))
+    close(model.kernel[...], start.kernel[...] + 1)
+    close(model.lora.lora_a[...], start.lora.lora_a[...] + 2.5)
+
+
+def test_a_gradient_for_another_variable_needs_the_optimizers_wrt():
+    model = nnx.List([nnx.Param(1.0), nnx.Variable(2.0)])
+    gradient = jds.grad(lambda both: both[0][...] * both[1][...], wrt=nnx.Variable)(model)
+    optimizer = jds.wrap_optimizer(optax.sgd(1.0))
+    with pytest.raises(ValueError, match="trains only Params by default"):
+        optimizer.update(gradient, optimizer.init(model), model)

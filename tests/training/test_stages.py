@@ -175,3 +175,18 @@ class PruningTest(parameterized.TestCase):
             self.assertEqual(state[0].mu["layers"].size, masks[-1].sum())
             params, state = train(optimizer, pruned, state)
         close(params["layers"], by_hand(masks, prunes=True))
+
+
+def test_a_buffer_under_another_label_is_refused_unless_it_had_no_state():
+    def with_head_in(group):
+        groups = {"a": optax.trace(0.5), "b": optax.trace(0.5), "fixed": optax.set_to_zero()}
+        return jds.wrap_optimizer(optax.partition(groups, {"body": "a", "head": group}))
+
+    def transferred(group):
+        _, state = with_head_in(group).update(params, with_head_in(group).init(params))
+        return jds.transfer_state(with_head_in("a"), state, params, params)
+
+    params = {"body": jnp.ones(1), "head": jnp.ones(1)}
+    with pytest.raises(ValueError, match=r"'head' is in another part.*Keep its label"):
+        transferred("b")
+    close(jax.tree.leaves(transferred("fixed")), [[1], [0]])
