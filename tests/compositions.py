@@ -430,6 +430,8 @@ class Program(NamedTuple):
 def is_defined(program):
     """Whether JAX has the derivatives, and gives them the meaning that the oracle does."""
     layers = program.layers
+    if "guarded" in program.feature and "shared on devices" in layers:
+        return False  # its rule would have to sum the cotangent of what the devices share
     if "backward" in program.feature and not FORWARD.keys().isdisjoint(layers):
         return False
     if "while" in layers and not REVERSE.keys().isdisjoint(layers[layers.index("while") :]):

@@ -23,8 +23,6 @@ def _double_precision():
         Program("solver's rule", ("grad", "grad")),
         Program("solver's rule", ("scan", "grad", "grad", "grad")),
         Program("guarded backward rule", ("vmap", "scan", "grad", "grad")),
-        Program("guarded backward rule", ("shared on devices", "grad", "grad")),
-        Program("guarded backward rule", ("shared on devices", "vjp of x")),
         Program("linear rule", ("vmap", "grad", "grad", "grad")),
         Program("linear rule", ("grad", "jit", "vmap", "jvp")),
         Program("backward rule", ("scan", "grad", "grad")),

@@ -16,7 +16,6 @@ from jax.custom_derivatives import zero_from_primal
 from .._declare.leaf_kinds import is_array, is_ref, is_tracer
 from .._declare.no_tangent import NoTangent
 from .._declare.types import AnyLeaf, Buffer, PyTree
-from .._jax_tools.varying import summed_like
 from .._tree.parts import Parts, take_apart
 from .._tree.plans import Ignored
 from .._tree.spaces.conversion import convert, moving
@@ -253,7 +252,5 @@ def to_jax(
         if array is NoTangent:
             # JAX takes `None` for a zero cotangent, but not for a zero tangent.
             array = None if cotangent else zero_from_primal(parts.leaves[position])
-        elif cotangent:
-            array = summed_like(array, parts.leaves[position])
         arrays.append(array)
     return arrays

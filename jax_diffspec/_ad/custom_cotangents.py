@@ -16,9 +16,10 @@ import jax
 import jax.numpy as jnp
 
 from .._declare import errors
-from .._declare.leaf_kinds import same_values, shape_of
+from .._declare.leaf_kinds import is_tracer, same_values, shape_of
 from .._declare.no_tangent import NoTangent
 from .._declare.types import AnyLeaf, Buffer, PyTree
+from .._jax_tools.varying import axes_of, varying_like
 from .._tree.entry_matching import groups
 from .._tree.parts import Parts
 from .._tree.plans import Branch
@@ -41,7 +42,27 @@ def read_from_rule(primal: Parts, derivative: PyTree, what: str, backward: bool)
     for node, positions in unproven_structure(primal, returned):
         _match_structure(primal, node, positions, returned, what, backward)
     buffers = check_shapes(primal, returned, what)
-    return check_dtypes(primal, buffers, what, cast=backward)
+    buffers = check_dtypes(primal, buffers, what, cast=backward)
+    return _on_the_primals_axes(primal, buffers, what)
+
+
+def _on_the_primals_axes(primal: Parts, buffers: list[Buffer], what: str) -> list[Buffer]:
+    """Under `shard_map`, lets each constant vary over the mesh as its primal does.
+
+    A traced result that varies otherwise may hold a sum over the devices already, or lack one. JAX
+    refuses it, but would not see it in the tangent of a point.
+    """
+    results = []
+    for path, like, buffer in zip(primal.paths, primal.buffers, buffers, strict=True):
+        if not is_tracer(buffer):
+            buffer = buffer if buffer is NoTangent else varying_like(buffer, like)
+        elif primal.plan.points and axes_of(buffer) != axes_of(like):
+            raise TypeError(
+                f"{errors.place(what, path)} varies over other mesh axes than its primal. Cast "
+                "each argument that the devices share with jax.lax.pcast, before the call."
+            )
+        results.append(buffer)
+    return results
 
 
 def _match_structure(

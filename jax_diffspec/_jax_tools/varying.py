@@ -26,20 +26,14 @@ def varying_like(array: Buffer, *likes: AnyLeaf) -> Buffer:
     """The array, made to vary over every axis over which one of the `likes` does."""
     wanted: set[Hashable] = set()
     for like in likes:
-        wanted |= _axes_of(like)
-    missing = wanted and tuple(sorted(wanted - _axes_of(array), key=str))
+        wanted |= axes_of(like)
+    missing = wanted and tuple(sorted(wanted - axes_of(array), key=str))
     if not missing:
         return array
     pcast = getattr(jax.lax, "pcast", None)
     if pcast is None:  # older releases of JAX have `pvary` in its place
         return vars(jax.lax)["pvary"](jnp.asarray(array), missing)
     return pcast(jnp.asarray(array), missing, to="varying")
-
-
-def summed_like(cotangent: Buffer, primal: AnyLeaf) -> Buffer:
-    """The cotangent, summed over the devices that share its primal, as JAX's own rules do it."""
-    extra = _axes_of(cotangent) - _axes_of(primal)
-    return jax.lax.psum(cotangent, tuple(sorted(extra, key=str))) if extra else cotangent
 
 
 def zeros_like(like: Buffer) -> Buffer:
@@ -51,7 +45,7 @@ def zeros_like(like: Buffer) -> Buffer:
 
 def without_value(leaf: AnyLeaf) -> Any:
     """As `shape_and_dtype`, but `varying_like` can still tell how the array varied."""
-    axes = _axes_of(leaf)
+    axes = axes_of(leaf)
     if not axes or not is_array(leaf):
         return shape_and_dtype(leaf)
     shape = _VaryingShape(shape_of(leaf), dtype_of(leaf))  # type: ignore[no-untyped-call]
@@ -59,7 +53,8 @@ def without_value(leaf: AnyLeaf) -> Any:
     return shape
 
 
-def _axes_of(leaf: AnyLeaf) -> frozenset[Hashable]:
+def axes_of(leaf: AnyLeaf) -> frozenset[Hashable]:
+    """The mesh axes over which it varies."""
     if not is_tracer(leaf):
         return leaf.axes if type(leaf) is _VaryingShape else frozenset()
     array_type = jax.typeof(leaf)

@@ -17,6 +17,7 @@ from .._declare.types import AnyLeaf, Buffer, KeyPath, PyTree, Shape
 from .._jax_tools.added_derivative import plus_a_zero
 from .._jax_tools.kept_rules import replaced
 from .._jax_tools.program import Program
+from .._jax_tools.varying import axes_of, varying_like
 from .._rows.cuts import Cut, Table, refusal, run_on_cuts
 from .._rows.rows import Rows, in_order, refuse_a_batch, with_values
 from .._rows.slots import set_rows, take
@@ -169,6 +170,9 @@ def _whole(tree: PyTree, owners: Owners, shapes: dict[int, Shape]) -> PyTree:
             leaf = leaves[number]
             is_weak = getattr(leaf, "weak_type", False)
             leaves[number] = jax.ShapeDtypeStruct(shapes[owner], dtype_of(leaf), weak_type=is_weak)
+            values = leaf.values if isinstance(leaf, Rows) else leaf
+            if axes_of(values):  # Only a tracer can show that. The compiler drops these zeros.
+                leaves[number] = varying_like(jnp.zeros(shapes[owner], dtype_of(leaf)), values)
     return jax.tree.unflatten(treedef, leaves)
 
 

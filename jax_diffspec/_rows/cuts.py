@@ -13,13 +13,14 @@ import jax.numpy as jnp
 
 from .._declare.types import Buffer, Shape
 from .._jax_tools.program import Program, Step, Value
+from .._jax_tools.varying import axes_of
 from .seal import JOIN
 from .slots import take
 
 _ENTRYWISE_NAMES = """abs add and atan2 cbrt ceil clamp complex conj convert_element_type copy cos
     div eq erf exp exp2 expm1 floor ge gt imag integer_pow is_finite le log log1p logistic lt max
-    min mul ne neg not or pow real reduce_precision rem round rsqrt select_n sign sin sqrt square
-    stop_gradient sub tanh xor"""
+    min mul ne neg not or pow pvary real reduce_precision rem round rsqrt select_n sign sin sqrt
+    square stop_gradient sub tanh xor"""
 _ENTRYWISE = frozenset(_ENTRYWISE_NAMES.split())
 _EXTREMES = {"reduce_max", "reduce_min", "reduce_or", "reduce_and"}
 
@@ -111,6 +112,8 @@ def _on_cuts(step: Step, arrays: list[Operand]) -> Operand:
         cuts = [_as_cut(table, array, value) for array, value in operands]
         if step.name == "sqrt":
             result = _square_root(step, cuts[0])
+        elif step.name == "pvary" and axes_of(cuts[0].rows) >= set(step.equation.params["axes"]):
+            result = cuts[0].rows  # They vary already, as the indices by which they were cut do.
         else:
             result = step.run_on_other_shapes([cut.rows for cut in cuts])
         return Cut(table, result, all(cut.knows_the_others for cut in cuts))

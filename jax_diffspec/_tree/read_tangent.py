@@ -51,6 +51,9 @@ def read_derivative(parts: Parts, given: PyTree, what: str) -> list[Buffer]:
     """The buffers of a tangent or cotangent, with zeros for `NoTangent`."""
     buffers = read(parts, given, what)
     buffers = check_dtypes(parts, buffers, what, cast=False)
+    for number, primal in enumerate(parts.buffers):
+        if buffers[number] is not NoTangent:
+            buffers[number] = varying_like(buffers[number], primal)
     return zeros_for_missing(parts, buffers)
 
 
@@ -282,7 +285,7 @@ def check_dtypes(parts: Parts, buffers: list[Buffer], what: str, cast: bool) -> 
                 f"{errors.place(what, path)} has dtype {dtype_of(buffer)}, but "
                 f"{parts.label} has {dtype_of(primal)} there. Convert it with astype."
             )
-        checked.append(buffer if buffer is NoTangent else varying_like(buffer, primal))
+        checked.append(buffer)
     return checked
 
 
