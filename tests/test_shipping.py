@@ -8,6 +8,7 @@ import sys
 from typing import NamedTuple
 
 import cloudpickle
+import equinox as eqx
 import jax
 import jax.export
 import jax.numpy as jnp
@@ -154,3 +155,12 @@ def test_a_reload_that_changes_the_old_class_in_place(source, tmp_path, monkeypa
     write("constant")
     superreload(module)
     assert jds.explain(old_class(1.0, 2.0))[1].role == "constant"
+
+
+def test_the_unmarked_layers_of_a_frozen_equinox_model_are_exported_too():
+    def total(layers):
+        return layers[1](layers[0](jnp.ones(2))).sum()
+
+    layers = jds.freeze([eqx.nn.LayerNorm(2), eqx.nn.RMSNorm(2)], "0")
+    restored = jax.export.deserialize(serialized(jds.grad(total), layers))
+    identical(restored.call(layers), jax.jit(jds.grad(total))(layers))

@@ -171,8 +171,7 @@ def _record(cls: type, carried: _Carried) -> None:
     _tokens[cls] = carried.token
     with contextlib.suppress(TypeError):  # A class that is written in C takes no attribute.
         type.__setattr__(cls, _CARRIED, _Attribute(cls, carried))
-    if is_new:
-        exporting.allow(cls)
+    exporting.allow_once(cls)
     _forget_roles(cls, was_declared=not is_new)
 
 
@@ -210,7 +209,10 @@ def _sources(cls: type) -> tuple[object, object]:
 
 
 def _stated_spec(cls: type) -> Spec | TangentSpace | None:
-    return _registered.get(cls) or stock_spec(cls)
+    registered = _registered.get(cls)
+    if registered is None or registered == Spec(tangent=None):  # A bare `register` says nothing.
+        return stock_spec(cls) or registered
+    return registered
 
 
 def _is_open(spec: Spec | TangentSpace | None) -> bool:

@@ -26,6 +26,7 @@ from .static_json import Child
 from .subclasses import Convert, is_flattened_by_us, original_type
 from .types import PyTree, PyTreeDef
 
+_known: set[type] = set()
 _uses_of_names: collections.Counter[str] = collections.Counter()
 # JAX quotes the name of a class that it does not know, so the name of a marked one has the cure.
 _OF_A_MARKED_CLASS = " (to deserialize it, first load or freeze a tree with these marks)"
@@ -39,6 +40,12 @@ def allow(cls: type) -> None:
         _register(cls, lambda _: None, lambda _: None, lambda _, children: cls(*children))
     else:
         _register(cls, lambda aux: _as_own_data(cls, aux), static_json.decoded)
+
+
+def allow_once(cls: type) -> None:
+    """As `allow`, for a class that is met again and again."""
+    if cls not in _known:
+        allow(cls)
 
 
 def allow_converted(cls: type, convert: Convert) -> None:
@@ -69,6 +76,7 @@ def _register(
     decode: Callable[[static_json.Json], Any],
     from_children: Callable[..., PyTree] | None = None,
 ) -> None:
+    _known.add(cls)
     name = _name(cls)
     # If the user has told JAX of the class already, that holds.
     with contextlib.suppress(ValueError):

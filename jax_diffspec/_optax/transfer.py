@@ -179,10 +179,12 @@ class _Refit:
             change = past.change(coordinates, number, was_in_a_set, slots.get(path))
             self.changes[number] = change if change is Fate.FRESH else ties.get(path, change)
 
-        has_its_leaves = self.old_leaves.keys() == set(map(names, key_paths))
+        new_names = set(map(names, key_paths))
+        has_its_leaves = self.old_leaves.keys() == new_names
+        self.is_related = not new_names.isdisjoint(self.old_leaves)
         self.is_all_as_before = has_its_leaves and self.first_change() is None
         self._refuse_unrecorded(known_names)
-        self._refuse_regrouped(buffers, set(map(names, key_paths)))
+        self._refuse_regrouped(buffers, new_names)
 
     def first_change(self) -> str | None:
         """The path of a buffer whose state does not stay as it is."""
@@ -226,9 +228,13 @@ class _Refit:
 
         old = self.old_leaves.get(name)
         if key_path not in self.owners:
-            if old is None:
-                raise self._refusal(key_path, "the given state has nothing there")
-            return self._kept(key_path, old, fresh)
+            if old is not None:
+                return self._kept(key_path, old, fresh)
+            # A whole transformation may be new, as a group or a schedule is.
+            is_added = all(other[: len(name) - 1] != name[:-1] for other in self.old_leaves)
+            if is_added and self.is_related:
+                return fresh
+            raise self._refusal(key_path, "the given state has nothing there")
 
         change = self.changes[self.owners[key_path]]
         if old is None or change is Fate.FRESH:

@@ -133,8 +133,12 @@ def _buffers_among(parts: Parts, positions: set[int]) -> set[int]:
 
 
 def _former_floats(parts: Parts, selectors: tuple[Selector, ...]) -> set[int]:
-    """The arrays that were Python floats of an Equinox module when frozen, unless one is named."""
-    patterns = [member for member in members_of(selectors) if isinstance(member, str)]
+    """The frozen buffers that were Python floats of an Equinox module, and are not named.
+
+    One that still is such a float is also named by its class, and by giving no selector.
+    """
+    members = members_of(selectors)
+    patterns = [member for member in members if isinstance(member, str)]
     positions: set[int] = set()
     for branch in parts.plan.branches:
         for name, field in branch.fields:
@@ -142,7 +146,9 @@ def _former_floats(parts: Parts, selectors: tuple[Selector, ...]) -> set[int]:
                 continue
             if not any(path_patterns.names(pattern, field.path) for pattern in patterns):
                 positions.update(field.span)
-    return _buffers_among(parts, positions.difference(parts.plan.unclear))
+    if not selectors or any(member is float or member is complex for member in members):
+        positions.difference_update(parts.plan.unclear)
+    return _buffers_among(parts, positions)
 
 
 def _constants_named(parts: Parts, selectors: tuple[Selector, ...]) -> set[Node]:

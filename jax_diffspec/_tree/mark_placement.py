@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Container
 from typing import TypeAlias, TypeVar
 
+from .._declare import exporting
+from .._declare.libraries import equinox
 from .._declare.nodes import one_level
 from .._declare.types import PyTree
 from .marks import THAWED, WAS_A_FLOAT, WHOLE_FIELD, unmarked, with_marks, with_plain_keys
@@ -28,6 +30,9 @@ def marked_anew(tree: T, parts: Parts, frozen: set[int], to_thaw: Container[Node
     `parts` is the tree, taken apart with its frozen marks ignored. The constant fields in
     `to_thaw` will train, as will those that train now, unless all their buffers are to be frozen.
     """
+    for branch in parts.plan.branches:
+        if equinox.is_module(branch.cls):  # A frozen tree can be exported whole.
+            exporting.allow_once(branch.cls)
     thawed, constant_again = _thawed_fields(parts, frozen, to_thaw)
     refusals: Refusals = {}
     while True:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import close, lenient
+from support import close, lenient, python
 
 import jax_diffspec as jds
 
@@ -138,3 +138,16 @@ def test_a_float_that_jit_has_made_an_array_stays_frozen(first, then):
     trained = jds.split(jds.unfreeze(jds.freeze(model, "1"), *then))[0]
     assert "0.scale" in trained and not any("eps" in path for path in trained)
     assert "0.eps" in jds.split(jds.unfreeze(model, "0.eps"))[0]
+
+
+def test_floats_stay_frozen_when_their_layer_is_unfrozen():
+    model = jds.freeze([Norm(jnp.ones(2))])
+    assert list(jds.split(jds.unfreeze(model, "0"))[0]) == ["0.scale"]
+    assert list(jds.split(jds.unfreeze(model, float), wrt=True)[0]) == ["0.eps"]
+    assert type(jds.unfreeze(model)[0]) is Norm
+
+
+def test_a_bare_register_keeps_the_constants_of_a_stock_layer():
+    code = "import equinox as e, jax_diffspec as j; j.register(e.nn.Dropout); "
+    done = python("-c", code + "print(j.explain(e.nn.Dropout(0.5)).trainable_size)")
+    assert done.stdout == "0\n", done.stderr

@@ -190,3 +190,17 @@ def test_a_buffer_under_another_label_is_refused_unless_it_had_no_state():
     with pytest.raises(ValueError, match=r"'head' is in another part.*Keep its label"):
         transferred("b")
     close(jax.tree.leaves(transferred("fixed")), [[1], [0]])
+
+
+def test_a_new_group_counts_its_steps_from_zero():
+    def with_groups(**rates):
+        groups = {name: optax.adam(rate) for name, rate in rates.items()}
+        labels = {"head": "head", "body": "body" if "body" in rates else None}
+        return jds.wrap_optimizer(optax.partition(groups, labels))
+
+    params = {"body": jnp.ones(1), "head": jnp.ones(1)}
+    old, first = jds.freeze(params, "body"), with_groups(head=0.1)
+    _, state = first.update(old, first.init(old), old)
+    second = with_groups(head=0.1, body=optax.linear_schedule(0.01, 1, 10))
+    updates, _ = second.update(params, jds.transfer_state(second, state, old, params), params)
+    close([updates["body"], updates["head"]], [[-0.01], [-0.1]], 1e-4)
