@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 import jax
+import jax.numpy as jnp
 
 from .._declare.leaf_kinds import Kind, is_tracer, kind_of
 from .._declare.types import Buffer
@@ -74,30 +75,39 @@ class RuleGuard:
         """Whether the results have no derivative by one of the arrays."""
         if self._reached([number]) != set():
             return False
-        read = self._traced(lambda values: self._read(values, [number, *tangents]))
-        if read is None:
-            return False
-        if number not in read:
-            return True
-        # An iterative solver may stop every derivative, and leave them all to its rule. So a stop
-        # in the function counts only if the function lets each tangent that it reads pass.
-        return all(self._reached([tangent]) for tangent in read - {number})
+        # A solver may hide its derivatives, and leave them all to its rule. So a stop counts only
+        # if it comes before the array meets a tangent.
+        return self._traced(lambda values: self._met_by(number, tangents, values)) == set()
 
     def _reached(self, moved: Sequence[int]) -> set[int] | None:
         """The results to which a derivative flows from these arrays, or `None` if it is unknown."""
         return self._traced(lambda values: reached(self._of_values, values, moved))
 
-    def _read(self, values: list[Buffer], numbers: list[int]) -> set[int]:
-        """Those of these arrays from which the function computes a float."""
+    def _met_by(self, number: int, tangents: Sequence[int], values: list[Buffer]) -> set[int]:
+        """The steps toward a float result that combine that array, unstopped, with a tangent."""
+        numbers = [number, *tangents]
 
         def of_some(some: list[Buffer]) -> list[Buffer]:
             by_number = dict(enumerate(values)) | dict(zip(numbers, some, strict=True))
             results = self._of_values(list(by_number.values()))
             return [result for result in results if kind_of(result) is Kind.FLOAT]
 
-        program = Program(of_some, [[values[number] for number in numbers]])
+        program = Program(of_some, [[values[each] for each in numbers]])
         needed = needed_for(program.outputs)
-        return {n for n, value in zip(numbers, program.inputs, strict=True) if value in needed}
+        unstopped, of_tangents = set(program.inputs[:1]), set(program.inputs[1:])
+        meetings = set()
+        for position, step in enumerate(program.steps):
+            reads_a_tangent = not of_tangents.isdisjoint(step.inputs)
+            if reads_a_tangent:
+                of_tangents.update(step.outputs)
+            if unstopped.isdisjoint(step.inputs) or needed.isdisjoint(step.outputs):
+                continue
+            if reads_a_tangent:
+                meetings.add(position)
+            elif step.name != "stop_gradient":
+                floats = [v for v in step.outputs if jnp.issubdtype(v.dtype, jnp.inexact)]
+                unstopped.update(floats)
+        return meetings
 
     def _traced(self, question: Callable[[list[Buffer]], set[int]]) -> set[int] | None:
         """The answer for arrays like those of the call, or `None` if the function refuses them."""

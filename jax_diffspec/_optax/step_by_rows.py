@@ -112,22 +112,41 @@ class _Step:
     ) -> list[Buffer]:
         """The same results, with a derivative by the gradient of each row that was skipped.
 
-        A gradient may be zero just at this point, as it is at example weights of zero. So we add
-        what such a row's gradient changes in a step that skips no row.
+        A gradient may be zero just at this point, as it is at example weights of zero, and so then
+        are its moments. So we add what those zeros change in a step that skips no row.
         """
         floats = [number for number, leaf in enumerate(results) if kind_of(leaf) is Kind.FLOAT]
+        first = len(self.shapes)  # Each result's old value stands this much later in `arrays`.
 
         def change(arrays: list[Buffer]) -> list[Buffer]:
-            held = list(arrays)
-            for position in self.shapes:
-                values = arrays[len(self.shapes) + position]
-                is_read = jnp.any(values != 0, axis=range(1, values.ndim), keepdims=True)
-                held[len(self.shapes) + position] = jnp.where(is_read, values, 0)
+            held = self._with_zeros_held(arrays)
             moved, still = self.results(arrays, False), self.results(held, False)
+            for number in range(len(self.buffer_owners), len(results)):
+                if held[first + number] is not arrays[first + number]:
+                    # The skipped step has passed these moments on already.
+                    still[number] += arrays[first + number] - held[first + number]
             return [moved[number] - still[number] for number in floats]
 
         sums = plus_a_zero([results[number] for number in floats], change, arrays)
         return replaced(results, floats, sums)
+
+    def _with_zeros_held(self, arrays: list[Buffer]) -> list[Buffer]:
+        """The same values, with no derivative for the zeros of a skipped row or of its moments."""
+        first = len(self.shapes)
+        all_indices = dict(zip(self.shapes, arrays, strict=False))
+        held = list(arrays)
+        for number, owner in enumerate(self.buffer_owners + self.state_owners, first):
+            if owner is None:
+                continue
+            indices, gradient = all_indices[owner], arrays[first + owner]
+            is_skipped = jnp.all(gradient == 0, axis=range(1, gradient.ndim), keepdims=True)
+            if number == first + owner:
+                held[number] = jnp.where(is_skipped, 0, gradient)
+            else:
+                rows = take(arrays[number], indices)
+                rows = jnp.where(is_skipped & (rows == 0), 0, rows)
+                held[number] = set_rows(arrays[number], indices, rows)
+        return held
 
 
 def _owners_in_state(

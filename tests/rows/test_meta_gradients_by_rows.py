@@ -14,6 +14,8 @@ pytestmark = pytest.mark.every_jax
 IDS = np.array([1, 4, 2])
 OPTIMIZERS = {
     "sgd": optax.sgd,
+    "momentum": lambda rate: optax.sgd(rate, momentum=0.9),
+    "adam": lambda rate: optax.adam(rate, eps_root=1e-2),
     "adagrad": optax.adagrad,
     "clipped": lambda rate: optax.chain(optax.clip_by_global_norm(0.1), optax.sgd(rate)),
 }

@@ -175,3 +175,19 @@ class OutputTest(parameterized.TestCase):
             return jds.jvp(lambda w: Frozen(w, INDEX, 2 * c), (1.0,), (1.0,))[0].c
 
         close(jax.grad(outer)(3.0), 2)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda box: box.w + jax.lax.stop_gradient(jnp.sqrt(box.w * box.c)),
+        lambda box: jnp.where(box.w * box.c > 1, box.w, 2 * box.w),
+    ],
+    ids=["stopped", "compared"],
+)
+def test_a_solver_that_hides_only_some_of_its_derivatives(body):
+    solver = jds.custom_jvp(body)
+    solver.defjvp(lambda primals, tangents: (solver(*primals), tangents[0].w))
+    with pytest.raises(ValueError, match="stop_constants"):
+        jds.grad(lambda x: solver(Frozen(x, 0, x)))(0.4)
+    close(jds.grad(lambda x: solver(jds.stop_constants(Frozen(x, 0, x))))(0.4), 1)
