@@ -48,6 +48,11 @@ _NAME_THE_OPTIMIZER = (
     "changed."
 )
 
+_KEEP_THE_FORM = (
+    "Keep its label and its place: use the same partition and chain from the first stage on, and "
+    "change only their options."
+)
+
 
 def transfer_state(
     optimizer: optax.GradientTransformation,
@@ -182,9 +187,10 @@ class _Refit:
         new_names = set(map(names, key_paths))
         has_its_leaves = self.old_leaves.keys() == new_names
         self.is_related = not new_names.isdisjoint(self.old_leaves)
+        self.dropped = self.old_leaves.keys() - new_names
         self.is_all_as_before = has_its_leaves and self.first_change() is None
         self._refuse_unrecorded(known_names)
-        self._refuse_regrouped(buffers, new_names)
+        self._refuse_regrouped(buffers)
 
     def first_change(self) -> str | None:
         """The path of a buffer whose state does not stay as it is."""
@@ -202,18 +208,17 @@ class _Refit:
             # If it followed another buffer, the state of that one is for both of their gradients.
             raise _unrecorded(min(self.without_state), "whether it was shared, or left out by wrt=")
 
-    def _refuse_regrouped(self, buffers: dict[KeyPath, int], new_names: set[StatePath]) -> None:
+    def _refuse_regrouped(self, buffers: dict[KeyPath, int]) -> None:
         """Refuses a buffer that has its state elsewhere, where it may have another meaning."""
-        dropped = self.old_leaves.keys() - new_names
         for key_path, number in buffers.items():
             path, ending = self.paths[number], names(key_path)
             if path not in self.without_state or self.changes[number] is Fate.FRESH:
                 continue
-            if any(name[len(name) - len(ending) :] == ending for name in dropped):
+            if any(name[len(name) - len(ending) :] == ending for name in self.dropped):
                 raise ValueError(
                     f"the state of {path!r} is in another part of the optimizer than before, as "
-                    "under another label, and cannot follow it. Keep its label, and change that "
-                    "group's options; or freeze it in old, to start its state afresh."
+                    f"under another label, and cannot follow it. {_KEEP_THE_FORM} To start its "
+                    "state afresh, freeze it in old."
                 )
 
     def new_state(self) -> OptState:
@@ -232,6 +237,11 @@ class _Refit:
                 return self._kept(key_path, old, fresh)
             # A whole transformation may be new, as a group or a schedule is.
             is_added = all(other[: len(name) - 1] != name[:-1] for other in self.old_leaves)
+            if any(other[-1:] == name[-1:] for other in self.dropped):
+                raise ValueError(
+                    f"the state at {'.'.join(name)!r} is new, and another {name[-1]!r} is gone, so "
+                    f"it may have moved. {_KEEP_THE_FORM}"
+                )
             if is_added and self.is_related:
                 return fresh
             raise self._refusal(key_path, "the given state has nothing there")

@@ -53,8 +53,9 @@ def unfreeze(obj: T, *names: Selector) -> T:
 
     Args:
         obj: any tree.
-        names: selectors, as for `wrt=`. With none, every frozen buffer is unfrozen. A constant is
-            chosen only by a path that ends with the name of its field, such as `"**.gamma"`.
+        names: selectors, as for `wrt=`. With none, every frozen buffer is unfrozen. A constant,
+            or a Python float of an Equinox module, is chosen only by a path that ends with the name
+            of its field, such as `"**.gamma"`.
 
     Returns:
         A copy in which those buffers are tangent again. A node with no mark left has its own type.
@@ -135,7 +136,7 @@ def _buffers_among(parts: Parts, positions: set[int]) -> set[int]:
 def _former_floats(parts: Parts, selectors: tuple[Selector, ...]) -> set[int]:
     """The frozen buffers that were Python floats of an Equinox module, and are not named.
 
-    One that still is such a float is also named by its class, and by giving no selector.
+    One that still is such a float is also named by its class.
     """
     members = members_of(selectors)
     patterns = [member for member in members if isinstance(member, str)]
@@ -146,7 +147,7 @@ def _former_floats(parts: Parts, selectors: tuple[Selector, ...]) -> set[int]:
                 continue
             if not any(path_patterns.names(pattern, field.path) for pattern in patterns):
                 positions.update(field.span)
-    if not selectors or any(member is float or member is complex for member in members):
+    if any(member is float or member is complex for member in members):
         positions.difference_update(parts.plan.unclear)
     return _buffers_among(parts, positions)
 

@@ -187,6 +187,11 @@ def _choose(parts: Parts, selector: PyTree, what: str, optional: set[int]) -> se
     """
     root = parts.plan.root
     if nnx.is_filter(selector):
+        if what == "mask" and not parts.plan.has_nnx and nnx.reads_variables(selector):
+            raise ValueError(
+                f"the mask selector {selector!r} asks for Variables, but this tree has none. "
+                "nnx.Optimizer takes them out, so choose by paths there, such as '**.lora_*'."
+            )
         accepts = nnx.as_predicate(selector)
         return set(_by_nnx_filter(root, parts.whole(), (), accepts))
     if _is_a_class_of_values(selector):

@@ -144,7 +144,8 @@ def test_floats_stay_frozen_when_their_layer_is_unfrozen():
     model = jds.freeze([Norm(jnp.ones(2))])
     assert list(jds.split(jds.unfreeze(model, "0"))[0]) == ["0.scale"]
     assert list(jds.split(jds.unfreeze(model, float), wrt=True)[0]) == ["0.eps"]
-    assert type(jds.unfreeze(model)[0]) is Norm
+    assert list(jds.split(jds.unfreeze(model))[0]) == ["0.scale"]
+    assert type(jds.unfreeze(model, "**", float)[0]) is Norm
 
 
 def test_a_bare_register_keeps_the_constants_of_a_stock_layer():

@@ -307,3 +307,16 @@ def test_a_gradient_for_another_variable_needs_the_optimizers_wrt():
     optimizer = jds.wrap_optimizer(optax.sgd(1.0))
     with pytest.raises(ValueError, match="trains only Params by default"):
         optimizer.update(gradient, optimizer.init(model), model)
+
+
+def test_a_mask_by_a_variables_class_is_refused_where_the_variables_are_taken_out():
+    def step(selector):
+        model = nnx.LoRALinear(2, 2, lora_rank=1, rngs=nnx.Rngs(0))
+        masked = optax.masked(optax.set_to_zero(), lambda p: jds.mask(p, selector))
+        optimizer = nnx.Optimizer(model, jds.wrap_optimizer(masked), wrt=nnx.Param)
+        optimizer.update(model, jds.grad(lambda model: model.bias[...].sum())(model))
+        return model.bias[...]
+
+    with pytest.raises(ValueError, match=r"asks for Variables.*by paths"):
+        step(nnx.Not(nnx.LoRAParam))
+    close(step(nnx.Not(nnx.PathContains("bias"))), [1, 1])

@@ -204,3 +204,10 @@ def test_a_new_group_counts_its_steps_from_zero():
     second = with_groups(head=0.1, body=optax.linear_schedule(0.01, 1, 10))
     updates, _ = second.update(params, jds.transfer_state(second, state, old, params), params)
     close([updates["body"], updates["head"]], [[-0.01], [-0.1]], 1e-4)
+
+
+def test_a_schedule_that_has_moved_in_its_chain_does_not_start_again():
+    params, schedule = {"w": jnp.ones(1)}, optax.cosine_decay_schedule(0.1, 10)
+    state = jds.wrap_optimizer(optax.adam(schedule)).init(params)
+    with pytest.raises(ValueError, match="may have moved"):
+        jds.transfer_state(jds.wrap_optimizer(optax.adamw(schedule)), state, params, params)

@@ -103,6 +103,16 @@ def is_filter(selector: Selector) -> bool:
     return type(selector).__module__ == "flax.nnx.filterlib"
 
 
+def reads_variables(selector: Selector) -> bool:
+    """Whether one of Flax's filters asks for the class or the tag of a Variable."""
+    predicate: Any = as_predicate(selector)
+    if hasattr(predicate, "predicates"):
+        return any(map(reads_variables, predicate.predicates))
+    if hasattr(predicate, "predicate"):
+        return reads_variables(predicate.predicate)
+    return derives_from(type(predicate), "OfType", "WithTag")
+
+
 def as_predicate(selector: Selector) -> Callable[[KeyPath, Any], Any]:
     """One of Flax's filters, as a function of a path and a Variable."""
     filterlib = sys.modules["flax.nnx"].filterlib
