@@ -21,6 +21,7 @@ nav:
   - With other libraries: frameworks.md
   - Sparse matrices: sparse.md
   - Solving sparse systems: solving.md
+  - Eigenpairs: eigenpairs.md
   - Constraints: constraints.md
   - Training in stages: stages.md
   - Large tables: rows.md
