@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse.linalg
 
+from .complement import Complement
+from .inverse import Inverse
 from .pencil import Pairs, Pencil
-from .shifts import Inverse
 
 _TOLERANCE = 1e-12  # of a residual, relative to the terms that cancel in it
 
@@ -25,28 +26,13 @@ class Deflated:
     def __init__(self, pencil: Pencil, inverse: Inverse, known: np.ndarray) -> None:
         self.pencil = pencil
         self.inverse = inverse
-        self.known = known
-        self.known_adjoint = known.conj().T
-        self.weighted = pencil.M @ known
-        self.weighted_adjoint = self.weighted.conj().T
+        self.complement = Complement(pencil, known)
         # ARPACK's test of convergence turns absolute for an operator that is far below 1.
         self.gain: float = max(1, abs(inverse.shift))
 
-    @property
-    def dimension(self) -> int:
-        return int(self.pencil.size - self.known.shape[1])
-
-    def project(self, x: np.ndarray) -> np.ndarray:
-        """The columns of `x`, made orthogonal under `M` to the known vectors."""
-        if not self.known.size:
-            return x
-        return np.asarray(x - self.known @ (self.weighted_adjoint @ x))
-
     def solve(self, b: np.ndarray) -> np.ndarray:
-        b = b.reshape(len(b), -1)
-        if self.known.size:
-            b = b - self.weighted @ (self.known_adjoint @ b)
-        return np.asarray(self.gain * self.project(self.inverse.solve(b)))
+        b = self.complement.project_forces(b.reshape(len(b), -1))
+        return np.asarray(self.gain * self.complement.project(self.inverse.solve(b)))
 
 
 class Run(NamedTuple):
@@ -61,12 +47,18 @@ def more_pairs(operator: Deflated, count: int, restarts: int, rng: np.random.Gen
     pencil = operator.pencil
     _, vectors = _run(operator, count, _TOLERANCE / 100, restarts, rng)
     converged = vectors.shape[1] >= count
+    if pencil.is_singular:
+        # ARPACK cannot see the part of a vector that has no mass. A solve replaces that part.
+        vectors = operator.solve(pencil.M @ vectors)
+    # The vector of a penalty must be free of rounding in the other rows, though its residual does
+    # not show that. Otherwise it would spoil the vectors that are made orthogonal to it.
+    is_at_a_penalty = operator.gain > _WIDEST_RANGE
     for _ in range(3):
-        pairs = _ritz_pairs(operator, vectors)
+        pairs = operator.complement.ritz_pairs(vectors)
         distances = abs(pairs.values - operator.inverse.shift)
         pairs = pairs.take(distances <= _WIDEST_RANGE * distances.min(initial=np.inf))
         accurate = pairs.residuals <= _TOLERANCE * pairs.sizes
-        if accurate.all():
+        if accurate.all() and not is_at_a_penalty:
             break
         # A step of inverse iteration clears the rounding from rows with a large penalty.
         vectors = operator.solve(pencil.M @ pairs.vectors)
@@ -91,47 +83,33 @@ def _run(
     weak = weakref.proxy(operator)
     as_scipy: Any = scipy.sparse.linalg.LinearOperator
     inverse = as_scipy(pencil.A.shape, lambda b: weak.solve(b), dtype=pencil.A.dtype)
+    return call(
+        pencil.A,
+        count,
+        rng,
+        M=None if pencil.is_standard else pencil.M,
+        sigma=0.0,
+        OPinv=inverse,
+        v0=operator.complement.project(pencil.random_vector(rng)),
+        ncv=min(operator.complement.dimension, max(2 * count + 1, 20)),
+        tol=tol,
+        maxiter=restarts,
+    )
+
+
+def call(
+    matrix: Any, count: int, rng: np.random.Generator, **options: Any
+) -> tuple[np.ndarray, np.ndarray]:
+    """SciPy's ARPACK on a Hermitian matrix or operator. It gives the pairs that converged."""
     # For a complex matrix, SciPy's `eigsh` only calls `eigs`, and drops `rng` on the way.
-    is_complex = pencil.A.dtype.kind == "c"
+    is_complex = matrix.dtype.kind == "c"
     arpack: Any = scipy.sparse.linalg.eigs if is_complex else scipy.sparse.linalg.eigsh
     seeding = {"rng": rng} if "rng" in inspect.signature(arpack).parameters else {}
     try:
-        values, vectors = arpack(
-            pencil.A,
-            count,
-            M=None if pencil.is_standard else pencil.M,
-            sigma=0.0,
-            OPinv=inverse,
-            v0=operator.project(pencil.random_vector(rng)),
-            ncv=min(operator.dimension, max(2 * count + 1, 20)),
-            tol=tol,
-            maxiter=restarts,
-            **seeding,
-        )
+        values, vectors = arpack(matrix, count, **options, **seeding)
     except scipy.sparse.linalg.ArpackNoConvergence as error:
         values, vectors = error.eigenvalues, error.eigenvectors
     except scipy.sparse.linalg.ArpackError:
-        values, vectors = np.zeros(0), np.zeros((pencil.size, 0))
+        values, vectors = np.zeros(0), np.zeros((matrix.shape[0], 0))
     finite = np.isfinite(values) & np.isfinite(vectors).all(axis=0)
-    return values[finite], vectors[:, finite].astype(pencil.A.dtype)
-
-
-def _ritz_pairs(operator: Deflated, vectors: np.ndarray) -> Pairs:
-    """The best pairs in the span of the vectors, orthonormal among themselves and to the known."""
-    pencil = operator.pencil
-    basis = vectors
-    # For a complex matrix, the vectors of a repeated value can be far from orthogonal. Those
-    # that add nothing are dropped, and a second pass mends the rounding of the first.
-    for _ in range(2):
-        basis = operator.project(basis)
-        gram = basis.conj().T @ (pencil.M @ basis)
-        norms = np.sqrt(gram.diagonal().real)
-        cosines = gram / np.outer(norms, norms)
-        if abs(cosines - np.eye(len(norms))).max(initial=0) < 1e-14:
-            basis = basis / norms
-            break
-        weights, directions = np.linalg.eigh(cosines)
-        kept = weights > 1e-8
-        basis = (basis / norms) @ (directions[:, kept] / np.sqrt(weights[kept]))
-    _, rotation = np.linalg.eigh(basis.conj().T @ (pencil.A @ basis))
-    return pencil.measured(basis @ rotation, operator.known)
+    return values[finite], vectors[:, finite].astype(matrix.dtype)

@@ -21,6 +21,7 @@ from .._product import kernel
 from .._solve import host
 from .._types import ScipyMatrix, Shape
 from .outcome import Outcome, SearchError
+from .rounding import Rounding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Request:
     size: int
     k: int
     which: str | None
-    eps: float  # of the coarsest dtype in which entries were given
+    rounding: Rounding
 
 
 class Entries(NamedTuple):
@@ -109,7 +110,9 @@ def _find_each(
     for index in np.ndindex(outcomes.shape):
         A, M = _scipy_matrices(buffers, index, request.size)
         try:
-            result = search(A, M, request.k, request.which, float(_at(sigma, index)), request.eps)
+            result = search(
+                A, M, request.k, request.which, float(_at(sigma, index)), request.rounding
+            )
             values[index], vectors[index], repeated[index] = result
             if not (np.isfinite(values[index]).all() and np.isfinite(vectors[index]).all()):
                 raise SearchError(Outcome.OVERFLOW)
@@ -133,7 +136,7 @@ def _solve_each(
     *buffers: np.ndarray,
 ) -> None:
     from . import bordered
-    from .pencil import Pencil
+    from .pencil import Pencil, hermitian_part
 
     (solutions,) = results
     solutions[...] = 0
@@ -149,17 +152,19 @@ def _solve_each(
         if np.isnan(_at(values, index)).any():
             solutions[served] = np.nan
             continue
-        pencil = None
+        systems = None
+        is_repeated = _at(repeated, index) != 0
         for pair in range(k):
             # All the right-hand sides of this pair become the columns of one solve.
             own_sides = sides[served][..., pair]
-            if _at(repeated, index)[pair] or not own_sides.any():
+            if is_repeated[pair] or not own_sides.any():
                 continue
-            pencil = pencil or Pencil.scaled(*_scipy_matrices(buffers, index, size))
-            value = float(_at(values, index)[pair])
-            vector = _at(vectors, index)[:, pair].astype(wide)
+            if systems is None:
+                A, M = _scipy_matrices(buffers, index, size)
+                pencil = Pencil.scaled(hermitian_part(A), None if M is None else hermitian_part(M))
+                systems = bordered.Systems(pencil, _at(vectors, index).astype(wide))
             columns = own_sides.reshape(-1, size + 1).T.astype(wide)
-            solved = bordered.solve(pencil, value, vector, columns)
+            solved = systems.solve(pair, columns)
             solutions[served][..., pair] = solved.T.reshape(own_sides.shape)
 
 
@@ -175,9 +180,17 @@ def _scipy_matrices(
 ) -> tuple[ScipyMatrix, ScipyMatrix | None]:
     """`A` and `M` of one member of a batch, in double precision."""
 
+    import scipy.sparse
+
     def matrix(data: np.ndarray, indices: np.ndarray) -> ScipyMatrix:
         wide = _at(data, index).astype(np.promote_types(data.dtype, np.float64))
-        return convert.to_scipy(wide, _at(indices, index), (size, size))
+        coordinates = _at(indices, index)
+        if coordinates.min(initial=0) >= 0 and coordinates.max(initial=0) < size:
+            summed = scipy.sparse.csr_array((wide, tuple(coordinates.T)), (size, size))
+        else:  # to drop the padding takes several times as long
+            summed = convert.to_scipy(wide, coordinates, (size, size))
+        summed.eliminate_zeros()  # a stored zero must not decide the method
+        return summed
 
     of_A = buffers[:2]
     of_M = buffers[2:]

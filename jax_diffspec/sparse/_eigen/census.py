@@ -13,7 +13,7 @@ from .pencil import EPS, Pairs, Pencil
 
 _APART = 4  # values count as distinct if they are this many times their errors apart
 _PLACES_IN_A_GAP = (0.47, 0.29, 0.71)  # not the middle, which on a grid is often a zero pivot
-_MARGINS = 8.0 ** np.arange(9)  # tried in turn beside a value, as multiples of the least one
+MARGINS = 8.0 ** np.arange(9)  # tried in turn beside a value, as multiples of the least one
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Target:
             return inertia.count_below(pencil, radius)
         if radius <= 0:
             return 0
-        return _count_between(pencil, self.sigma - radius, self.sigma + radius)
+        return count_between(pencil, self.sigma - radius, self.sigma + radius)
 
 
 class Census(NamedTuple):
@@ -69,7 +69,7 @@ def repeated(
     Values are equal if the rounding of the entries, to `eps`, could explain their difference.
     The pairs hold every eigenvalue whose distance is below `radius`.
     """
-    widths = _APART * pairs.errors + eps * pairs.sizes
+    widths = widths_of(pairs, eps)
     distances = target.distances(pairs.values)
     flags = np.zeros(k, bool)
     for index, value in enumerate(pairs.values[:k]):
@@ -79,6 +79,11 @@ def repeated(
         elif distances[index] + widths[index] > radius:
             flags[index] = not _is_alone(pencil, value, widths[index])
     return flags
+
+
+def widths_of(pairs: Pairs, eps: float) -> np.ndarray:
+    """For each value, the distance within which another counts as equal to it."""
+    return np.asarray(_APART * pairs.errors + eps * pairs.sizes)
 
 
 def _radii(distances: np.ndarray, errors: np.ndarray, k: int) -> Iterator[float]:
@@ -97,21 +102,22 @@ def _radii(distances: np.ndarray, errors: np.ndarray, k: int) -> Iterator[float]
     # found. It is enough that nothing is missing up to just before them.
     first = starts[starts < k].max(initial=0)
     room = gaps[first - 1] if first else np.inf
-    for margin in 2 * errors[first] * _MARGINS:
+    for margin in 2 * errors[first] * MARGINS:
         if margin < room:
             yield float(distances[first] - margin)
 
 
 def _is_alone(pencil: Pencil, value: float, width: float) -> bool:
     """Whether a count shows that no second eigenvalue is within `width` of this one."""
-    for margin in width * _MARGINS:
-        total = _count_between(pencil, value - margin, value + margin)
+    for margin in width * MARGINS:
+        total = count_between(pencil, value - margin, value + margin)
         if total is not None:
             return total == 1
     return False
 
 
-def _count_between(pencil: Pencil, low: float, high: float) -> int | None:
+def count_between(pencil: Pencil, low: float, high: float) -> int | None:
+    """How many eigenvalues lie between two numbers, if the pivots can tell."""
     below_low = inertia.count_below(pencil, low)
     if below_low is None:
         return None

@@ -24,6 +24,7 @@ from .._types import DType
 from . import callbacks, derivatives
 from .callbacks import Entries, Found, Matrices, Request
 from .outcome import CAUSES, Outcome
+from .rounding import Rounding
 
 
 def eigsh(
@@ -36,14 +37,16 @@ def eigsh(
 ) -> tuple[jax.Array, jax.Array]:
     """Finds `k` solutions of `A @ v = value * M @ v`, with derivatives, and misses none.
 
-    SciPy's ARPACK and SuperLU do the work on the host, in double precision. The derivatives, by `A`
-    and `M`, in both modes and to second order, are those of `jnp.linalg.eigh` at the stored
-    entries. At a repeated value, the vector's derivative and the value's second one are NaN.
+    SciPy's ARPACK does the work on the host, in double precision, with SuperLU's factors unless
+    those would fill in. The derivatives, by `A` and `M`, in both modes and to second order, are
+    those of `jnp.linalg.eigh` at the stored entries. At a repeated value, the vector's derivative
+    and the value's second one are NaN.
 
     Args:
         A: a symmetric or Hermitian matrix with both triangles stored, or a batch of them.
         k: how many pairs, from 1 to the size `n` of `A`. It is static under `jit`.
-        M: a Hermitian, positive definite matrix; by default the identity.
+        M: a Hermitian, positive semidefinite matrix; by default the identity. For `"LA"`, it
+            must be definite.
         which: `"SA"` for the lowest values, or `"LA"` for the highest.
         sigma: a real number, for the values nearest to it. Give either this or `which`.
 
@@ -52,8 +55,9 @@ def eigsh(
         `(*batch, n, k)`. These are orthonormal under `M`, with the same sign or phase on each call.
 
     Raises:
-        numpy.linalg.LinAlgError: if a matrix is not finite or not Hermitian, `M` is not positive
-            definite, or the search fails. Where the result is traced, it is NaN instead.
+        numpy.linalg.LinAlgError: if a matrix is not finite or not Hermitian, `M` is indefinite,
+            rounding the entries to their dtype could move a value by a tenth, or the search
+            fails. Where the result is traced, it is NaN instead.
 
     Examples:
         >>> from jax_diffspec.sparse import eigsh
@@ -69,7 +73,7 @@ def eigsh(
     count = _checked_count(k, A.shape[0])
     _check_choice(which, sigma)
     dtype = _result_dtype(given)
-    request = Request(A.shape[0], count, which, _coarsest_eps(given))
+    request = Request(A.shape[0], count, which, Rounding.of(*(matrix.dtype for matrix in given)))
 
     working_dtype = sums.accumulator(dtype)
     real_dtype = jnp.finfo(working_dtype).dtype
@@ -173,10 +177,3 @@ def _check_choice(which: str | None, sigma: ArrayLike | None) -> None:
 def _result_dtype(given: list[SparseMatrix]) -> DType:
     dtype = jnp.result_type(*(matrix.dtype for matrix in given))
     return dtype if jnp.issubdtype(dtype, jnp.inexact) else jnp.result_type(float)
-
-
-def _coarsest_eps(given: list[SparseMatrix]) -> float:
-    """The rounding of the entries. Integers have none, and half precision counts as single."""
-    dtypes = [matrix.dtype for matrix in given if jnp.issubdtype(matrix.dtype, jnp.inexact)]
-    roundings = [float(jnp.finfo(sums.accumulator(dtype)).eps) for dtype in dtypes]
-    return max(roundings, default=float(np.finfo(np.float64).eps))

@@ -10,12 +10,13 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.sparse
 
 from .._solve import factors
 from .._types import ScipyMatrix
-from .pencil import Pencil
+from .pencil import EPS, Pencil
 
-_ON_THE_DIAGONAL = factors.SYMMETRIC | {"diag_pivot_thresh": 0.0}
+ON_THE_DIAGONAL = factors.SYMMETRIC | {"diag_pivot_thresh": 0.0}
 
 
 class SymmetricFactors(NamedTuple):
@@ -52,11 +53,21 @@ def is_positive_definite(matrix: ScipyMatrix) -> bool:
     return found is not None and _has_inertia_of(matrix, found)
 
 
+def is_semidefinite(matrix: ScipyMatrix, eps: float) -> bool:
+    """Whether a Hermitian matrix is positive semidefinite but for rounding to `eps`, and not 0."""
+    row_sums = abs(matrix).sum(axis=1)
+    used = np.flatnonzero(row_sums)
+    if not used.size or not (matrix.diagonal().real[used] > 0).all():
+        return False
+    slack = scipy.sparse.diags_array(max(eps, 256 * EPS) * row_sums[used])
+    return is_positive_definite(matrix[used][:, used] + slack)
+
+
 def _factorise(matrix: ScipyMatrix) -> SymmetricFactors | None:
     # A full diagonal also rules out a structurally singular matrix, on which SuperLU is unsafe.
     if not matrix.diagonal().all() or not np.isfinite(matrix.data).all():
         return None
-    lu = factors.lu_or_none(matrix.tocsc(), _ON_THE_DIAGONAL)
+    lu = factors.lu_or_none(matrix.tocsc(), ON_THE_DIAGONAL)
     if lu is None or not np.array_equal(lu.perm_r, lu.perm_c):
         return None
     pivots = lu.U.diagonal()

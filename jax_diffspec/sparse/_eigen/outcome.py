@@ -11,9 +11,12 @@ class Outcome(enum.IntEnum):
     A_NOT_HERMITIAN = enum.auto()
     M_NOT_HERMITIAN = enum.auto()
     M_NOT_DEFINITE = enum.auto()
+    M_SINGULAR = enum.auto()
     NOT_CONVERGED = enum.auto()
     NOT_COUNTED = enum.auto()
     OVERFLOW = enum.auto()
+    NEEDS_DOUBLE = enum.auto()
+    ILL_CONDITIONED = enum.auto()
 
 
 class SearchError(Exception):
@@ -30,11 +33,17 @@ CAUSES = {
     "pass (A + A.T.conj()) / 2.",
     Outcome.M_NOT_HERMITIAN: "M is not symmetric (Hermitian). Store both of its triangles, or "
     "pass (M + M.T.conj()) / 2.",
-    Outcome.M_NOT_DEFINITE: "M is not positive definite to working precision. Remove the unknowns "
-    "that have no mass, or add a small positive diagonal to M.",
+    Outcome.M_NOT_DEFINITE: "M is zero, or has a negative eigenvalue. Give a positive semidefinite "
+    "M; if A is definite, swap the two and invert the values.",
+    Outcome.M_SINGULAR: "M is singular, so the highest values are infinite, and the request "
+    "reaches them. Ask for fewer of the lowest, or add a small positive diagonal to M.",
     Outcome.NOT_CONVERGED: "the eigenpairs did not converge. The entries of A or M may differ too "
     "much in size. Eliminate fixed unknowns instead of giving them a penalty, or ask for fewer.",
     Outcome.NOT_COUNTED: "no factorisation was accurate enough to show that no eigenvalue was "
     "missed. Try another k or sigma, or bring the entries of A and M nearer in size.",
     Outcome.OVERFLOW: "the result overflows its dtype. Scale A or M, or use a wider dtype.",
+    Outcome.NEEDS_DOUBLE: "rounding the entries to their dtype could move a value by a tenth of "
+    "its size. Turn on jax_enable_x64, and build A and M in float64 from the start.",
+    Outcome.ILL_CONDITIONED: "rounding the entries, even in double precision, could move a value "
+    "by a tenth of its size. Use a coarser mesh, or eliminate unknowns that a penalty ties.",
 }

@@ -1,28 +1,19 @@
-"""Choosing a shift, and inverting `A - shift * M` there."""
+"""Choosing a shift at which to invert `A - shift * M`."""
 
 from __future__ import annotations
 
-import dataclasses
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
-from .._solve import factors
 from . import inertia
+from .inverse import Inverse, invert
 from .outcome import Outcome, SearchError
 from .pencil import Pencil
 
 _NUDGE = 1e-12  # takes a shift off an eigenvalue; relative to the shift, or to a typical row
+_ASIDE = 3.1e-8  # relative to `sigma`; one refinement mends pivots of this size
 _BACK_OFF = 1e-7  # the first step away from a shift that gave poor vectors, in the same measure
-
-
-@dataclasses.dataclass
-class Inverse:
-    """The inverse of `A - shift * M`. Its `solve` takes a right-hand side in each column."""
-
-    shift: float
-    solve: Callable[[np.ndarray], np.ndarray]
 
 
 def below_spectrum(pencil: Pencil) -> Inverse:
@@ -38,12 +29,21 @@ def near(pencil: Pencil, wanted: float, worst_condition: float = 1e14) -> Invers
     """The inverse at the wanted shift, or a little beside it if that is an eigenvalue."""
     nudge = _NUDGE * max(1, abs(wanted))
     for steps in (0, 1, -1e2, 1e4, -1e6, 1e8):
-        shift = wanted + steps * nudge
-        found = factors.factorise(pencil.shifted(shift))
         # Once nudged, any factors will do: some matrices are ill-conditioned at every near shift.
-        if isinstance(found, factors.Factors) and (steps or found.condition < worst_condition):
-            return Inverse(shift, functools.partial(found.solve, transpose=False))
+        inverse = invert(pencil, wanted + steps * nudge, np.inf if steps else worst_condition)
+        if inverse is not None:
+            return inverse
     raise SearchError(Outcome.NOT_CONVERGED)
+
+
+def beside(pencil: Pencil, sigma: float) -> Inverse:
+    """The inverse for a search around `sigma`.
+
+    At a round number, a grid has pivots that are exactly zero, and to avoid them fills its factors.
+    """
+    aside = invert(pencil, sigma * (1 + _ASIDE), 1 / _ASIDE) if sigma else None
+    # Values that are nearer than this step could not be told apart from there.
+    return aside or near(pencil, sigma)
 
 
 def backed_off(pencil: Pencil, shift: float, tries: int) -> Inverse:
@@ -55,12 +55,16 @@ def backed_off(pencil: Pencil, shift: float, tries: int) -> Inverse:
     return near(pencil, shift - step * max(1, abs(shift)))
 
 
+def lower_bounds(pencil: Pencil) -> np.ndarray:
+    """Gershgorin's bound for each row. Sorted, they lie below the values if `M` is diagonal."""
+    diagonal = pencil.A.diagonal().real
+    radii = pencil.row_sums - abs(diagonal)
+    return np.asarray((diagonal - radii) / pencil.masses)
+
+
 def _guesses_below(pencil: Pencil) -> Iterator[float]:
     """Ever lower shifts. The nearer one is to the lowest eigenvalue, the quicker is the search."""
-    diagonal = pencil.A.diagonal().real
-    radii = abs(pencil.A).sum(axis=1) - abs(diagonal)
-    # Gershgorin's bound holds for a diagonal `M`, and is a guess for any other.
-    bound = float(((diagonal - radii) / pencil.masses).min())
+    bound = float(lower_bounds(pencil).min())
     if bound < -_NUDGE:
         yield -_NUDGE  # a stiffness matrix is semidefinite, though the bound does not show it
     step = max(1, abs(bound))

@@ -1,12 +1,35 @@
 """Matrices for the tests of `eigsh`, and the comparison with a dense `eigh`."""
 
+import contextlib
 import functools
+from unittest import mock
 
 import numpy as np
 import scipy.linalg
 import scipy.sparse
 
 from jax_diffspec.sparse import SparseMatrix, eigsh
+from jax_diffspec.sparse._eigen import effort
+from jax_diffspec.sparse._solve import factors
+
+
+def with_factors():
+    """Makes `eigsh` use factors, as it would not for most matrices of a test's size."""
+    return mock.patch.object(effort, "budget", return_value=None)
+
+
+@contextlib.contextmanager
+def without_factors():
+    """Makes `eigsh` use products however long they take, and any factorisation an error."""
+    with (
+        mock.patch.object(effort, "budget", side_effect=lambda *_: effort.Budget(1e6)),
+        mock.patch.object(factors, "lu_or_none", side_effect=AssertionError("factorised")),
+    ):
+        yield
+
+
+def diagonal(values):
+    return scipy.sparse.diags_array(values, format="csr")
 
 
 def line(size):
@@ -34,6 +57,44 @@ def star(size):
 
 def copies(matrix, count):
     return scipy.sparse.block_diag([matrix] * count, format="csr")
+
+
+def hypercube(dimension):
+    edge = scipy.sparse.csr_array([[0.0, 1], [1, 0]])
+    return functools.reduce(scipy.sparse.kronsum, [edge] * dimension).tocsr()
+
+
+def random_graph(size, degree, seed):
+    rng = np.random.default_rng(seed)
+    ends = rng.integers(size, size=(2, size * degree // 2))
+    half = scipy.sparse.csr_array((rng.uniform(0.5, 1, ends.shape[1]), tuple(ends)), (size, size))
+    return half + half.T
+
+
+def heisenberg_ring(spins):
+    """The sum of the swaps of neighbours. Rotations and translations repeat its values."""
+    states = np.arange(2**spins)
+    total = 0
+    for site in range(spins):
+        other = (site + 1) % spins
+        differ = ((states >> site) ^ (states >> other)) & 1
+        swapped = states ^ (differ << site) ^ (differ << other)
+        total = total + scipy.sparse.csr_array((np.ones(len(states)), (states, swapped)))
+    return total
+
+
+def cantilever(elements):
+    """`K` and `M` of a clamped beam whose length, stiffness and mass are 1."""
+    h = 1 / elements
+    units = np.outer([1, h, 1, h], [1, h, 1, h])
+    stiffness = np.array([[12, 6, -12, 6], [6, 4, -6, 2], [-12, -6, 12, -6], [6, 2, -6, 4]]) / h**3
+    mass = np.array([[156, 22, 54, -13], [22, 4, 13, -3], [54, 13, 156, -22], [-13, -3, -22, 4]])
+    unknowns = 2 * np.arange(elements)[:, None] + np.arange(4)
+    places = np.repeat(unknowns, 4, axis=1).ravel(), np.tile(unknowns, 4).ravel()
+    return [
+        scipy.sparse.csr_array((np.tile((units * block).ravel(), elements), places))[2:, 2:]
+        for block in (stiffness, mass * h / 420)
+    ]
 
 
 def random_hermitian(size, seed, is_complex=False):

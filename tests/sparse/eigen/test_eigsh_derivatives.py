@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 from absl.testing import parameterized
-from eigen_problems import grid, ours, random_hermitian, random_mass
+from eigen_problems import grid, ours, random_hermitian, random_mass, with_factors
 from jax.sharding import PartitionSpec as P
 from support import around_shard_map, close, mesh, x64
 
@@ -165,8 +165,30 @@ class DerivativesTest(parameterized.TestCase):
         self.assertEqual(single.dtype, np.float32)
         close(single, jds.grad(lambda A: loss_of(dense_lowest(A, 2)))(A).data, 1e-4)
 
+    @parameterized.parameters((np.float64, 1e-9, 1e-4), (np.float32, 1e-4, 1e-2))
+    def test_a_loss_on_a_span_near_a_double_value(self, dtype, split, tol):
+        weights, potential = np.random.default_rng(0).normal(size=(2, 81))
+        potential = (split * potential).astype(dtype)
+        A = grid(9, 9).astype(dtype)
+
+        # Only the terms between the span and its complement remain in the exact gradient.
+        values, vectors = np.linalg.eigh(A.toarray().astype(float) + np.diag(potential))
+        inside, outside = vectors[:, :3], vectors[:, 3:]
+        parts = outside.T @ (weights[:, None] * inside) / (values[None, :3] - values[3:, None])
+        exact = 2 * (outside @ parts * inside).sum(axis=1)
+
+        @jax.jit
+        @jax.grad
+        def gradient(potential):
+            return (lowest(ours(A) + diags(potential), 3)[1] ** 2).sum(axis=1) @ weights
+
+        close(gradient(potential) / abs(exact).max(), exact / abs(exact).max(), tol)
+        with with_factors():
+            close(gradient(potential) / abs(exact).max(), exact / abs(exact).max(), tol)
+
     def test_a_shift_that_is_exactly_singular(self):
         """The vector of `diag(0, 1, ...) + t * coupling` leans to its neighbour by `-t`."""
+        self.enterContext(with_factors())
         A = ours(scipy.sparse.diags_array(np.arange(float(SIZE))))
         coupling = SparseMatrix([1.0, 1.0], [[0, 1], [1, 0]], A.shape)
         slope = jax.jit(jax.jacfwd(lambda t: lowest(A + coupling * t, 1)[1][:, 0]))(0.0)
@@ -174,7 +196,10 @@ class DerivativesTest(parameterized.TestCase):
 
     def test_only_a_vector_that_is_read_takes_a_solve(self):
         A = ours(grid(9, 8))
-        with mock.patch.object(bordered, "solve", wraps=bordered.solve) as solve:
+        honest = bordered.Systems.solve
+        with mock.patch.object(
+            bordered.Systems, "solve", autospec=True, side_effect=honest
+        ) as solve:
             jax.block_until_ready(jds.grad(lambda A: lowest(A, 3)[0].sum())(A))
             jax.block_until_ready(jax.jit(jax.jacfwd(lambda s: lowest(A * s, 3)[0]))(1.0))
             self.assertEqual(solve.call_count, 0)

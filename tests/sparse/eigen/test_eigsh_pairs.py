@@ -7,12 +7,14 @@ import jax.export
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.linalg
 import scipy.sparse
 import scipy.sparse.linalg
 from absl.testing import parameterized
 from eigen_problems import (
     check_pairs,
     copies,
+    diagonal,
     grid,
     laplacian,
     line,
@@ -22,6 +24,7 @@ from eigen_problems import (
     ring,
     spectrum,
     star,
+    with_factors,
 )
 from support import close, identical, python, real_matrix, x64
 
@@ -35,10 +38,6 @@ CHOICES = [{"which": "SA"}, {"which": "LA"}, {"sigma": 0.3}]
 
 def identity(size):
     return scipy.sparse.eye_array(size, format="csr")
-
-
-def diagonal(values):
-    return scipy.sparse.diags_array(values, format="csr")
 
 
 def with_phases(matrix):
@@ -87,6 +86,8 @@ class PairsTest(parameterized.TestCase):
         exact = spectrum(A)
         for choice in ({"which": "SA"}, {"which": "LA"}, {"sigma": exact[7]}, {"sigma": 0.0}):
             check_pairs(A, 6, exact=exact, tol=1e-12, **choice)
+            with with_factors():
+                check_pairs(A, 6, exact=exact, tol=1e-12, **choice)
 
     @parameterized.parameters(1e-13, 1e-11, 1e-9, 1e-7)
     def test_a_cluster_that_is_barely_split(self, spread):
@@ -111,7 +112,7 @@ class PairsTest(parameterized.TestCase):
         messy = SparseMatrix(data, np.concatenate([A.indices, A.indices, [A.shape]]), A.shape)
         close(eigsh(messy, 3, which="SA")[0], spectrum(grid(9, 8))[:3], 1e-12)
 
-    @parameterized.parameters(np.float32, np.complex64, np.float16)
+    @parameterized.parameters(np.float32, np.complex64)
     def test_low_precision_is_computed_in_double(self, dtype):
         values, vectors = eigsh(ours(line(400)).astype(dtype), 2, which="SA")
         self.assertEqual((values.dtype, vectors.dtype), (np.finfo(dtype).dtype, dtype))
@@ -145,6 +146,7 @@ class PairsTest(parameterized.TestCase):
 
 class NoneMissedTest(parameterized.TestCase):
     def setUp(self):
+        self.enterContext(with_factors())
         self.enterContext(x64())
 
     @parameterized.parameters(*REPETITIVE)
@@ -168,7 +170,7 @@ class NoneMissedTest(parameterized.TestCase):
         honest = arpack._run
 
         def skipping(operator, count, *args):
-            if operator.known.size:
+            if operator.complement.known.size:
                 return honest(operator, count, *args)
             distances, vectors = honest(operator, count + 1, *args)
             kept = np.argsort(abs(distances))[1:]
@@ -206,6 +208,7 @@ class NoneMissedTest(parameterized.TestCase):
 
 class FailureTest(parameterized.TestCase):
     def setUp(self):
+        self.enterContext(with_factors())
         self.enterContext(x64())
 
     def check_fails(self, pattern, A, M=None, **choice):
@@ -225,14 +228,23 @@ class FailureTest(parameterized.TestCase):
         self.check_fails("NaN or inf", A * np.nan)
         self.check_fails("NaN or inf", A, A * np.inf)
         self.check_fails("NaN or inf", A, sigma=np.nan)
-        for M in (-A, A - identity(72), laplacian(ring(72)) / 3, diagonal(np.arange(72.0))):
-            self.check_fails("M is not positive definite.*small positive diagonal", A, M)
+        for M in (-A, A - identity(72), A * 0, ring(72)):
+            self.check_fails("M is zero, or has a negative eigenvalue", A, M)
+        self.check_fails(
+            "M is singular.*positive diagonal", A, diagonal(np.arange(72.0)), which="LA"
+        )
+        self.check_fails("M is singular.*fewer", A, diagonal(np.eye(72)[0]))
         single = A.astype(np.float32)
         self.check_fails("overflows", single * np.float32(1e30), single * np.float32(1e-30))
 
     def test_the_cure_for_an_asymmetric_matrix(self):
         A = ours(scipy.sparse.triu(random_hermitian(12, 0, is_complex=True)))
         close(eigsh((A + A.T.conj()) / 2, 12, which="SA")[0], jnp.linalg.eigvalsh(A.todense()))
+
+    def test_the_cure_for_an_indefinite_mass(self):
+        A, M = grid(4, 3), random_hermitian(12, 0)
+        values = 1 / eigsh(ours(M), 12, ours(A), which="SA")[0]
+        close(np.sort(values), np.sort(scipy.linalg.eigvals(A.toarray(), M.toarray()).real), 1e-9)
 
     def test_no_convergence(self):
         error = scipy.sparse.linalg.ArpackNoConvergence("", np.zeros(0), np.zeros((72, 0)))

@@ -1,0 +1,139 @@
+"""An end of the spectrum by products alone, where factors would fill in."""
+
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+import scipy.linalg
+import scipy.sparse
+from absl.testing import parameterized
+from eigen_problems import (
+    check_pairs,
+    copies,
+    diagonal,
+    grid,
+    heisenberg_ring,
+    hypercube,
+    laplacian,
+    ours,
+    random_graph,
+    random_hermitian,
+    spectrum,
+    without_factors,
+)
+from support import close, x64
+
+from jax_diffspec.sparse import diags, eigsh
+from jax_diffspec.sparse._eigen import arpack, effort
+from jax_diffspec.sparse._eigen.pencil import Pencil
+from jax_diffspec.sparse._eigen.rounding import Rounding
+from jax_diffspec.sparse._eigen.search import search
+
+SYMMETRIC = {
+    "hypercube": lambda: hypercube(8),
+    "identical parts": lambda: copies(laplacian(random_graph(50, 16, 0)), 5),
+    "spin ring": lambda: heisenberg_ring(8),
+}
+
+
+def on_host(A, k, which, dtype=np.float64):
+    """The search without JAX, which would compile for each `k`."""
+    rounded = A.astype(dtype).astype(float)
+    return search(rounded, None, k, which, 0.0, Rounding.of(np.dtype(dtype)))
+
+
+class UnfactoredTest(parameterized.TestCase):
+    def setUp(self):
+        self.enterContext(x64())
+
+    @parameterized.parameters(*SYMMETRIC)
+    def test_a_few_k(self, name):
+        self.check(name, [4, 13])
+
+    @parameterized.parameters(*SYMMETRIC)
+    @pytest.mark.slow
+    def test_each_k(self, name):
+        self.check(name, range(1, 21))
+
+    def check(self, name, counts):
+        self.enterContext(without_factors())
+        A = SYMMETRIC[name]()
+        exact = spectrum(A)
+        for k in counts:
+            for which, wanted in (("SA", exact[:k]), ("LA", exact[-k:])):
+                values, vectors, repeated = on_host(A, k, which)
+                close(values, wanted, 1e-11)
+                close(A @ vectors, vectors * values, 1e-10)
+                close(vectors.T @ vectors, np.eye(k), 1e-11)
+                has_twin = (abs(wanted[:, None] - exact) < 1e-10).sum(axis=1) > 1
+                self.assertEqual(repeated.tolist(), has_twin.tolist())
+
+    @parameterized.parameters(0, 2)
+    def test_a_value_that_arpack_skips_is_found(self, skipped):
+        honest = arpack.call
+
+        def skipping(matrix, count, *args, **options):
+            values, vectors = honest(matrix, count + 1, *args, **options)
+            kept = np.delete(np.argsort(values), skipped)
+            return values[kept], vectors[:, kept]
+
+        A = random_graph(300, 10, 0)
+        with without_factors(), mock.patch.object(arpack, "call", skipping):
+            close(on_host(A, 3, "SA").values, spectrum(A)[:3], 1e-11)
+
+    def test_zero_modes_that_single_precision_splits(self):
+        A = scipy.sparse.block_diag([laplacian(random_graph(15, 8, seed)) for seed in range(40)])
+        with without_factors():
+            values, _, repeated = on_host(A.tocsr(), 11, "SA", np.float32)
+        close(values, np.zeros(11), 1e-6)
+        self.assertTrue(repeated.all())
+
+    def test_factors_take_over_when_the_budget_is_spent(self):
+        with mock.patch.object(effort, "budget", return_value=effort.Budget(30)):
+            check_pairs(grid(9, 8), 3, which="SA")
+
+    def test_the_choice_of_method(self):
+        def takes_products(A):
+            return effort.budget(Pencil.scaled(A, None), 0) is not None
+
+        for A in (grid(20, 20, 20), laplacian(random_graph(2000, 4, 0)), heisenberg_ring(12)):
+            self.assertTrue(takes_products(A))
+        for A in (grid(100, 100), grid(5000), grid(300, 4, 4)):
+            self.assertFalse(takes_products(A))
+
+    def test_the_gradient_of_a_vector(self):
+        self.check_gradient("SA", is_complex=False)
+
+    @pytest.mark.slow
+    def test_the_gradient_of_a_complex_vector_at_the_top(self):
+        self.check_gradient("LA", is_complex=True)
+
+    def check_gradient(self, which, is_complex):
+        A = random_hermitian(300, 0, is_complex) + random_graph(300, 8, 1)
+        rng = np.random.default_rng(0)
+        masses, (weights, change) = rng.uniform(1, 2, 300), rng.normal(size=(2, 300))
+
+        def loss(t):
+            vectors = eigsh(ours(A) + diags(t * change), 2, diags(masses), which=which)[1]
+            return weights @ abs(vectors[:, 0]) ** 2
+
+        def dense_loss(t):
+            vectors = scipy.linalg.eigh(A.toarray() + np.diag(t * change), np.diag(masses))[1]
+            return weights @ abs(vectors[:, 0 if which == "SA" else -2]) ** 2
+
+        with without_factors():
+            slope = jax.block_until_ready(jax.jit(jax.grad(loss))(0.0))
+        close(slope, (dense_loss(1e-5) - dense_loss(-1e-5)) / 2e-5, 1e-7)
+
+    @pytest.mark.slow
+    def test_a_real_size(self):
+        """Free spins in fields of different strengths. The gap is twice the weakest field."""
+        fields = 1 + np.arange(16) / 8
+        flip = scipy.sparse.csr_array([[0.0, 1], [1, 0]])
+        A = diagonal(np.zeros(1))
+        for field in fields:
+            A = scipy.sparse.kronsum(A, field * flip)
+        with without_factors():
+            values, _ = jax.block_until_ready(eigsh(ours(A), 2, which="SA"))
+        close(values, [-fields.sum(), 2 - fields.sum()], 1e-12)
