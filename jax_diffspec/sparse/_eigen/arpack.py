@@ -90,7 +90,7 @@ def _run(
         M=None if pencil.is_standard else pencil.M,
         sigma=0.0,
         OPinv=inverse,
-        v0=operator.complement.project(pencil.random_vector(rng)),
+        v0=operator.complement.project(pencil.random_vector(rng)[:, None])[:, 0],
         ncv=min(operator.complement.dimension, max(2 * count + 1, 20)),
         tol=tol,
         maxiter=restarts,

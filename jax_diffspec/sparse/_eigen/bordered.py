@@ -23,7 +23,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from . import effort, shifts
+from . import blas, effort, shifts
 from .complement import Complement
 from .inverse import Inverse
 from .outcome import SearchError
@@ -50,8 +50,8 @@ class Systems:
         vectors = vectors / pencil.vector_unit
         # They may have been rounded to single precision. One of Newton's steps makes them
         # orthonormal again, and their Rayleigh quotients then give the gaps in double.
-        gram = vectors.conj().T @ (pencil.M @ vectors)
-        self.vectors = vectors + vectors @ (np.eye(len(gram)) - gram) / 2
+        gram = blas.inner(vectors, pencil.M @ vectors)
+        self.vectors = vectors + blas.times(vectors, np.eye(len(gram)) - gram) / 2
         self.values = (self.vectors.conj() * (pencil.A @ self.vectors)).sum(axis=0).real
         self.sizes = pencil.smallest_row + pencil.rows_under(self.vectors) + abs(self.values)
         self.complement = Complement(pencil, self.vectors)
@@ -63,10 +63,10 @@ class Systems:
         """
         pencil = self.pencil
         b = sides[:-1] * (pencil.vector_unit / pencil.value_unit)
-        along = self.complement.known_adjoint @ b
+        along = blas.inner(self.vectors, b)
         parts = along / (self.values - self.values[pair])[:, None]
         parts[pair] = sides[-1]
-        x = self.vectors @ parts + self._on_complement(pair, b)
+        x = blas.times(self.vectors, parts) + self._on_complement(pair, b)
         solutions = np.vstack([x * pencil.vector_unit, along[pair] * pencil.value_unit])
         return np.where(np.isfinite(solutions).all(axis=0), solutions, np.nan)
 
@@ -129,11 +129,12 @@ class Systems:
 def _eliminator(inverse: Inverse, border: np.ndarray) -> _Solver:
     """Block elimination with a nearly singular matrix, for a solution orthogonal to the border."""
     border_image = inverse.solve(border)
-    schur = border.conj().T @ border_image
+    schur = blas.inner(border, border_image)
 
     def solve(b: np.ndarray) -> np.ndarray:
         image = inverse.solve(b)
-        return np.asarray(image - border_image @ np.linalg.solve(schur, border.conj().T @ image))
+        excess = np.linalg.solve(schur, blas.inner(border, image))
+        return np.asarray(image - blas.times(border_image, excess))
 
     return solve
 

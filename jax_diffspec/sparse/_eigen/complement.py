@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from . import blas
 from .pencil import Pairs, Pencil
 
 
@@ -26,13 +27,13 @@ class Complement:
         """The columns of `x`, made orthogonal under `M` to the known vectors."""
         if not self.known.size:
             return x
-        return np.asarray(x - self.known @ (self.weighted_adjoint @ x))
+        return np.asarray(x - blas.times(self.known, blas.times(self.weighted_adjoint, x)))
 
     def project_forces(self, b: np.ndarray) -> np.ndarray:
         """The adjoint of `project`, for right-hand sides and residuals."""
         if not self.known.size:
             return b
-        return np.asarray(b - self.weighted @ (self.known_adjoint @ b))
+        return np.asarray(b - blas.times(self.weighted, blas.times(self.known_adjoint, b)))
 
     def ritz_pairs(self, vectors: np.ndarray) -> Pairs:
         """The best pairs in the span of the vectors, orthonormal, and orthogonal to the known."""
@@ -45,7 +46,7 @@ class Complement:
         for _ in range(2):
             basis = self.project(basis)
             basis = basis[:, basis.any(axis=0)]
-            gram = basis.conj().T @ (pencil.M @ basis)
+            gram = blas.inner(basis, pencil.M @ basis)
             norms = np.sqrt(gram.diagonal().real)
             cosines = gram / np.outer(norms, norms)
             if abs(cosines - np.eye(len(norms))).max(initial=0) < 1e-14:
@@ -53,6 +54,6 @@ class Complement:
                 break
             weights, directions = np.linalg.eigh(cosines)
             kept = weights > 1e-8
-            basis = (basis / norms) @ (directions[:, kept] / np.sqrt(weights[kept]))
-        _, rotation = np.linalg.eigh(basis.conj().T @ (pencil.A @ basis))
-        return pencil.measured(basis @ rotation, self.known)
+            basis = blas.times(basis / norms, directions[:, kept] / np.sqrt(weights[kept]))
+        _, rotation = np.linalg.eigh(blas.inner(basis, pencil.A @ basis))
+        return pencil.measured(blas.times(basis, rotation), self.known)

@@ -21,8 +21,8 @@ from .pencil import Pencil
 _COST_OF_A_ROW = 30  # the work on vectors in one step
 _COST_OF_A_STEP = 30_000  # the work of Python in one step
 _COST_OF_A_CUT = 30  # of the search with factors, over the cube of the cut's width
-_LEAST_STEPS = 300  # the search with factors takes as long as this many, even with no fill
-_STEPS_PER_LEVEL = 20
+_LEAST_STEPS = 400  # the search with factors takes as long as this many, even with no fill
+_STEPS_PER_LEVEL = 40
 _WIDEST_RANGE = 1e5  # of row sizes. Products round at the largest, which would drown the typical.
 
 

@@ -14,6 +14,7 @@ import scipy.sparse
 
 from .._solve import factors
 from .._types import ScipyMatrix
+from . import blas
 from .pencil import EPS, Pencil
 
 ON_THE_DIAGONAL = factors.SYMMETRIC | {"diag_pivot_thresh": 0.0}
@@ -86,8 +87,8 @@ def _has_inertia_of(matrix: ScipyMatrix, found: SymmetricFactors) -> bool:
     """
     error = np.random.default_rng(0).standard_normal(matrix.shape[0]).astype(matrix.dtype)
     for _ in range(3):
-        error /= np.linalg.norm(error)
+        error /= blas.norm(error)
         error -= found.lu.solve(matrix @ error)
         if not error.any():
             return True
-    return bool(np.linalg.norm(error) < 0.1)
+    return bool(blas.norm(error) < 0.1)

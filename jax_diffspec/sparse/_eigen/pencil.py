@@ -7,10 +7,10 @@ import functools
 from typing import NamedTuple
 
 import numpy as np
-import scipy.linalg
 import scipy.sparse
 
 from .._types import ScipyMatrix
+from . import blas
 
 EPS = float(np.finfo(np.float64).eps)
 _SPREAD = 1e3  # how far the terms of a residual may exceed the rows on which its vector lives
@@ -132,7 +132,7 @@ class Pencil:
         values = (vectors.conj() * forces).sum(axis=0).real
         residuals = forces - (self.M @ vectors) * values
         if known is not None:
-            residuals -= self.M @ (known @ (known.conj().T @ residuals))
+            residuals -= self.M @ blas.times(known, blas.inner(known, residuals))
         lengths = abs(vectors)
         terms = self.abs_A @ lengths + (abs(self.M) @ lengths) * abs(values)
         weights = self.masses[:, None] ** -0.5
@@ -175,8 +175,7 @@ def is_hermitian(matrix: ScipyMatrix, part: ScipyMatrix, eps: float) -> bool:
 
 
 def _column_norms(array: np.ndarray) -> np.ndarray:
-    """The norm of each column, even where the squares of its entries would overflow."""
-    return np.array([scipy.linalg.norm(column, check_finite=False) for column in array.T])
+    return np.array([blas.norm(column) for column in array.T])
 
 
 def _power_of_two(number: float) -> float:

@@ -1,7 +1,7 @@
 """The steps of a Krylov method, for a pencil with a diagonal `M`, beside its known vectors.
 
 The unknowns are multiplied by the roots of the masses, which makes `M` the identity. The work on
-vectors goes to SciPy's BLAS, as ARPACK's does. NumPy has another, whose threads would fight it.
+vectors goes to SciPy's BLAS, for the reason that `blas.py` gives.
 """
 
 from __future__ import annotations

@@ -61,7 +61,9 @@ class _Search:
         self.aim = max(self.finest_aim, _AIM, rounding.eps / 2)
 
     def complete(self) -> tuple[Pairs, np.ndarray] | None:
-        self._add(self._by_arpack())
+        granted = self.products.budget.steps
+        if self._add(self._by_arpack()):
+            self.products.budget.steps = granted  # the most is done, so factors would gain little
         most = min(4 * self.k + _MAX_SPARES, self.pencil.size // 2)
         stalls = 0
         while stalls < _MAX_STALLS and len(self.pairs.values) < most:
