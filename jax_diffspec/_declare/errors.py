@@ -5,9 +5,7 @@ from collections.abc import Iterable
 
 
 class DiffspecWarning(UserWarning):
-    """The result may have lost its digits, as for an ill-conditioned system.
-
-    What is known to be wrong is an error. Every warning of this library is of this class.
+    """The class of any warning from this library. What may be wrong is an error instead.
 
     Examples:
         >>> import warnings

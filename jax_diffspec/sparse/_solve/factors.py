@@ -1,19 +1,23 @@
-"""One LU factorisation by SciPy's SuperLU, in double precision."""
+"""LU factors of a scaled matrix in double precision, by the method that suits its pattern."""
 
 from __future__ import annotations
 
-import dataclasses
-from typing import Any
+import functools
+from typing import Any, Literal, Protocol
 
 import numpy as np
+import scipy.linalg
 import scipy.sparse
-import scipy.sparse.csgraph
 import scipy.sparse.linalg
 
-from .outcome import Outcome
+from .pattern import Pattern
 
 _EPS = float(np.finfo(np.float64).eps)
 _SMALLEST_PIVOT = 1e-3  # of the largest entry in its column
+_MAX_REFINEMENTS = 3
+# A band is stored whole if it has at most so many numbers for each entry, or so many in all.
+_BAND_PER_ENTRY = 20
+_SMALL_BAND = 1 << 15
 
 # On a symmetric pattern, pivots on the diagonal halve the fill. Narrow panels and no padding of
 # supernodes take off another quarter of the time.
@@ -24,77 +28,57 @@ SYMMETRIC: dict[str, Any] = {
     "panel_size": 4,
     "options": {"SymmetricMode": True},
 }
+# One pivot off the diagonal spoils that order, and many fill the factors in.
+_ON_THE_DIAGONAL = SYMMETRIC | {"diag_pivot_thresh": 0.0, "panel_size": 2}
+# The minimum degree order takes quadratic time on a dense row, which COLAMD sets aside.
+_AROUND_A_HUB = _ON_THE_DIAGONAL | {"permc_spec": "COLAMD"}
+
+Mode = Literal["N", "T"]  # whether to solve with the matrix, or with its transpose
 
 
-@dataclasses.dataclass
-class Factors:
-    """The LU factors of a matrix `A`, after its rows and columns have been scaled."""
-
-    matrix: scipy.sparse.csc_array  # diag(rows) @ A @ diag(cols)
-    rows: np.ndarray
-    cols: np.ndarray
-    lu: Any  # SciPy's `SuperLU`, whose stub lacks the second argument of `solve`
-    refine: bool = False  # whether small pivots cost digits, which a second solve wins back
-    condition: float = np.inf  # an estimate of the condition number of `matrix`
-
-    def solve(self, b: np.ndarray, transpose: bool) -> np.ndarray:
-        """Solves `A @ x = b`, or `A.T @ x = b`, for each column of `b`."""
-        b_scales = self.cols if transpose else self.rows
-        x_scales = self.rows if transpose else self.cols
-        scaled_x = self.solve_scaled(b_scales[:, None] * b, transpose)
-        return np.asarray(x_scales[:, None] * scaled_x)
-
-    def solve_scaled(self, b: np.ndarray, transpose: bool) -> np.ndarray:
-        """Solves with `matrix`, the scaled one."""
-        matrix = self.matrix.T if transpose else self.matrix
-        mode = "T" if transpose else "N"
-        x: np.ndarray = self.lu.solve(b, mode)
-        if self.refine:
-            x += self.lu.solve(b - matrix @ x, mode)
-        return x
-
+class LU(Protocol):
     @property
-    def nbytes(self) -> int:
-        """Roughly how much memory the factors hold."""
-        bytes_per_entry = self.matrix.dtype.itemsize + 4  # a value and an index
-        return int(bytes_per_entry * (self.lu.nnz + self.matrix.nnz) + 64 * len(self.rows))
+    def nnz(self) -> int:
+        """How many numbers the factors hold."""
+
+    def solve(self, b: np.ndarray, mode: Mode, /) -> np.ndarray: ...
 
 
-def factorise(matrix: scipy.sparse.csr_array) -> Factors | Outcome:
-    """The factors of a matrix, which it scales in place, or the reason why there are none."""
-    if not np.isfinite(matrix.data).all():
-        return Outcome.BROKE_DOWN
-    # Scaling first keeps a badly scaled matrix from passing for a singular one.
-    rows = _scale_lines(matrix)
-    scaled = matrix.tocsc()
-    cols = _scale_lines(scaled)
-    scaled.eliminate_zeros()
-    diagonal = abs(scaled.diagonal())
-    # SuperLU writes out of bounds on a structurally singular matrix.
-    if not diagonal.all() and _structural_rank(scaled) < len(rows):
-        return Outcome.STRUCTURALLY_SINGULAR
+def factorise(pattern: Pattern, values: np.ndarray, is_dominant: bool) -> LU | None:
+    """The factors of a matrix, or `None` if it has a pivot of zero.
 
-    pattern = scaled.astype(bool)
-    suits_symmetric_mode = diagonal.min() >= _SMALLEST_PIVOT and not (pattern != pattern.T).nnz
-    if suits_symmetric_mode:
-        lu = lu_or_none(scaled, SYMMETRIC)
+    Its rows and columns must be scaled to entries of at most 1. `is_dominant` says that each
+    diagonal entry outweighed the rest of its row before that, so that it is a stable pivot.
+    """
+    if Band.size(pattern) <= max(_BAND_PER_ENTRY * len(values), _SMALL_BAND):
+        band = Band(pattern, values)
+        return None if band.is_singular else band
+
+    matrix = pattern.matrix(values)
+    has_pivots = (
+        pattern.has_full_diagonal and abs(values[pattern.diagonal]).min() >= _SMALLEST_PIVOT
+    )
+    if has_pivots and pattern.is_nearly_symmetric:
+        lu = lu_or_none(matrix, _AROUND_A_HUB if pattern.has_a_hub else _ON_THE_DIAGONAL)
         if lu is not None:
-            factors = Factors(scaled, rows, cols, lu)
-            if _calibrate(factors):
-                return factors
-
-    # SuperLU's default pivots are the last resort, so they are kept even if they are inaccurate.
-    lu = lu_or_none(scaled, {})
-    if lu is None:
-        return Outcome.SINGULAR
-    factors = Factors(scaled, rows, cols, lu)
-    _calibrate(factors)
-    return factors
+            return lu if is_dominant else Refined(matrix, lu, is_last_resort=False)
+    return _with_row_exchanges(matrix)
 
 
-def lu_or_none(
-    matrix: scipy.sparse.csc_array, options: dict[str, Any]
-) -> scipy.sparse.linalg.SuperLU | None:
+def bytes_of(lu: LU, values: np.ndarray, size: int) -> int:
+    """About how much memory the factors of a matrix with these values take."""
+    if isinstance(lu, Band):
+        return values.itemsize * lu.nnz + 32 * size
+    # SuperLU's arrays have room to grow, and the process keeps about as much again for them.
+    return 2 * (values.itemsize + 4) * (lu.nnz + len(values)) + 64 * size
+
+
+def _with_row_exchanges(matrix: scipy.sparse.csc_array) -> LU | None:
+    lu = lu_or_none(matrix, {"relax": 1, "panel_size": 4})
+    return None if lu is None else Refined(matrix, lu, is_last_resort=True)
+
+
+def lu_or_none(matrix: scipy.sparse.csc_array, options: dict[str, Any]) -> Any:
     """SuperLU's factors, or `None` if it meets a pivot of zero."""
     try:
         return scipy.sparse.linalg.splu(matrix, **options)
@@ -105,64 +89,64 @@ def lu_or_none(
         return None
 
 
-def _structural_rank(matrix: scipy.sparse.csc_array) -> int:
-    """The highest rank that any values on this pattern could have.
+class Band:
+    """LAPACK's factors of a band matrix. Any small matrix passes for one."""
 
-    It is the greatest flow from a source, through columns and rows, to a sink.
-    SciPy's `structural_rank` can take minutes on a Laplacian whose rows are shuffled.
+    def __init__(self, pattern: Pattern, values: np.ndarray) -> None:
+        self._widths = pattern.below, pattern.above
+        self.nnz = self.size(pattern)
+        # Each column holds room for the fill, and then its part of the band.
+        height = self.nnz // pattern.size
+        band = np.zeros(self.nnz, values.dtype)
+        band[pattern.cols * np.intp(height - 1) + (pattern.rows + sum(self._widths))] = values
+        factor: Any = scipy.linalg.get_lapack_funcs("gbtrf", (values,))
+        self._solve: Any = scipy.linalg.get_lapack_funcs("gbtrs", (values,))
+        columns = band.reshape(pattern.size, height).T
+        self._lu, self._pivots, zero_pivot = factor(columns, *self._widths, overwrite_ab=True)
+        self.is_singular = zero_pivot != 0
+
+    @staticmethod
+    def size(pattern: Pattern) -> int:
+        return pattern.size * (2 * pattern.below + pattern.above + 1)
+
+    def solve(self, b: np.ndarray, mode: Mode, /) -> np.ndarray:
+        x, _ = self._solve(self._lu, *self._widths, b, self._pivots, trans=int(mode == "T"))
+        return np.asarray(x)
+
+
+class Refined:
+    """Factors whose pivots may cost digits. Each solve checks its residual, and wins them back.
+
+    Where that fails, factors with row exchanges take over, unless these are such factors.
     """
-    size = matrix.shape[0]
-    source = 2 * size
-    sink = source + 1
 
-    # In an order that keeps neighbours together, few paths of the flow need to be mended.
-    pattern = matrix.astype(bool)
-    both = scipy.sparse.block_array([[None, pattern], [pattern.T, None]], format="csr")
-    order = scipy.sparse.csgraph.reverse_cuthill_mckee(both, symmetric_mode=True)
-    row_order = order[order < size]
-    column_order = order[order >= size] - size
-    banded = pattern[row_order][:, column_order]
-    banded.sort_indices()
+    def __init__(self, matrix: scipy.sparse.csc_array, lu: LU, is_last_resort: bool) -> None:
+        self._matrices: dict[Mode, Any] = {"N": matrix, "T": matrix.T}
+        sizes = abs(matrix)
+        self._sizes: dict[Mode, Any] = {"N": sizes, "T": sizes.T}
+        self._lu = lu
+        self._is_last_resort = is_last_resort
 
-    # The network, in CSR form. Its nodes are the columns, the rows, the source and the sink. Each
-    # column leads to its rows, each row to the sink, and the source to every column.
-    targets = np.concatenate([banded.indices + size, np.full(size, sink), np.arange(size)])
-    ends_of_rows = banded.nnz + np.arange(1, size + 1)
-    ends_of_source_and_sink = [len(targets)] * 2
-    starts = np.concatenate([banded.indptr, ends_of_rows, ends_of_source_and_sink])
-    edges = np.ones(len(targets), np.int32), targets.astype(np.int32), starts.astype(np.int32)
-    network = scipy.sparse.csr_array(edges, shape=(sink + 1, sink + 1))
-    return int(scipy.sparse.csgraph.maximum_flow(network, source, sink).flow_value)
+    @property
+    def nnz(self) -> int:
+        return int(self._lu.nnz + 2 * self._matrices["N"].nnz)
 
+    @functools.cached_property
+    def _stable(self) -> LU | None:
+        return _with_row_exchanges(self._matrices["N"])
 
-def _scale_lines(matrix: scipy.sparse.csr_array | scipy.sparse.csc_array) -> np.ndarray:
-    """Scales each row of a CSR matrix, or column of a CSC one, to entries of at most 1.
-
-    Gives the scales. They are powers of two, which round nothing.
-    """
-    counts = np.diff(matrix.indptr)
-    has_entries = counts > 0
-    largest = np.zeros(len(counts))
-    largest[has_entries] = np.maximum.reduceat(abs(matrix.data), matrix.indptr[:-1][has_entries])
-    _, exponents = np.frexp(largest)
-    scales = np.ldexp(1.0, -exponents.clip(-1000))  # clipped, so that no scale overflows
-    matrix.data *= np.repeat(scales, counts)
-    return np.asarray(scales)
-
-
-def _calibrate(factors: Factors) -> bool:
-    """Sets `refine` and `condition` from a trial solve. False if the factors stay inaccurate."""
-    # SciPy's `onenormest` would draw from the user's global random generator.
-    b = np.random.default_rng(0).standard_normal(len(factors.rows)).astype(factors.matrix.dtype)
-    sizes = abs(factors.matrix)
-    for refine in (False, True):
-        factors.refine = refine
-        x = factors.solve_scaled(b, transpose=False)
-        residual = abs(factors.matrix @ x - b).max()
-        accurate = residual <= 50 * _EPS * (sizes @ abs(x)).max()
-        if accurate:
-            break
-    # One step of the power method estimates the norm of the inverse.
-    inverse_norm = np.linalg.norm(factors.lu.solve(x / np.linalg.norm(x), "H"))
-    factors.condition = float(sizes.sum(axis=0).max() * inverse_norm)
-    return bool(accurate)
+    def solve(self, b: np.ndarray, mode: Mode, /) -> np.ndarray:
+        x = self._lu.solve(b, mode)
+        for refinements in range(_MAX_REFINEMENTS + 1):
+            residual = b - self._matrices[mode] @ x
+            rounding = _EPS * (self._sizes[mode] @ abs(x)).max(axis=0)
+            is_exact = (abs(residual).max(axis=0) <= 50 * rounding) & (rounding < np.inf)
+            # Nothing can mend a column that was not finite to begin with.
+            if is_exact.all() or (is_exact | ~np.isfinite(b).all(axis=0)).all():
+                return x
+            if refinements < _MAX_REFINEMENTS:
+                x[:, ~is_exact] += self._lu.solve(residual[:, ~is_exact], mode)
+        if not self._is_last_resort:
+            stable = self._stable
+            x[:, ~is_exact] = np.nan if stable is None else stable.solve(b[:, ~is_exact], mode)
+        return x

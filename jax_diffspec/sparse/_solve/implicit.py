@@ -46,7 +46,7 @@ def solve(
     Args:
         A: a square matrix, or a batch of them.
         b: one right-hand side, `(n,)`, or one in each column of `(*batch, n, k)`.
-        method: `"direct"` is SciPy's SuperLU, on the host. `"cg"` needs a Hermitian, positive
+        method: `"direct"` factorises with SciPy, on the host. `"cg"` needs a Hermitian, positive
             definite matrix, and `"gmres"` takes any. A function `(A, b) -> x` must be traceable
             but needs no derivative; it gets `A.T` for the transpose.
         tol: the relative residual that an iterative method or a function must reach, where
@@ -60,8 +60,8 @@ def solve(
         `x`, in the shape of `b` with the batch axes of both.
 
     Raises:
-        numpy.linalg.LinAlgError: if the matrix is singular or the method does not converge. Where
-            the result is traced, and in a derivative, it is NaN instead.
+        numpy.linalg.LinAlgError: if the matrix is singular to the precision of its dtype, or the
+            method does not converge. Where the result is traced, and in a derivative, it is NaN.
 
     Examples:
         >>> from jax_diffspec.sparse import solve
@@ -153,12 +153,16 @@ def _raise_on_failure(
     if solution is None or codes is None or np.isfinite(solution).all():
         return
     stored = jnp.where(entries.is_stored(A.indices, A.shape), A.data, 0)
+    is_double = jnp.finfo(solution.dtype).bits == 64
+    wider = "" if is_double else "Float64 may suffice: set jax_enable_x64 before you build A. "
     if _is_known_not_finite(stored) or _is_known_not_finite(b):
         cause = "A or b holds NaN or inf. Remove those values."
     elif codes.any():
-        cause = CAUSES[Outcome(codes.max())].format(method=options.name)
+        cause = CAUSES[Outcome(codes.max())].format(
+            method=options.name, dtype=solution.dtype, wider=wider
+        )
     else:
-        cause = f"the solution overflows {solution.dtype}. Scale A or b, or use a wider dtype."
+        cause = f"the solution overflows {solution.dtype}. {wider}Scale A or b."
     raise np.linalg.LinAlgError(f"solve failed: {cause}")
 
 

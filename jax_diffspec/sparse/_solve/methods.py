@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from .. import _entries as entries
 from .._layout import vary_together
 from .._matrix import SparseMatrix
-from . import krylov, superlu
+from . import direct, krylov
 from .krylov import Operator
 from .outcome import Outcome
 from .residual import System
@@ -46,7 +46,7 @@ def run(
         return b, outcome
     if options.method == "direct":
         columns = b.reshape(len(b), -1)
-        x, outcome = superlu.solve(A.data, A.indices, columns, transpose, options.check)
+        x, outcome = direct.solve(A.data, A.indices, columns, transpose, options.check)
         return x.reshape(b.shape), outcome
 
     if transpose:

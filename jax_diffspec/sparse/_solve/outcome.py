@@ -19,16 +19,17 @@ class Outcome(enum.IntEnum):
 
 
 CAUSES = {
-    Outcome.SINGULAR: "the matrix is singular to working precision. Remove its null space, add a "
-    "small diagonal or use float64. To take the result as it is, pass check=False.",
+    Outcome.SINGULAR: "the matrix is singular to {dtype} precision, so rounding its entries could "
+    "change the result entirely. {wider}Remove its null space, or add a small diagonal. To take "
+    "the result as it is, pass check=False.",
     Outcome.STRUCTURALLY_SINGULAR: "the matrix is singular whatever its values, since some of its "
     "rows have nonzeros in too few columns, as an empty row has. Add the missing entries, or a "
     "small diagonal.",
     Outcome.OUT_OF_STEPS: "{method} did not converge within maxiter. Raise maxiter or tol, or pass "
     "a preconditioner.",
     Outcome.STAGNATED: "{method} did not converge: its residual stopped falling, so more steps "
-    "would not help. The matrix may be singular or ill-conditioned. Pass a better preconditioner, "
-    "or use float64 or method='direct'.",
+    "would not help. The matrix may be singular or ill-conditioned. {wider}Pass a better "
+    "preconditioner, or use method='direct'.",
     Outcome.NOT_HERMITIAN: "cg did not converge: the matrix is not symmetric (Hermitian). Use "
     "method='gmres' or 'direct'.",
     Outcome.INDEFINITE: "cg did not converge: the matrix or its preconditioner is indefinite or "

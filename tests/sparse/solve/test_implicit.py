@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import scipy.linalg
 import scipy.sparse
 import scipy.sparse.linalg
 from absl.testing import parameterized
@@ -12,7 +11,7 @@ from support import close, poisson, real_matrix, x64
 
 import jax_diffspec as jds
 from jax_diffspec.sparse import SparseMatrix, solve
-from jax_diffspec.sparse._solve import host, superlu
+from jax_diffspec.sparse._solve import direct, host, systems
 
 METHODS = ("direct", "cg", "gmres")
 B = np.array([[1.0, 0], [2, 0], [-1, 0]], np.float32)
@@ -72,24 +71,24 @@ class SolveTest(parameterized.TestCase):
 
     @pytest.mark.every_jax
     def test_one_factorisation_serves_everything(self):
-        superlu._cache.clear()
-        with mock.patch("scipy.sparse.linalg.splu", wraps=scipy.sparse.linalg.splu) as splu:
+        direct._cache.clear()
+        with mock.patch.object(systems, "prepare", wraps=systems.prepare) as prepare:
             jax.block_until_ready(jax.jit(jds.jacrev(solve, (0, 1)))(system("direct"), B))
-        self.assertEqual(splu.call_count, 1)
+        self.assertEqual(prepare.call_count, 1)
 
     def test_the_cache_is_bounded_by_bytes(self):
         def factorisations(matrices):
-            superlu._cache.clear()
-            with mock.patch("scipy.sparse.linalg.splu", wraps=scipy.sparse.linalg.splu) as splu:
+            direct._cache.clear()
+            with mock.patch.object(systems, "prepare", wraps=systems.prepare) as prepare:
                 for A in 2 * matrices:
                     close(solve(A, B), dense_solve(A, B, None))
-            return splu.call_count
+            return prepare.call_count
 
         matrices = [system("cg") * scale for scale in range(2, 32)]
         self.assertEqual(factorisations(matrices), 30)
-        with mock.patch.multiple(superlu, _MAX_BYTES=50_000, _MAX_BYTES_OF_FEW=50_000):
+        with mock.patch.multiple(direct, _MAX_BYTES=50_000, _MAX_BYTES_OF_FEW=50_000):
             self.assertEqual(factorisations(matrices), 60)
-            self.assertBetween(superlu._cache.nbytes, 1, 50_000)
+            self.assertBetween(direct._cache.nbytes, 1, 50_000)
 
     def test_the_same_values_in_other_places_are_another_matrix(self):
         for diagonal in ([1.0, 2, 4], [4.0, 1, 2]):
@@ -144,11 +143,19 @@ class SolveTest(parameterized.TestCase):
                     solve(A, b, method)
                 self.assertTrue(np.isnan(jax.jit(solve, static_argnums=2)(A, b, method)).all())
 
-    def test_singular_to_single_precision_warns(self):
+    def test_singular_to_single_precision_fails_each_time(self):
         A = SparseMatrix.fromdense(np.arange(1, 10, dtype=np.float32).reshape(3, 3) / 10)
-        superlu._cache.clear()
-        with self.assertWarnsRegex(scipy.linalg.LinAlgWarning, "singular to float32"):
-            solve(A, B)
+        for _ in range(2):
+            with self.assertRaisesRegex(np.linalg.LinAlgError, "singular to float32.*Float64"):
+                solve(A, B)
+            self.assertTrue(np.isnan(jax.jit(solve)(A, B)).all())
+        exact = np.linalg.solve(np.asarray(A.todense(), float), B)
+        close(solve(A, B, check=False) / abs(exact).max(), exact / abs(exact).max())
+
+    def test_double_precision_is_not_advised_where_it_is_in_use(self):
+        with x64(), self.assertRaisesRegex(np.linalg.LinAlgError, "singular to float64") as raised:
+            solve(laplacian(30, 1e-15), np.ones(30))
+        self.assertNotIn("Float64", str(raised.exception))
 
     def test_a_singular_matrix_spoils_only_its_own_part_of_a_batch(self):
         batch = SparseMatrix.fromdense(np.stack([2 * np.eye(3), np.zeros((3, 3))]))

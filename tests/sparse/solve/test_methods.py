@@ -189,7 +189,7 @@ class EndingTest(parameterized.TestCase):
             (lambda: solve(A * 1e-30, b * 1e30, "cg"), "overflows float32"),
             (lambda: solve(A.astype("f2"), b.astype("f2") * 600), "overflows float16"),
             (lambda: solve(A * (b[:, None] > 0), b), "whatever its values"),
-            (lambda: solve(single(neumann(10, False)), b), "singular to working precision"),
+            (lambda: solve(single(neumann(10, False)), b), "singular to float32 precision"),
             (lambda: solve(A, b, "cg", maxiter=3), "Raise maxiter"),
             (lambda: solve(shift, b, "cg"), "not symmetric"),
             (lambda: solve(signs, np.ones(2), "cg"), "indefinite"),
