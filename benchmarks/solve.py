@@ -1,15 +1,18 @@
-"""solve beside SciPy's splu, JAX's spsolve and CHOLMOD, on Laplacians in double precision."""
+"""solve beside SciPy, JAX's spsolve and CHOLMOD, on many kinds of matrix in double precision."""
 
 import argparse
+import functools
 import importlib.util
 import itertools
+import pathlib
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.io
 import scipy.sparse
 import scipy.sparse.linalg
 from jax.experimental import sparse
@@ -20,6 +23,7 @@ import jax_diffspec as jds
 from jax_diffspec.sparse import SparseMatrix, solve
 
 STEPS = 40
+MATRICES = pathlib.Path(__file__).parents[2] / "shared" / "matrices"
 
 
 def laplacian(side: int, dimensions: int) -> Any:
@@ -79,6 +83,67 @@ def one_matrix(matrix: Any, rounds: int) -> dict[str, float]:
     return race(runs, rounds)
 
 
+def other_kinds() -> Iterator[tuple[str, Any]]:
+    """Matrices that are no Laplacians of a grid, with their names."""
+    rng, sparse_eye = np.random.default_rng(0), scipy.sparse.eye_array
+
+    def scattered(size: int, per_row: float) -> Any:
+        return scipy.sparse.random_array((size, size), density=per_row / size, rng=rng)
+
+    plate = laplacian(120, 2)
+    order = rng.permutation(plate.shape[0])
+    yield "a shuffled mesh", plate[order][:, order]
+    yield "a bending plate", plate @ plate
+    yield "three fields on a mesh", scipy.sparse.kron(laplacian(60, 2), np.eye(3) + 0.3)
+    yield "a wave in a box", laplacian(16, 3) - (3.1 + 1e-4j) * sparse_eye(16**3)
+    is_free = 1.0 * (rng.random(plate.shape[0]) < 0.95)
+    fixed = scipy.sparse.diags_array(is_free) @ plate + scipy.sparse.diags_array(1 - is_free)
+    yield "a mesh with fixed rows", fixed
+    mean = np.ones((plate.shape[0], 1))
+    yield "a mesh with a fixed mean", scipy.sparse.block_array([[plate, mean], [mean.T, None]])
+    yield "a mesh with a hub", scipy.sparse.block_array([[plate, mean], [mean.T, -mean.T @ mean]])
+    yield "a beam", laplacian(50_000, 1) @ laplacian(50_000, 1) + sparse_eye(50_000)
+    yield "a ring", laplacian(50_000, 1) + sparse_eye(50_000) - sparse_eye(50_000, k=49_999)
+    yield "many small blocks", scipy.sparse.kron(sparse_eye(5000), rng.normal(size=(6, 6)))
+    yield "a Markov chain", sparse_eye(3000) - 0.1 * scattered(3000, 3)
+    parents = rng.integers(np.arange(1, 50_000))
+    tree = scipy.sparse.coo_array((np.ones(49_999), (np.arange(1, 50_000), parents)), (50_000,) * 2)
+    yield "a tree", scipy.sparse.diags_array((tree + tree.T).sum(0) + 1) - tree - tree.T
+    yield "an upper triangle", sparse_eye(200_000) - 0.1 * scipy.sparse.triu(scattered(200_000, 8))
+    for name in ("1138_bus", "494_bus", "west0479", "young1c"):
+        if (MATRICES / f"{name}.mtx").exists():
+            yield name, scipy.io.mmread(MATRICES / f"{name}.mtx")
+    yield "64 unknowns", laplacian(8, 2)
+
+
+def one_solve(matrix: Any, rounds: int) -> float:
+    """Our time under `jit` over that of the call in SciPy that suits it, with new values."""
+    matrix = scipy.sparse.csr_array(matrix)
+    A, b = SparseMatrix.from_scipy(matrix), np.ones(matrix.shape[0], matrix.dtype)
+    peer = scipy.sparse.linalg.spsolve
+    if not scipy.sparse.tril(matrix, -1).nnz:
+        peer = functools.partial(scipy.sparse.linalg.spsolve_triangular, lower=False)
+    ours, scales = jax.jit(lambda A, b, scale: solve(A * scale, b)), itertools.count(1.0, 0.01)
+    expected = peer(matrix, b)
+    np.testing.assert_allclose(ours(A, b, 1.0), expected, atol=1e-6 * abs(expected).max())
+    runs = {
+        "SciPy": lambda: peer(matrix * next(scales), b),
+        "ours": lambda: ours(A, b, next(scales)),
+    }
+    seconds = race(runs, rounds)
+    print(f"SciPy {seconds['SciPy'] * 1e3:.1f} ms  ours {seconds['ours'] / seconds['SciPy']:.2f}x")
+    return seconds["ours"] / seconds["SciPy"]
+
+
+def report_kinds(rounds: int) -> None:
+    print("One solve, with new values.")
+    ratios = []
+    for name, matrix in other_kinds():
+        print(f"  {name}: ", end="")
+        ratios.append(one_solve(matrix, rounds))
+    print(f"  geometric mean {statistics.geometric_mean(ratios):.2f}x, worst {max(ratios):.2f}x")
+
+
 def compiling(matrix: Any, rounds: int) -> dict[str, float]:
     """Tracing and compiling the gradient of a product with a matrix that is closed over."""
     X = jnp.ones((matrix.shape[1], 32))
@@ -109,4 +174,5 @@ if __name__ == "__main__":
     print_machine()
     report(new_matrix, [(300, 2), (24, 3)], rounds)
     report(one_matrix, [(100, 2), (300, 2)], rounds)
+    report_kinds(rounds)
     report(compiling, [(447, 2)], rounds)
