@@ -45,6 +45,7 @@ def precisions(model, side):
 
 
 def log_determinant(A):
+    """It reads one triangle, which is right here since A is symmetric for every model."""
     return sparsax.logdet(A.indices[:, 0], A.indices[:, 1], A.data, A.shape[0])
 
 
