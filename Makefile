@@ -45,6 +45,7 @@ docs: .venv/has-docs
 
 benchmarks: .venv/has-test .venv/has-peers
 	for name in overhead scaling patterns training rows fit reliability batch sparse tuning product eager solve eigen; do .venv/bin/python benchmarks/$$name.py || exit; done
+	.venv/bin/python benchmarks/eigen.py --kinds
 
 clean:
 	rm -rf .venv .venv-* build dist site *.egg-info
