@@ -110,7 +110,7 @@ def reads_variables(selector: Selector) -> bool:
         return any(map(reads_variables, predicate.predicates))
     if hasattr(predicate, "predicate"):
         return reads_variables(predicate.predicate)
-    return derives_from(type(predicate), "OfType", "WithTag")
+    return derives_from(predicate.__class__, "OfType", "WithTag")
 
 
 def as_predicate(selector: Selector) -> Callable[[KeyPath, Any], Any]:
