@@ -3,13 +3,17 @@
 import jax
 import pytest
 from compositions import FEATURES, Program, check, draw
-from support import around_shard_map, x64
+from support import around_shard_map
 
 
 @pytest.fixture(autouse=True)
 def _double_precision():
-    with x64(), around_shard_map():
+    """For the whole process, since a callback may run on a thread that no context reaches."""
+    before = jax.config.jax_enable_x64
+    jax.config.update("jax_enable_x64", True)
+    with around_shard_map():
         yield
+    jax.config.update("jax_enable_x64", before)
 
 
 @pytest.mark.every_jax
