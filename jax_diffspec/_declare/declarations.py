@@ -171,7 +171,7 @@ def _record(cls: type, carried: _Carried) -> None:
     _tokens[cls] = carried.token
     with contextlib.suppress(TypeError):  # A class that is written in C takes no attribute.
         type.__setattr__(cls, _CARRIED, _Attribute(cls, carried))
-    exporting.allow_once(cls)
+    exporting.allow(cls)
     _forget_roles(cls, was_declared=not is_new)
 
 

@@ -34,18 +34,14 @@ _OF_A_MARKED_CLASS = " (to deserialize it, first load or freeze a tree with thes
 
 def allow(cls: type) -> None:
     """Lets a class be exported with the static data of its flatten, whoever wrote that."""
+    if cls in _known:
+        return
     if is_flattened_by_us(original_type(cls)):
         _register(cls, lambda aux: _with_layout(cls, aux), _as_layout)
     elif is_namedtuple(cls):
         _register(cls, lambda _: None, lambda _: None, lambda _, children: cls(*children))
     else:
         _register(cls, lambda aux: _as_own_data(cls, aux), static_json.decoded)
-
-
-def allow_once(cls: type) -> None:
-    """As `allow`, for a class that is met again and again."""
-    if cls not in _known:
-        allow(cls)
 
 
 def allow_converted(cls: type, convert: Convert) -> None:

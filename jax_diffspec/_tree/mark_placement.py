@@ -32,7 +32,7 @@ def marked_anew(tree: T, parts: Parts, frozen: set[int], to_thaw: Container[Node
     """
     for branch in parts.plan.branches:
         if equinox.is_module(branch.cls):  # A frozen tree can be exported whole.
-            exporting.allow_once(branch.cls)
+            exporting.allow(branch.cls)
     thawed, constant_again = _thawed_fields(parts, frozen, to_thaw)
     refusals: Refusals = {}
     while True:

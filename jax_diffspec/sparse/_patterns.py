@@ -36,7 +36,7 @@ def product(
 ) -> Terms:
     """The terms of `A @ B`, from the patterns of the two matrices."""
     row_table, col_table, listed, right = _scalar_products(
-        a_indices, _stored_slots(a_indices, a_shape), b_indices, _stored_slots(b_indices, b_shape)
+        a_indices, stored_slots(a_indices, a_shape), b_indices, stored_slots(b_indices, b_shape)
     )
 
     # A term is the first of its entry if it starts a row, or its column differs from the last one.
@@ -189,7 +189,7 @@ def stored(indices: np.ndarray, shape: MatrixShape) -> np.ndarray | slice:
     return np.flatnonzero(is_stored)
 
 
-def _stored_slots(indices: np.ndarray, shape: MatrixShape) -> np.ndarray:
+def stored_slots(indices: np.ndarray, shape: MatrixShape) -> np.ndarray:
     """As `stored`, but always an array."""
     slots = np.arange(len(indices), dtype=np.int32)
     return slots[stored(indices, shape)]

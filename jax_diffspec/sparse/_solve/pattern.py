@@ -8,6 +8,7 @@ import numpy as np
 import scipy.sparse
 import scipy.sparse.csgraph
 
+from .._patterns import stored_slots
 from .._recent import Recent
 
 _MAX_BYTES = 8 << 20
@@ -33,7 +34,7 @@ class Pattern:
         rows, cols = rows[order], cols[order]
         is_first = np.ones(len(rows), bool)
         is_first[1:] = (rows[1:] != rows[:-1]) | (cols[1:] != cols[:-1])
-        self._slots = slots[order]
+        self._slots = slots[order].astype(np.intp)  # or else each `take` would convert them
         self._firsts = None if is_first.all() else np.flatnonzero(is_first)
 
         self.size = size
@@ -97,9 +98,8 @@ def nonzeros_of(data: np.ndarray, indices: np.ndarray, size: int) -> tuple[Patte
     """The pattern and the values of a matrix, without padding, duplicates or zeros."""
 
     def of_stored() -> Pattern:
-        rows, cols = np.ascontiguousarray(indices.T)
-        slots = np.flatnonzero((rows >= 0) & (rows < size) & (cols >= 0) & (cols < size))
-        return Pattern(rows[slots], cols[slots], slots, size)
+        slots = stored_slots(indices, (size, size))
+        return Pattern(indices[slots, 0], indices[slots, 1], slots, size)
 
     stored = _cache.find([indices], size, of_stored)
     values = stored.summed(data)
