@@ -114,7 +114,13 @@ class Constraint(abc.ABC):
         batch_rank = self.contains(value).ndim
         is_current = each_all(agrees, batch_rank)
         edited = free_of(self, value)
-        return with_slope_of(each_where(is_current, kept, edited), edited)
+        if not isinstance(kept, jax.core.Tracer):
+            return with_slope_of(each_where(is_current, kept, edited), edited)
+        # A derivative that went through the rounded value at each step would drift. So it goes
+        # through the kept coordinates, and only that of an edit goes through the value.
+        unedited = free_of(self, with_slope_of(value, value_of(self, kept, value.dtype)))
+        source = edited + each_where(is_current, kept - unedited, 0)
+        return with_slope_of(each_where(is_current, kept, edited), source)
 
     def _nudged(self, value: jax.Array) -> jax.Array:
         """A value that was rounded onto the edge of the set, moved back inside."""

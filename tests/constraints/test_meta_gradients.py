@@ -85,3 +85,25 @@ def test_a_start_outside_the_set_has_no_finite_derivative():
         return jds.ravel(weights, constraints={"**": c.simplex})[0].sum()
 
     assert np.isnan(jax.jit(jax.grad(free))(jnp.array([0.5, 0.9]))).all()
+
+
+def test_through_many_steps_that_the_stored_value_hardly_shows():
+    constraint, dtype, rate, slope = c.between(0, 1), jnp.bfloat16, 0.1, -1.0
+    optimizer = jds.wrap_optimizer(optax.sgd(rate), constraints={"**": constraint})
+
+    def by_the_wrapper(value):
+        def step(_, carry):
+            updates, state = optimizer.update(jnp.array(slope, dtype), carry[1], carry[0])
+            return jds.apply_updates(carry[0], updates), state
+
+        value = value.astype(dtype)
+        return jax.lax.fori_loop(0, 200, step, (value, optimizer.init(value)))[0].astype(float)
+
+    def in_coordinates(value):
+        def step(_, free):
+            return free - rate * slope * jax.grad(constraint.from_free)(free)
+
+        return constraint.from_free(jax.lax.fori_loop(0, 200, step, constraint.to_free(value)))
+
+    at = jnp.array(0.96875)
+    np.testing.assert_allclose(jax.grad(by_the_wrapper)(at), jax.grad(in_coordinates)(at), 0.02)
