@@ -20,7 +20,7 @@ from .._tree.parts import Parts, take_apart
 from .._tree.plans import Ignored
 from .._tree.spaces.conversion import convert, moving
 from .carrier import take_all_apart
-from .liveness import FixedLeaf
+from .liveness import FixedLeaf, fixed_floats
 from .nnx_changes import Snapshot
 from .rule_guard import RuleGuard
 
@@ -38,6 +38,7 @@ class Invocation:
         diff: the positions of the arguments that have a derivative.
         nondiff: the positions of the other arguments.
         rests: each argument, taken apart, with its passed leaves chosen and removed.
+        fixed: for each argument that has a derivative, the positions of its fixed floats.
         untraced: the `nondiff` arguments that hold no tracer. Rules get these as the same objects.
         output: the output in the form of `rests`, once the function or a rule has run.
         handed_through: the positions of the output's leaves that are fixed leaves of an input.
@@ -51,6 +52,7 @@ class Invocation:
         self.diff: list[int] = []
         self.nondiff: list[int] = []
         self.rests: list[Parts] = []
+        self.fixed: dict[int, list[int]] = {}
         self.untraced: dict[int, PyTree] = {}
         self.output: Parts | None = None
         self.handed_through: set[int] = set()
@@ -61,23 +63,26 @@ class Invocation:
         self._sort_arguments(len(args), nondiff)
         inputs = [self._enter(number, argument) for number, argument in enumerate(args)]
         self.rests = [parts.without_buffers() for parts in inputs]
+        self.fixed = {number: fixed_floats(inputs[number]) for number in self.diff}
         passed = [parts.buffers for parts in inputs]
         results = flat(self._with_inputs_guarded(passed))
         self.has_returned = True
 
         assert self.output is not None
         plan = self.output.plan
-        if not plan.fixed_floats:
-            return self.output.with_buffers(results).whole()
-        frozen_outputs = plan.frozen.intersection(plan.fixed_floats)
+        output = self.output.with_buffers(results)
+        fixed_outputs = fixed_floats(output)
+        if not fixed_outputs:
+            return output.whole()
+        frozen_outputs = plan.frozen.intersection(fixed_outputs)
         if frozen_outputs - self.handed_through and any(map(is_tracer, results)):
             # Perhaps only a rule has run, whose output does not show which leaves the function
             # hands through. Tracing the function adds those to `handed_through`.
             with contextlib.suppress(Exception):  # the function need not be traceable
                 jax.eval_shape(self.primal(), passed)
-        constants = set(plan.fixed_floats) - plan.frozen - self.handed_through
+        constants = set(fixed_outputs) - plan.frozen - self.handed_through
         # A rule gives zeros for the fixed leaves, which would look like a derivative to the next.
-        results = self.output.with_buffers(results).stopped(constants | self.handed_through).buffers
+        results = output.stopped(constants | self.handed_through).buffers
         if constants:
             fixed = _fixed_among_passed(self.output, constants, start=0)
             results = RuleGuard(self.primal(), passed).outputs(results, passed, fixed)
@@ -110,20 +115,14 @@ class Invocation:
             parts = parts.leaving_out(refs)
         return _choosing_passed(parts.checked(), lambda leaf: is_tracer(leaf) or is_ref(leaf))
 
-    def _fixed_floats(self, number: int) -> list[int]:
-        """The positions of the constant and frozen floats in an argument that has a derivative."""
-        if number not in self.diff:
-            return []
-        return self.rests[number].plan.fixed_floats
-
     def _with_inputs_guarded(self, passed: Passed) -> Passed:
         """The passed leaves, with a check that no derivative is lost in a fixed one."""
         fixed: dict[int, FixedLeaf] = {}
         tangents = []
         start = 0
         for number, rest in enumerate(self.rests):
-            fixed.update(_fixed_among_passed(rest, set(self._fixed_floats(number)), start))
-            positions = set(moving(rest)) - rest.plan.frozen
+            fixed.update(_fixed_among_passed(rest, set(self.fixed.get(number, ())), start))
+            positions = set(moving(rest)) - rest.plan.frozen.union(self.fixed.get(number, ()))
             tangents += [n for n, at in enumerate(rest.chosen, start) if at in positions]
             start += len(rest.chosen)
         if not fixed:
@@ -194,7 +193,7 @@ class Invocation:
                 f"{parts.paths}. Make the rule call {self.name} itself."
             )
         fixed_ids = self._ids_of_fixed_leaves(inputs)
-        for position in parts.plan.fixed_floats:
+        for position in fixed_floats(parts):
             if id(parts.leaves[position]) in fixed_ids:
                 self.handed_through.add(position)
         return parts
@@ -203,12 +202,12 @@ class Invocation:
         """The `id` of each fixed float in the inputs, unless that array also moves elsewhere."""
         ids: set[int] = set()
         for number in self.diff:
-            for position in self._fixed_floats(number):
+            for position in self.fixed[number]:
                 ids.add(id(inputs[number].leaves[position]))
-        for parts in inputs:
-            for position in moving(parts):
-                if position not in parts.plan.frozen:
-                    ids.discard(id(parts.leaves[position]))
+        for number, parts in enumerate(inputs):
+            fixed = parts.plan.frozen.union(self.fixed.get(number, ()))
+            for position in set(moving(parts)) - fixed:
+                ids.discard(id(parts.leaves[position]))
         return ids
 
 

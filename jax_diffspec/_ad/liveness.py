@@ -18,6 +18,8 @@ from .._declare.leaf_kinds import Kind, is_tracer, kind_of
 from .._declare.types import Buffer, PyTree
 from .._jax_tools.watching import Report
 from .._tree.parts import Parts
+from .._tree.plans import own_span
+from .._tree.spaces.conversion import buffers_around, leaves_at
 
 
 class FixedLeaf(NamedTuple):
@@ -31,6 +33,12 @@ class FixedLeaf(NamedTuple):
         plan = self.tree.plan
         why = "frozen" if self.position in plan.frozen else plan.leaves[self.position].why
         place = self.tree.place(self.position)
+        if any(self.position in point.span for point in plan.points):
+            return ValueError(
+                f"{place} carries a derivative, which would be dropped here, since the tangent "
+                "space of its class does not move it. Pass that float beside the point; or, if "
+                "that is meant, pass the tree through jax_diffspec.stop_constants."
+            )
         if self.position in plan.thawed:
             return ValueError(
                 f"{place} was unfrozen, but a custom rule is written for the class, in which it is "
@@ -95,9 +103,42 @@ def reached(
     return moving_results
 
 
+def fixed_floats(parts: Parts) -> list[int]:
+    """The positions of the floats for which a derivative of this tree has no place."""
+    if not parts.plan.points:
+        return parts.plan.fixed_floats
+    return sorted({*parts.plan.fixed_floats, *_outside_their_spaces(parts.tangents())})
+
+
+def _outside_their_spaces(parts: Parts) -> list[int]:
+    """The floats of points, such as a fixed length, that `perturb` and `local` both ignore."""
+    candidates = []
+    for point in parts.plan.points:
+        floats = [at for at in own_span(point) if parts.plan.leaves[at].kind is Kind.FLOAT]
+        if len(floats) > 1 and point.space and point.space.declared.local:
+            candidates += floats
+    if not any(is_tracer(parts.leaves[position]) for position in candidates):
+        return []
+
+    def perturbed(buffers: list[Buffer]) -> list[Buffer]:
+        return leaves_at(parts, buffers).choosing(candidates).buffers
+
+    def is_read(position: int) -> bool:
+        one = parts.choosing([position])
+
+        def as_tangents(values: list[Buffer]) -> list[Buffer]:
+            return buffers_around(parts, one.with_buffers(values).tangents())
+
+        return bool(reached(as_tangents, one.buffers, [0]))
+
+    moved = reached(perturbed, parts.buffers, range(len(parts.chosen)))
+    unmoved = [position for number, position in enumerate(candidates) if number not in moved]
+    return [position for position in unmoved if not is_read(position)]
+
+
 def refuse_dropped_outputs(output: Parts, inputs: PyTree) -> None:
     """Raises if a derivative flows from `inputs` into a fixed leaf of a function's output."""
-    fixed = [i for i in output.plan.fixed_floats if is_tracer(output.leaves[i])]
+    fixed = [i for i in fixed_floats(output) if is_tracer(output.leaves[i])]
     if not fixed:
         return
     # JAX may keep `report` after this trace has ended, so it must hold no tracer.

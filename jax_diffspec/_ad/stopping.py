@@ -11,6 +11,7 @@ from .._declare.types import PyTree
 from .._tree.nnx_copies import sharing_state, stop_statistics
 from .._tree.training import all_tangents
 from .carrier import take_all_apart
+from .liveness import fixed_floats
 from .nnx_changes import Arguments, Changes
 
 P = ParamSpec("P")
@@ -56,7 +57,7 @@ def stop_constants(tree: T) -> T:
     # Variables, so that what the function then writes to them is kept.
     stop_statistics(tree)
     parts = all_tangents(tree, "the tree")
-    positions = set(parts.plan.fixed_floats)
+    positions = set(fixed_floats(parts))
     for branch in parts.plan.branches:
         if nnx.is_statistic(branch.cls):
             positions.difference_update(branch.span)
