@@ -6,8 +6,6 @@ import contextlib
 import copy
 import dataclasses
 import functools
-import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NoReturn, overload
 
@@ -28,8 +26,8 @@ from . import _indexing as indexing
 from . import _memory as memory
 from . import _merging as merging
 from . import _promotion as promotion
+from . import _reductions as reductions
 from ._layout import (
-    auto_sharded,
     joined,
     keeping_concrete,
     over_blocks,
@@ -204,25 +202,7 @@ class SparseMatrix:
 
     def sum(self, axis: int | Sequence[int] | None = None) -> Any:
         """`todense().sum(axis)`. A sum over batch axes alone stays sparse."""
-        batch_rank = len(self.batch_shape)
-        axes = _summed_axes(axis, rank=self.data.ndim + 1)
-        dtype = jax.eval_shape(jnp.sum, jax.ShapeDtypeStruct((), self.dtype)).dtype
-        A = promotion.promoted(self, dtype)
-
-        # Of the matrix's own two axes, 0 is that of the rows and 1 that of the columns.
-        kept = [own for own in (0, 1) if batch_rank + own not in axes]
-        if len(kept) == 2:
-            return A._sum_matrices(axes)
-        keep = kept[0] if kept else None
-        if eager.serves(A):
-            return eager.totals(A, keep, dtype)
-        totals = A._each(functools.partial(entries.totals, shape=self.shape, keep=keep))
-
-        # The axes of a Jacobian's input have moved up by the matrix axes that are gone.
-        gone = 2 - len(kept)
-        batch_axes = [summed for summed in axes if summed < batch_rank]
-        block_axes = [summed - gone for summed in axes if summed >= batch_rank + 2]
-        return totals.sum(batch_axes + block_axes)
+        return reductions.total(self, axis)
 
     def diagonal(self, offset: int = 0) -> jax.Array:
         """A diagonal of each matrix; above the main one for a positive `offset`."""
@@ -472,44 +452,12 @@ class SparseMatrix:
                 indices = jnp.broadcast_to(indices, indices_shape)
         return self._result(data, indices=indices)
 
-    def _sum_matrices(self, axes: list[int]) -> SparseMatrix:
-        """A sum over batch and block axes alone, which are numbered as in `todense()`.
-
-        As with `+`, the matrices of a batch add up by setting their entries side by side.
-        """
-        batch_shape = self.batch_shape
-        batch_rank = len(batch_shape)
-        summed = [axis for axis in axes if axis < batch_rank]
-        kept_sizes = [size for axis, size in enumerate(batch_shape) if axis not in summed]
-        nse = self.nse * math.prod(batch_shape[axis] for axis in summed)
-
-        def fold_into_slots(buffer: jax.Array) -> jax.Array:
-            moved = jnp.moveaxis(buffer, summed, range(len(kept_sizes), batch_rank))
-            return moved.reshape(*kept_sizes, nse, *buffer.shape[batch_rank + 1 :])
-
-        # `data` has one axis where the dense array has two, so its block axes come one earlier.
-        block_axes = [axis - 1 for axis in axes if axis > batch_rank]
-        data = self.data.sum(block_axes)
-        with keeping_concrete(self.indices):
-            indices = auto_sharded(fold_into_slots, self.indices)
-        return self._result(auto_sharded(fold_into_slots, data), indices=indices)
-
 
 def unchecked(data: Buffer, indices: Buffer, shape: MatrixShape) -> SparseMatrix:
     """A matrix on buffers that are known to be right."""
     matrix = object.__new__(SparseMatrix)
     vars(matrix).update(data=data, indices=indices, shape=shape)
     return matrix
-
-
-def _summed_axes(axis: int | Sequence[int] | None, rank: int) -> list[int]:
-    """The `axis` of `sum` as increasing numbers that are counted from 0."""
-    requested = range(rank) if axis is None else np.atleast_1d(axis).tolist()
-    in_range = [number for number in requested if -rank <= number < rank]
-    distinct = {operator.index(number) % rank for number in in_range}
-    if len(distinct) != len(requested):
-        raise ValueError(f"sum got axis={axis}. Give distinct axes from {-rank} to {rank - 1}.")
-    return sorted(distinct)
 
 
 def _is_operand(other: object, symbol: str) -> bool:
