@@ -71,6 +71,8 @@ def matrix_shape(shape: Sequence[int], batch: Shape) -> MatrixShape:
 
 def index_buffer(indices: Buffer, data_shape: Shape, shape: MatrixShape) -> jax.Array:
     """Checks the constructor's `indices`, and gives them as signed integers that JAX holds."""
+    if isinstance(indices, tuple) and len(indices) == 2:
+        indices = _rows_beside_columns(indices, data_shape)
     if not hasattr(indices, "dtype"):
         indices = np.asarray(indices) if len(indices) else np.zeros((0, 2), int)
     if not jnp.issubdtype(indices.dtype, jnp.integer):
@@ -81,7 +83,8 @@ def index_buffer(indices: Buffer, data_shape: Shape, shape: MatrixShape) -> jax.
     if not data_shape or indices.shape != (*data_shape, 2):
         raise ValueError(
             f"SparseMatrix.data has shape {data_shape} and indices {indices.shape}, which do not "
-            "match. Give data as (*batch, nse) and indices as (*batch, nse, 2)."
+            "match. Give data as (*batch, nse) and indices as (*batch, nse, 2), or as a tuple "
+            "(rows, columns)."
         )
     values = concrete(indices)
     if values is not None:
@@ -95,6 +98,21 @@ def index_buffer(indices: Buffer, data_shape: Shape, shape: MatrixShape) -> jax.
         if isinstance(indices, jax.Array):
             return jnp.asarray(indices, dtype)
         return jnp.asarray(jax.device_put(memory.copied(values, dtype)))
+
+
+def _rows_beside_columns(pair: tuple[AnyArray, AnyArray], data_shape: Shape) -> AnyArray:
+    """SciPy's tuple `(rows, columns)` as one array. Any other tuple is returned as it is."""
+    if any(np.shape(half) != data_shape for half in pair):
+        return pair
+    fits_as_pairs = (2, *data_shape) == (*data_shape, 2)
+    if fits_as_pairs and not any(hasattr(half, "dtype") for half in pair):
+        raise ValueError(
+            f"SparseMatrix got the indices {pair}, which could be two entries, or their rows and "
+            "their columns. Give a list of (row, column) pairs, or a tuple of two arrays."
+        )
+    if any(isinstance(half, jax.core.Tracer) for half in pair):
+        return jnp.stack([jnp.asarray(half) for half in pair], axis=-1)
+    return np.stack(pair, axis=-1) if np.prod(data_shape) else np.zeros((*data_shape, 2), int)
 
 
 def signed(indices: jax.Array, dtype: DType) -> jax.Array:

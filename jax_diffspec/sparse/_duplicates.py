@@ -1,11 +1,12 @@
 """Adding up the duplicates of a matrix while each entry stays in its slot.
 
-The leader of a slot is the first slot that has the same coordinate.
+The leader of a slot is the first slot that has the same coordinate. Padding leads itself.
 """
 
 from __future__ import annotations
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,25 +29,27 @@ def added_up(A: Matrix, linear_unless_wrapped: bool = False) -> Matrix:
     The other slots become padding that holds zero, so the data is right on `A.indices` too. With
     `linear_unless_wrapped`, integers whose sums cannot overflow may be left as they are.
     """
+    if A.nse == 0:
+        return A
     indices = checks.concrete(A.indices)
     if indices is None or A.batch_shape:
         return _merged(A, _leaders_of_each(A, linear_unless_wrapped))
     is_eager = eager.serves(A)
     if is_eager and linear_unless_wrapped and _cannot_wrap(np.asarray(A.data)):
         return A
-    leaders = patterns.leaders(indices, A.shape)
-    if leaders is None:
+    first_slots = patterns.leaders(indices, A.shape)
+    if first_slots is None:
         return A
     if is_eager:
-        data, pattern = eager.merged_in_place(A, leaders)
+        data, pattern = eager.merged_in_place(A, first_slots)
         return A._with(data=data, indices=pattern)
     with keeping_concrete():
-        on_device = memory.put(leaders)
+        on_device = memory.put(first_slots)
     return _merged(A, on_device)
 
 
 def _cannot_wrap(data: AnyArray) -> AnyArray:
-    """Whether no sum of these integers, NumPy's or JAX's, can overflow. That saves a sort."""
+    """Whether no sum of these integers, NumPy's or JAX's, can overflow. That saves a search."""
     # Half of the range leaves room for the rounding of this sum.
     return abs(data.astype(np.float32)).sum() < float(np.iinfo(data.dtype).max // 2)
 
@@ -55,52 +58,82 @@ def _leaders_of_each(A: Matrix, linear_unless_wrapped: bool) -> AnyArray:
     """As `patterns.leaders`, for a pattern that is traced or is a batch."""
 
     def unless_harmless(data: jax.Array, indices: jax.Array) -> AnyArray:
-        return _leaders(indices, _cannot_wrap(data), shape=A.shape)
-
-    def from_pattern(indices: jax.Array) -> AnyArray:
-        return _leaders(indices, False, shape=A.shape)
+        return leaders(indices, A.shape, is_harmless=_cannot_wrap(data))
 
     # The data may spare the search, but only if the pattern is traced anyway: a concrete pattern
     # must stay concrete, and all blocks of a Jacobian must keep one pattern.
     if linear_unless_wrapped and checks.concrete(A.indices) is None and not A._block_rank:
         return A._each(unless_harmless)
     with keeping_concrete(A.indices):
-        return over_sharded_batch(from_pattern, [A.indices], [2])
+        return over_sharded_batch(functools.partial(leaders, shape=A.shape), [A.indices], [2])
+
+
+class _Search(NamedTuple):
+    """The state between two rounds of `leaders`."""
+
+    rounds: jax.Array
+    leaders: jax.Array
+    is_open: jax.Array  # for each slot, whether its leader is still unknown
 
 
 @functools.partial(jax.jit, static_argnames="shape")
-def _leaders(indices: jax.Array, is_harmless: jax.Array, shape: MatrixShape) -> jax.Array:
-    """The leader of each slot. Padding leads itself, as all do if duplicates do no harm."""
+def leaders(
+    indices: jax.Array, shape: MatrixShape, is_harmless: jax.Array | bool = False
+) -> jax.Array:
+    """The leader of each slot. If duplicates do no harm, each slot leads itself.
+
+    A sort would take several times as long as this. Each round deals the open slots into buckets
+    by their coordinates, so duplicates share a bucket. The first slot of a bucket leads those that
+    have its coordinate, and the others go on to the next round. Every round so settles at least
+    one coordinate, and as a rule nearly all.
+    """
     nse = indices.shape[0]
-    slots, indices, is_harmless = vary_together(jnp.arange(nse), indices, is_harmless)
+    slots, indices, harmless = vary_together(jnp.arange(nse), indices, is_harmless)
+    bucket_count = 2 * nse + 1
 
-    def search() -> jax.Array:
-        places, _ = merging.merge_plan(indices, shape)
-        first_slots = jnp.full_like(slots, nse)
-        targets = jnp.where(places < 0, nse, places)  # that of padding is past the end
-        is_padding = places < 0
-        first_slots = first_slots.at[targets].min(slots, mode="drop")
-        return jnp.where(is_padding, slots, first_slots[places])
+    def deal(search: _Search) -> _Search:
+        scrambled = _scrambled(indices, search.rounds) % jnp.uint32(bucket_count)
+        buckets = jnp.where(search.is_open, scrambled.astype(slots.dtype), bucket_count)
+        first_slots = jnp.full(bucket_count, nse - 1, slots.dtype)
+        first_slots = first_slots.at[buckets].min(slots, mode="drop")
+        rivals = first_slots.at[buckets].get(mode="clip")
+        is_same = (indices[rivals, 0] == indices[:, 0]) & (indices[rivals, 1] == indices[:, 1])
+        is_settled = search.is_open & is_same
+        found = jnp.where(is_settled, rivals, search.leaders)
+        return _Search(search.rounds + 1, found, search.is_open & ~is_settled)
 
-    # The search sorts, which a matrix from `fromdense` or SciPy, or its transpose, does not need.
+    # A matrix from `fromdense` or SciPy, or its transpose, needs no round at all.
     by_rows = merging.is_strictly_ordered(indices, shape)
     by_columns = merging.is_strictly_ordered(indices[:, ::-1], shape[::-1])
-    leaders: jax.Array = jax.lax.cond(is_harmless | by_rows | by_columns, lambda: slots, search)
-    return leaders
+    is_open = entries.is_stored(indices, shape) & ~(harmless | by_rows | by_columns)
+    start = _Search(jnp.uint32(1), slots, is_open)
+    end: _Search = jax.lax.while_loop(lambda search: search.is_open.any(), deal, start)
+    return end.leaders
 
 
-def _merged(A: Matrix, leaders: jax.Array) -> Matrix:
+def _scrambled(indices: jax.Array, seed: jax.Array) -> jax.Array:
+    """A hash of each coordinate. Its quality decides the number of rounds, and no result."""
+    word = seed
+    for axis in (0, 1):
+        word = word + indices[:, axis].astype(jnp.uint32)
+        for _ in range(2):
+            word = word * np.uint32(0x9E3779B1)  # an odd number near 2**32 over the golden ratio
+            word = word ^ (word >> 15)
+    return word
+
+
+def _merged(A: Matrix, first_slots: jax.Array) -> Matrix:
     """The matrix with each value added to its leader, and padding in the slots that are led."""
 
-    def totals(data: jax.Array, _indices: jax.Array, leaders: jax.Array) -> AnyArray:
-        return merging.merged_data(data, leaders, A.nse)
+    def totals(data: jax.Array, _indices: jax.Array, first_slots: jax.Array) -> AnyArray:
+        return merging.merged_data(data, first_slots, A.nse)
 
-    def pattern(indices: jax.Array, leaders: jax.Array) -> jax.Array:
-        is_repeat = leaders != jnp.arange(A.nse, dtype=leaders.dtype)
+    def pattern(indices: jax.Array, first_slots: jax.Array) -> jax.Array:
+        is_repeat = first_slots != jnp.arange(A.nse, dtype=first_slots.dtype)
         return entries.pad_where(is_repeat, indices, A.shape)
 
-    data = A._each(totals, leaders, rank=1, spec=sharding_of(A.data))
-    with keeping_concrete(A.indices, leaders):
+    data = A._each(totals, first_slots, rank=1, spec=sharding_of(A.data))
+    with keeping_concrete(A.indices, first_slots):
         spec = sharding_of(A.indices)
-        indices = over_sharded_batch(pattern, [A.indices, leaders], [2, 1], spec)
+        indices = over_sharded_batch(pattern, [A.indices, first_slots], [2, 1], spec)
     return A._with(data=data, indices=indices)

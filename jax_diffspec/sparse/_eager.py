@@ -7,6 +7,7 @@ JAX code that the operation runs otherwise.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from types import EllipsisType
 from typing import TypeAlias
@@ -264,6 +265,38 @@ def totals(A: Matrix, keep: int | None, dtype: DType) -> jax.Array:
 
     shape = () if keep is None else (A.shape[keep],)
     return sums(A, destinations, shape, dtype)
+
+
+def extremes(A: Matrix, which: str, kept: tuple[int, ...]) -> jax.Array:
+    """The "max" or "min" of each row if `kept` is `(0,)`, of each column if `(1,)`, or of all."""
+    data, indices = sum_duplicates(A)
+    data = data.astype(A.dtype, copy=False)
+    line_count = A.shape[kept[0]] if kept else 1
+    lines = np.asarray(indices)[:, kept[0]] if kept else np.zeros(len(data), np.int32)
+    length = math.prod(size for axis, size in enumerate(A.shape) if axis not in kept)
+
+    # A full line starts from any of its own values, and another from a zero that is not stored.
+    result = np.zeros(line_count, data.dtype)
+    result[lines] = data
+    result[np.bincount(lines, minlength=line_count) < length] = 0
+    with np.errstate(all="ignore"):
+        (np.maximum if which == "max" else np.minimum).at(result, lines, data)
+    return put(result if kept else result[0])
+
+
+def lines(A: Matrix, axis: int) -> jax.Array:
+    """The row or the column of each slot. Padding has the size of that axis."""
+    return put(np.where(_is_padding(A), A.shape[axis], np.asarray(A.indices)[:, axis]))
+
+
+def with_padding_at(A: Matrix, slots: np.ndarray) -> tuple[jax.Array, jax.Array]:
+    """The data and the indices, with padding that holds zero where `slots` is true."""
+    data = memory.copied(np.asarray(A.data))
+    indices = memory.copied(np.asarray(A.indices))
+    np.putmask(data, slots, np.zeros((), data.dtype))
+    for axis in (0, 1):
+        indices[:, axis] = np.where(slots, A.shape[axis], indices[:, axis])
+    return put(data), put(indices)
 
 
 def diagonal(A: Matrix, offset: int) -> jax.Array:

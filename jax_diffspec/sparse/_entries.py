@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from . import _sums as sums
+from ._layout import keeping_concrete
 from ._product.tuning import hide_constant
-from ._types import AnyArray, DType, MatrixShape
+from ._types import AnyArray, DType, MatrixShape, Shape
 
 
 def is_stored(indices: AnyArray, shape: MatrixShape) -> jax.Array:
@@ -37,6 +38,14 @@ def pad_where(padding: jax.Array | bool, indices: AnyArray, shape: MatrixShape) 
 def plainly_padded(indices: jax.Array, shape: MatrixShape) -> jax.Array:
     """The indices, with `shape` itself in place of each that is out of range."""
     return pad_where(~is_stored(indices, shape), indices, shape)
+
+
+def repeated_for(indices: jax.Array, slots_shape: Shape) -> jax.Array:
+    """The pattern, broadcast to a batch whose data has this shape."""
+    if indices.shape[:-1] == slots_shape:
+        return indices
+    with keeping_concrete(indices):
+        return jnp.broadcast_to(indices, (*slots_shape, 2))
 
 
 @functools.partial(jax.jit, static_argnames="shape")

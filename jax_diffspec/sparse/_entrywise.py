@@ -1,4 +1,4 @@
-"""`A * B`, `abs(A)` and `A ** p`. They are not linear, so duplicates add up first."""
+"""`A * B`, `abs(A)`, `A ** p` and `A.map`. They are not linear, so duplicates add up first."""
 
 from __future__ import annotations
 
@@ -11,13 +11,14 @@ import numpy as np
 
 from . import _capacity as capacity
 from . import _checks as checks
+from . import _duplicates as duplicates
 from . import _eager as eager
 from . import _entries as entries
 from . import _memory as memory
 from . import _merging as merging
 from . import _promotion as promotion
-from ._layout import keeping_concrete, over_sharded_batch
-from ._types import AnyArray, Matrix, MatrixParts
+from ._layout import keeping_concrete, over_sharded_batch, sharding_of
+from ._types import AnyArray, Matrix, MatrixParts, MatrixShape
 
 
 @memory.own_transfers()
@@ -87,8 +88,38 @@ def _of_each_entry(
     checks.refuse_jacobians(operation, A)
     if eager.serves(A, *operands):
         return eager.of_each_entry(A, function)
-    A = A.sum_duplicates()
+    return _of_stored_values(A.sum_duplicates(), function)
+
+
+@memory.own_transfers()
+def mapped(A: Matrix, function: Callable[[jax.Array], AnyArray]) -> MatrixParts:
+    checks.refuse_jacobians("A.map", A)
+    return _of_stored_values(duplicates.added_up(A), function)
+
+
+def _of_stored_values(A: Matrix, function: Callable[[jax.Array], AnyArray]) -> MatrixParts:
+    """Applies a function to a matrix that has no duplicates. Its padding ends as zero."""
+    values = A._each(functools.partial(_without_padding, shape=A.shape), spec=sharding_of(A.data))
+    data = function(values)
+    if getattr(data, "shape", None) != values.shape:
+        what = f"shape {data.shape}" if hasattr(data, "shape") else f"a {type(data).__name__}"
+        raise ValueError(
+            f"the function of A.map returned {what} for values of shape {values.shape}. Return one "
+            "value for each; for a batch on this pattern, use with_data."
+        )
     stored = entries.stored_slots(A.indices, A.shape)
-    # Padding reads as 1, where no derivative of these functions is infinite.
-    data = function(jnp.where(stored, A.data, jnp.ones_like(A.data)))
     return jnp.where(stored, data, jnp.zeros_like(data)), A.indices, A.shape
+
+
+@functools.partial(jax.jit, static_argnames="shape")
+def _without_padding(data: jax.Array, indices: jax.Array, shape: MatrixShape) -> jax.Array:
+    """The data, with a value in the place of padding at which the user's function is finite.
+
+    That is the first stored one. If there is none, a half suits most logarithms and roots.
+    """
+    if not data.size:
+        return data
+    stored = entries.stored_slots(indices, shape)
+    first = jax.lax.stop_gradient(data[jnp.argmax(stored)])
+    for_no_entry = jnp.asarray(0.5 if jnp.issubdtype(data.dtype, jnp.inexact) else 1, data.dtype)
+    return jnp.where(stored, data, jnp.where(stored.any(), first, for_no_entry))

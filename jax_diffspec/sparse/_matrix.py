@@ -7,7 +7,7 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NoReturn, overload
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, overload
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +36,7 @@ from ._layout import (
 )
 from ._product import matmul as products
 from ._product import terms
+from ._scipy_names import INSTEAD
 from ._types import AnyArray, Buffer, JaxSparseMatrix, MatrixShape, ScipyMatrix, ShardingSpec
 
 
@@ -56,6 +57,8 @@ class SparseMatrix:
     `A ** p`. `A[rows]` and `A[:, cols]` are sparse, and take a slice, or concrete indices or a
     mask. `A[i]`, `A[:, j]`, `A[i, j]` and `A[rows, cols]` are dense, and may be traced.
 
+    A comparison with numbers or a matrix is an error, and so is `bool(A)`.
+
     A derivative `g` has no indices, unless it was taken with `keep_structure=True`. It can be
     scaled, and added to another or to its matrix. `A.with_data(g.data)` makes a matrix of it.
 
@@ -63,7 +66,8 @@ class SparseMatrix:
         data: the values, `(*batch, nse)`. In the Jacobian of a sparse output, the input's axes
             follow, and they follow in the result of every operation too.
         indices: the row and column of each value, `(*batch, nse, 2)`. The index equal to `shape`
-            marks padding, which no operation reads.
+            marks padding, which no operation reads. The constructor also takes a tuple of two
+            arrays, `(rows, columns)`.
         shape: `(rows, columns)`, without the batch axes.
 
     Examples:
@@ -78,6 +82,7 @@ class SparseMatrix:
 
     __array_ufunc__ = None  # makes NumPy defer to the reflected operators
     __iter__ = None  # or Python would iterate by `__getitem__`
+    __hash__ = object.__hash__  # which defining `__eq__` would take away
 
     def __init__(self, data: Buffer, indices: Buffer, shape: Sequence[int]) -> None:
         if checks.is_placeholder(data):
@@ -166,6 +171,31 @@ class SparseMatrix:
         return self.data.dtype
 
     @property
+    def ndim(self) -> int:
+        """The number of axes of `todense()`."""
+        return self.data.ndim + 1
+
+    @property
+    def row(self) -> jax.Array:
+        """The row of each slot, `(*batch, nse)`. Padding has the number of rows."""
+        return self._lines(0)
+
+    @property
+    def col(self) -> jax.Array:
+        """The column of each slot, `(*batch, nse)`. Padding has the number of columns."""
+        return self._lines(1)
+
+    @property
+    def real(self) -> SparseMatrix:
+        """The same pattern, with the real part of each value."""
+        return self._with(data=self.data.real)
+
+    @property
+    def imag(self) -> SparseMatrix:
+        """The same pattern, with the imaginary part of each value."""
+        return self._with(data=self.data.imag)
+
+    @property
     def T(self) -> SparseMatrix:
         """The transpose of each matrix."""
         if eager.serves(self):
@@ -177,16 +207,29 @@ class SparseMatrix:
         return self._with(indices=indices, shape=self.shape[::-1])
 
     def with_data(self, data: ArrayLike) -> SparseMatrix:
-        """The same pattern with other values."""
+        """The same pattern with other values. More leading axes make a batch on that pattern."""
         values = memory.owned(data)
         # The derivative of a frozen matrix has a placeholder for its data, which has no shape.
         wanted = getattr(self.data, "shape", None) or self.indices.shape[:-1]
-        if values.shape != wanted:
+        if values.shape == wanted:
+            return self._with(data=values)
+        new_batch = values.shape[: -len(wanted)]
+        if values.shape != new_batch + wanted:
             raise ValueError(
                 f"with_data got shape {values.shape}, but data has shape {wanted}. Give one value "
-                "for each stored entry; for a batch of values, use jax.vmap."
+                "for each stored entry; the axes of a batch go in front."
             )
-        return self._with(data=values)
+        slots_shape = new_batch + checks.pattern(self.indices).shape[:-1]
+        return self._with(data=values, indices=entries.repeated_for(self.indices, slots_shape))
+
+    def map(self, function: Callable[[jax.Array], ArrayLike]) -> SparseMatrix:
+        """A function of each stored entry. What is not stored stays zero.
+
+        `function` gets all of `data` at once, and must treat each value by itself. Padding reaches
+        neither the result nor a derivative, so `jnp.log` is safe. Each entry keeps its slot.
+        Duplicates add up first, in their first slot, and the others become padding.
+        """
+        return unchecked(*entrywise.mapped(self, function))
 
     def astype(self, dtype: DTypeLike) -> SparseMatrix:
         """The same pattern, with the values converted as those of `todense()` would be.
@@ -200,9 +243,25 @@ class SparseMatrix:
         """The same pattern, with each value conjugated."""
         return self._with(data=self.data.conj())
 
-    def sum(self, axis: int | Sequence[int] | None = None) -> Any:
-        """`todense().sum(axis)`. A sum over batch axes alone stays sparse."""
-        return reductions.total(self, axis)
+    def sum(self, axis: reductions.Axis = None, *, keepdims: bool = False) -> Any:
+        """`todense().sum(axis)`. Over batch axes alone, the result stays sparse."""
+        return reductions.total(self, axis, keepdims)
+
+    def mean(self, axis: reductions.Axis = None, *, keepdims: bool = False) -> Any:
+        """`todense().mean(axis)`, so what is not stored counts as zero. See `sum`."""
+        return reductions.mean(self, axis, keepdims)
+
+    def max(self, axis: reductions.Axis = None, *, keepdims: bool = False) -> Any:
+        """`todense().max(axis)`, so what is not stored counts as zero. See `sum`."""
+        return reductions.extreme(self, "max", axis, keepdims)
+
+    def min(self, axis: reductions.Axis = None, *, keepdims: bool = False) -> Any:
+        """`todense().min(axis)`, so what is not stored counts as zero. See `sum`."""
+        return reductions.extreme(self, "min", axis, keepdims)
+
+    def trace(self, offset: int = 0) -> jax.Array:
+        """The sum along a diagonal of each matrix."""
+        return self.diagonal(offset).sum(len(self.batch_shape))
 
     def diagonal(self, offset: int = 0) -> jax.Array:
         """A diagonal of each matrix; above the main one for a positive `offset`."""
@@ -250,6 +309,30 @@ class SparseMatrix:
             "a SparseMatrix was given where a dense array is needed. For a product, write A @ x "
             "or x @ A; for anything else, use its methods, or convert it with A.todense()."
         )
+
+    if not TYPE_CHECKING:  # or a type checker would accept any name
+
+        def __getattr__(self, name: str) -> Any:
+            if name in INSTEAD:
+                raise AttributeError(f"a SparseMatrix has no {name!r}. Write {INSTEAD[name]}.")
+            return object.__getattribute__(self, name)  # which raises the usual error
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            "a SparseMatrix is neither true nor false. Write A is not None, or for whether any "
+            "value is not zero, A.astype(bool).max()."
+        )
+
+    def _compare(self, other: object) -> Any:
+        if not checks.is_dense(other) and not hasattr(other, "todense"):
+            return NotImplemented  # so that Python finds it unequal to `None`, or to a string
+        raise TypeError(
+            "a SparseMatrix cannot be compared, since what is not stored would be compared too. "
+            "For A != 0, write A.astype(bool); for the stored entries, A.map(lambda x: x > 0); and "
+            "for whether A equals B, abs(A - B).max() == 0."
+        )
+
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _compare
 
     def __getitem__(self, key: Any) -> Any:
         return indexing.index(self, key)
@@ -359,6 +442,13 @@ class SparseMatrix:
         """How many axes follow `nse` in `data`, as they do in the Jacobian of a sparse output."""
         return checks.block_rank(self.data, self.indices)
 
+    def _lines(self, axis: int) -> jax.Array:
+        if eager.serves(self):
+            return eager.lines(self, axis)
+        with keeping_concrete(self.indices):
+            lines: jax.Array = entries.plainly_padded(checks.pattern(self.indices), self.shape)
+            return lines[..., axis]
+
     def _with(self, **fields: object) -> SparseMatrix:
         """A copy with these fields. It keeps frozen marks, and skips the constructor's checks."""
         new = copy.copy(self)
@@ -444,13 +534,8 @@ class SparseMatrix:
         spec = (None,) * new_batch_rank + sharding_of(self.data)
         for_one_matrix = functools.partial(entries.with_dense, shape=self.shape, op=op)
         data = self._each(for_one_matrix, dense, spec=spec)
-
-        indices = self.indices
-        indices_shape = (*data.shape[: data.ndim - self._block_rank], 2)
-        if indices.shape != indices_shape:
-            with keeping_concrete(indices):
-                indices = jnp.broadcast_to(indices, indices_shape)
-        return self._result(data, indices=indices)
+        slots_shape = data.shape[: data.ndim - self._block_rank]
+        return self._result(data, indices=entries.repeated_for(self.indices, slots_shape))
 
 
 def unchecked(data: Buffer, indices: Buffer, shape: MatrixShape) -> SparseMatrix:
@@ -458,6 +543,14 @@ def unchecked(data: Buffer, indices: Buffer, shape: MatrixShape) -> SparseMatrix
     matrix = object.__new__(SparseMatrix)
     vars(matrix).update(data=data, indices=indices, shape=shape)
     return matrix
+
+
+def require_matrix(A: object, operation: str) -> None:
+    if not isinstance(A, SparseMatrix):
+        raise TypeError(
+            f"{operation} takes a SparseMatrix, not a {type(A).__name__}. Convert it with "
+            "SparseMatrix.from_scipy, from_bcoo or fromdense."
+        )
 
 
 def _is_operand(other: object, symbol: str) -> bool:

@@ -8,7 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_diffspec.sparse import SparseMatrix, block, kron, plan_product, solve
+from jax_diffspec.sparse import (
+    SparseMatrix,
+    block,
+    diags,
+    kron,
+    plan_product,
+    sampled_product,
+    softmax,
+    solve,
+    tril,
+    triu,
+)
 
 DTYPES = ["bool", "uint8", "int8", "int16", "uint32", "int32"]
 DTYPES += ["float16", "bfloat16", "float32", "complex64"]
@@ -63,6 +74,15 @@ def dense_kron(a, b, *_):
     return (a[:, None, :, None] * b[None, :, None, :]).reshape(9, 9)
 
 
+def dense_softmax(a):
+    """`jax.nn.softmax` takes only floats, and would round each step to half precision."""
+    dtype = (a / a).dtype
+    wide = a.astype(jnp.promote_types(dtype, "float32"))
+    terms = jnp.exp(wide - wide.real.max(1, keepdims=True))
+    return (terms / terms.sum(1, keepdims=True)).astype(dtype)
+
+
+EVERYWHERE = matrix(0, "bool", nan=True)[0]
 PLANS = {nan: plan_product(*[matrix(0, "bool", nan)[0]] * 2) for nan in (False, True)}
 
 OF_ONE = {
@@ -80,6 +100,17 @@ OF_ONE = {
     "A.sum(0)": lambda A: A.sum(0),
     "(A + A.T).sum(1)": lambda A: (A + A.T).sum(1),
     "A.diagonal()": lambda A: A.diagonal(),
+    "A.sum(1, keepdims)": lambda A: A.sum(1, keepdims=True),
+    "A.mean(0)": lambda A: A.mean(0),
+    "A.max(1)": lambda A: A.real.max(1),  # complex NaN has no place in the order
+    "A.min()": lambda A: A.real.min(),
+    "A.trace()": lambda A: A.trace(),
+    "A.real": lambda A: A.real,
+    "A.imag": lambda A: A.imag,
+    "tril": either(tril, jnp.tril),
+    "triu": either(lambda A: triu(A, 1), lambda A: jnp.triu(A, 1)),
+    "A.map": either(lambda A: A.map(jnp.cos), jnp.cos),
+    "softmax": either(softmax, dense_softmax),
     "A.sum_duplicates()": either(SparseMatrix.sum_duplicates, lambda A: A),
     "A[0]": lambda A: A[0],
     "A[1:]": lambda A: A[1:],
@@ -98,6 +129,10 @@ OF_TWO = {
     "A @ B": lambda A, B, x, plan: A @ B,
     "kron": either(lambda A, B, *_: kron(A, B), dense_kron),
     "block": either(lambda A, B, *_: block([[A, B]]), lambda A, B, *_: jnp.block([[A, B]])),
+    "diags @ A": either(lambda A, B, x, _: diags(x[0]) @ A, lambda A, B, x, _: x[0, :, None] * A),
+    "sampled_product": either(
+        lambda A, B, x, _: sampled_product(A.todense(), x, EVERYWHERE), lambda A, B, x, _: A @ x.T
+    ),
     "A @ x": lambda A, B, x, plan: A @ x,
     "A @ v": lambda A, B, x, plan: A @ x.diagonal(),
     "x @ A": lambda A, B, x, plan: x @ A,

@@ -7,34 +7,22 @@ import pytest
 import scipy.sparse
 from absl.testing import parameterized
 from support import DENSE, close, poisson, real_matrix, x64
+from untidy_matrices import SHAPE, dense, untidy
 
 import jax_diffspec as jds
-from jax_diffspec.sparse import SparseMatrix, block, eye, kron
+from jax_diffspec.sparse import (
+    SparseMatrix,
+    block,
+    diags,
+    eye,
+    kron,
+    sampled_product,
+    softmax,
+    tril,
+    triu,
+)
 
-SHAPE = (3, 4)
 ROWS, COLS = np.array([0, -1, 2, 1, 0]), np.array([1, 3, -1, 0, 1])
-
-
-def untidy(seed, batch=(), dtype="float32"):
-    """Unsorted, with duplicates, and padding that holds NaN."""
-    random = np.random.default_rng(seed)
-    indices = random.integers(0, SHAPE, (*batch, 9 + seed, 2))
-    indices[..., 1, :], indices[..., 5, :] = indices[..., 8, :], SHAPE
-    real, imaginary = random.normal(size=(2, *indices.shape[:-1]))
-    data = (real + 1j * imaginary if dtype == "complex64" else real).astype(dtype)
-    data[..., 5] = np.nan
-    return SparseMatrix(data, indices, SHAPE)
-
-
-def densified(A):
-    """The dense matrix, made without the code under test."""
-    hot = [jax.nn.one_hot(A.indices[..., axis], size) for axis, size in enumerate(A.shape)]
-    data = jnp.where(A.indices[..., 0] < A.shape[0], A.data, 0)
-    return jnp.einsum("...e,...er,...ec->...rc", data, *hot)
-
-
-def dense(x):
-    return densified(x) if isinstance(x, SparseMatrix) else x
 
 
 def dense_kron(a, b):
@@ -63,8 +51,41 @@ def indexed(A, B):
     )
 
 
+def reduced(A, B):
+    of_lines = A.max(-1), A.min(-2, keepdims=True), A.mean(-1), A.sum(-2, keepdims=True)
+    return *of_lines, A.max(), A.min(0), A.mean(0, keepdims=True), A.real.max((0, -1)), A.imag
+
+
+def on_graphs(A, B):
+    features = dense(A)[..., :2], dense(B).mT
+    sampled = sampled_product(features[0], features[1][..., :2], A)
+    scaled = diags(features[0][..., 0].reshape(-1)[:3]) @ B @ diags(jnp.arange(4.0))
+    return (
+        sampled,
+        scaled,
+        softmax(A),
+        softmax(A, -2),
+        A.map(lambda x: jnp.log(x**2)),
+        tril(A),
+        triu(A, 1),
+    )
+
+
+def dense_on_graphs(a, b):
+    stored = a != 0
+    sampled = jnp.where(stored, a[..., :2] @ b.mT[..., :2].mT, 0)
+    scaled = a[..., 0].reshape(-1)[:3, None] * b * jnp.arange(4.0)[None]
+    terms = jnp.where(stored, jnp.exp(a), 0)
+    totals = [terms.sum(axis, keepdims=True) for axis in (-1, -2)]
+    weights = [terms / jnp.where(total == 0, 1, total) for total in totals]
+    mapped = jnp.where(stored, jnp.log(jnp.where(stored, a, 1) ** 2), 0)
+    return sampled, scaled, *weights, mapped, jnp.tril(a), jnp.triu(a, 1)
+
+
 # Each on sparse matrices, and on dense ones.
 OPERATIONS = {
+    "reduced": (reduced, reduced),
+    "on_graphs": (on_graphs, dense_on_graphs),
     "entrywise": (entrywise, dense_entrywise),
     "indexed": (indexed, indexed),
     "assembled": (
@@ -105,9 +126,8 @@ class OperationsTest(parameterized.TestCase):
     @parameterized.parameters(*OPERATIONS)
     def test_vmap_over_patterns(self, name):
         (ours, theirs), A, B = OPERATIONS[name], untidy(0, (2,)), untidy(1, (2,))
-        for actual, expected in zip(
-            jax.jit(jax.vmap(ours))(A, B), theirs(dense(A), dense(B)), strict=True
-        ):
+        dense_results = jax.jit(jax.vmap(theirs))(dense(A), dense(B))
+        for actual, expected in zip(jax.jit(jax.vmap(ours))(A, B), dense_results, strict=True):
             close(dense(actual), expected)
 
     def test_empty_matrices(self):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jax_diffspec as jds
-from jax_diffspec.sparse import SparseMatrix, block, kron, plan_product, solve
+from jax_diffspec.sparse import SparseMatrix, block, kron, plan_product, solve, tril
 
 SETTINGS = {
     "disable_jit": jax.disable_jit,
@@ -48,6 +48,11 @@ SHARED = {
     "A ** 2": lambda A, x: A**2,
     "A.sum()": lambda A, x: A.sum(),
     "A.sum(0)": lambda A, x: A.sum(0),
+    "A.mean(0)": lambda A, x: A.mean(0),
+    "A.max(-1)": lambda A, x: A.max(-1, keepdims=True),
+    "A.real": lambda A, x: A.real,
+    "A.map": lambda A, x: A.map(jnp.square) if isinstance(A, SparseMatrix) else jnp.square(A),
+    "tril": lambda A, x: (tril if isinstance(A, SparseMatrix) else jnp.tril)(A),
     "A.astype": lambda A, x: A.astype("int16"),
     "A[0]": lambda A, x: A[0],
     "A[..., 1, :]": lambda A, x: A[..., 1, :],

@@ -11,7 +11,16 @@ from jax.sharding import PartitionSpec as P
 from support import around_shard_map, close, mesh, using
 
 import jax_diffspec as jds
-from jax_diffspec.sparse import SparseMatrix, block, kron, solve
+from jax_diffspec.sparse import (
+    SparseMatrix,
+    block,
+    diags,
+    kron,
+    sampled_product,
+    softmax,
+    solve,
+    tril,
+)
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(8, 4)).astype(np.float32)
@@ -23,6 +32,14 @@ PRODUCTS = {
     "entrywise": lambda A, x: x @ (abs(A * A.T) ** 0.5),
     "indexed": lambda A, x: x * A[1][None] * A[np.arange(4), np.array([1, 0, 3, 3])][None],
     "assembled": lambda A, x: x @ block([[A, kron(A[:1], A)]]),
+    "attention": lambda A, x: (
+        softmax(A + sampled_product(x[..., None], x[..., None], A)) @ x[..., None]
+    ),
+    "reduced": lambda A, x: x * (A.max(0) + A.mean(1) + A.min() + tril(A).trace())[None],
+    "mapped": lambda A, x: x @ (diags(A.sum(1)) @ A.map(jnp.log)),
+    "heads": lambda A, x: (
+        softmax(A.with_data(x[:, :1] * jnp.arange(12.0)[None] * A.max())) @ jnp.arange(4.0)
+    ),
     "direct": lambda A, x: solve(A, x.T),
     "gmres": lambda A, x: solve(A, x.T, "gmres"),
     "cg": lambda A, x: solve(A, x.T, "cg", x0=x.T, preconditioner=lambda r: r / 3),

@@ -52,6 +52,13 @@ def product(
     return out
 
 
+def sampled(left: jax.Array, right: jax.Array, indices: jax.Array) -> jax.Array:
+    """`left @ right.T` at each entry: `(m, k), (n, k), (nse, 2) -> (nse,)`."""
+    left, right, indices = vary_together(left, right, indices)
+    out: jax.Array = _sampled_p.bind(left, right, indices, transpose=False)
+    return out
+
+
 def _product_type(data: Aval, x: Aval, indices: Aval, size: int, transpose: bool) -> Aval:
     return x.update(shape=(*x.shape[:-2], size, x.shape[-1]), weak_type=False)
 

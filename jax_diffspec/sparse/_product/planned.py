@@ -12,7 +12,7 @@ import jax_diffspec as jds
 from .. import _checks as checks
 from .. import _patterns as patterns
 from .._layout import keeping_concrete
-from .._matrix import SparseMatrix, unchecked
+from .._matrix import SparseMatrix, require_matrix, unchecked
 from .._types import MatrixShape
 from . import terms
 
@@ -73,11 +73,7 @@ class ProductPlan:
 
 def _check_matrices(*matrices: object) -> None:
     for matrix in matrices:
-        if not isinstance(matrix, SparseMatrix):
-            raise TypeError(
-                f"a sparse product takes two SparseMatrix, not a {type(matrix).__name__}. Convert "
-                "it with SparseMatrix.from_scipy, from_bcoo or fromdense."
-            )
+        require_matrix(matrix, "a sparse product")
 
 
 def _unverified(

@@ -17,7 +17,7 @@ from .. import _memory as memory
 from .. import _patterns as patterns
 from .. import _promotion as promotion
 from .. import _sums as sums
-from .._layout import auto_sharded, batch_of, keeping_concrete, over_batch
+from .._layout import auto_sharded, batch_of, is_traced, keeping_concrete, over_batch
 from .._recent import Recent
 from .._types import AnyArray, Matrix, MatrixParts
 from .tuning import hide_constant
@@ -52,6 +52,12 @@ class HasTerms(Protocol):
 
 def unplanned_product(A: Matrix, B: Matrix) -> MatrixParts:
     """The buffers and the shape of `A @ B`, by the terms of a recent product if it can."""
+    _check_operands(A, B)
+    if is_traced(B.indices) and _is_diagonal(A):
+        return _parts(B * A.data[..., :, None])
+    if is_traced(A.indices) and _is_diagonal(B):
+        return _parts(A * B.data[..., None, :])
+
     both_patterns = patterns_of(A, B)
     if A.dtype != B.dtype:  # a promotion may turn duplicates into padding
         A, B = promotion.together(A, B)
@@ -68,6 +74,18 @@ def unplanned_product(A: Matrix, B: Matrix) -> MatrixParts:
 
     terms = _cache.find(both_patterns, shapes, make_terms)
     return by_terms(terms, A, B, to_compare=[])
+
+
+def _is_diagonal(A: Matrix) -> bool:
+    """Whether it is known to have the pattern that `diags` gives for a vector."""
+    indices = checks.concrete(A.indices)
+    if indices is None or not A.shape[0] == A.shape[1] == A.nse:
+        return False
+    return bool((indices == np.arange(A.nse)[:, None]).all())
+
+
+def _parts(A: Matrix) -> MatrixParts:
+    return A.data, A.indices, A.shape
 
 
 def by_terms(terms: HasTerms, A: Matrix, B: Matrix, to_compare: list[Comparison]) -> MatrixParts:
@@ -125,12 +143,16 @@ def _is_as_planned(indices: jax.Array, planned: jax.Array) -> jax.Array:
 
 def patterns_of(A: Matrix, B: Matrix) -> tuple[np.ndarray, np.ndarray]:
     """Checks that `A @ B` can be planned, and gives the `(nse, 2)` indices of each on the host."""
+    _check_operands(A, B)
+    return _one_pattern(A, "first"), _one_pattern(B, "second")
+
+
+def _check_operands(A: Matrix, B: Matrix) -> None:
     checks.refuse_jacobians("a sparse product", A, B)
     if A.shape[1] != B.shape[0]:
         raise ValueError(
             f"the shapes in {A.shape} @ {B.shape} do not match. Give the second {A.shape[1]} rows."
         )
-    return _one_pattern(A, "first"), _one_pattern(B, "second")
 
 
 def _one_pattern(matrix: Matrix, which: str) -> np.ndarray:

@@ -1,0 +1,189 @@
+"""Attention, reductions and SciPy's spellings, beyond what the generated tables compare."""
+
+import itertools
+import operator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.sparse
+from support import close
+from untidy_matrices import SHAPE, dense, untidy
+
+import jax_diffspec as jds
+from jax_diffspec import sparse
+from jax_diffspec.sparse import SparseMatrix, diags, eye, sampled_product, softmax, tril
+
+MODES = pytest.mark.parametrize("compile", [lambda f: f, jax.jit], ids=["eager", "jit"])
+
+
+@MODES
+def test_each_entry_keeps_its_slot_and_a_repeat_becomes_padding(compile):
+    A = SparseMatrix([1.0, 2, 4, 8], [[1, 0], [0, 1], [1, 0], [2, 2]], (2, 2))
+
+    def results(A):
+        return A.map(jnp.negative), softmax(A), sampled_product(jnp.eye(2), jnp.ones((2, 2)), A)
+
+    for result, values in zip(compile(results)(A), [[-5, -2], [1, 1], [1, 1]], strict=True):
+        assert result.data.tolist() == [*values, 0, 0]
+        assert (result.row.tolist(), result.col.tolist()) == ([1, 0, 2, 2], [0, 1, 2, 2])
+
+
+@pytest.mark.every_jax
+def test_no_duplicate_is_missed_among_many_entries_out_of_order():
+    indices = np.random.default_rng(0).integers(0, 300, (40_000, 2))
+    A = SparseMatrix(np.ones(len(indices)), indices, (300, 300))
+    merged = jax.jit(lambda A: A.map(jnp.square))(A)
+    _, first_slots, counts = np.unique(indices, return_index=True, return_counts=True, axis=0)
+    expected = np.zeros(len(indices))
+    expected[first_slots] = counts**2
+    np.testing.assert_array_equal(merged.data, expected)
+
+
+@pytest.mark.every_jax
+def test_padding_reaches_no_derivative_of_what_a_function_closes_over():
+    def total(weight, A):
+        return A.map(lambda x: weight * jnp.log(x - 1)).sum()
+
+    A = SparseMatrix([0, 3.0], [[2, 2], [0, 1]], (2, 2))
+    by_weight, by_matrix = jax.jit(jds.grad(total, (0, 1)))(2.0, A)
+    close(by_weight, np.log(2))
+    close(by_matrix.data, [0, 1])
+    nothing = SparseMatrix([0.0], [[2, 2]], (2, 2))
+    assert jax.grad(lambda w: nothing.map(lambda x: w * jnp.log(x)).sum())(2.0) == 0
+
+
+def test_softmax_of_huge_scores_and_of_masked_ones():
+    A = SparseMatrix([1e30, 1e30, -np.inf, -1e30], [[0, 0], [0, 1], [1, 0], [1, 1]], (3, 2))
+    assert softmax(A).todense().tolist() == [[0.5, 0.5], [0, 1], [0, 0]]
+
+
+@MODES
+def test_values_that_tie_share_the_derivative_as_dense_ones_do(compile):
+    values = np.array([[[2, 2, 1], [0, -1, 0]], [[2, 0, np.inf], [-3, -1, -1]]], "float32")
+    batch = SparseMatrix.fromdense(np.where(values == 0, [1, 0, 0], values))
+    batch = batch.with_data(batch.data.at[0, 3].set(0))  # a stored zero, beside one that is not
+
+    for axis in (2, (0, 2), 0):
+
+        def slope(convert, axis=axis):
+            greatest = compile(lambda data: dense(convert(batch.with_data(data)).max(axis)))
+            return jax.grad(lambda data: greatest(data).sum())(batch.data)
+
+        close(slope(lambda A: A), slope(SparseMatrix.todense))
+
+
+def test_reductions_of_a_jacobian_keep_its_trailing_axes():
+    J = jds.jacfwd(lambda t: untidy(0, (2,)) * (t @ t), keep_structure=True)(jnp.array([1.0, 2]))
+    for axis in (1, (0, 3)):
+        close(dense_array(J.mean(axis, keepdims=True)), J.todense().mean(axis, keepdims=True))
+    close(J.trace(), jnp.trace(J.todense(), axis1=1, axis2=2))
+    assert J.ndim == 4
+
+
+def dense_array(result):
+    return result.todense() if isinstance(result, SparseMatrix) else result
+
+
+@MODES
+def test_matrices_with_nothing_stored(compile):
+    def results(A, flat):
+        features = jnp.ones((3, 2)), jnp.ones((4, 2))
+        others = A.map(jnp.exp), softmax(A), sampled_product(*features, A), tril(A)
+        return A.max(0), A.min(), flat.max(1), softmax(flat), *others
+
+    found = compile(results)(SparseMatrix([], [], SHAPE), SparseMatrix([], [], (0, 2)))
+    for result, shape in zip(found, [(4,), (), (0,), (0, 2), *[SHAPE] * 4], strict=True):
+        close(dense_array(result), np.zeros(shape))
+
+
+def test_heads_share_a_pattern_that_stays_concrete():
+    A, scales = untidy(0), jnp.array([[1.0], [2.0]])
+
+    def heads(data):
+        weights = softmax(A.with_data(scales * data[None]))
+        assert not isinstance(weights.indices, jax.core.Tracer)
+        return weights.todense()
+
+    close(jax.jit(heads)(A.data), [softmax(A).todense(), softmax(2 * A).todense()])
+
+
+@pytest.mark.parametrize(
+    ("values", "offsets", "shape"),
+    [
+        ([[1.0, 2], [3, 4, 5], [6]], [-1, 0, 2], None),
+        ([1.0, -2, 1], [-1, 0, 1], (4, 4)),
+        (np.arange(12.0).reshape(3, 4), [1, 0, -1], (4, 4)),
+        ([[1.0, 2], [3]], [0, 3], (2, 5)),
+        ([2.0], 1, (2, 3)),
+        ([1.0, 2, 3], -1, (3, 2)),
+    ],
+)
+def test_diagonals_mean_what_they_do_in_scipy(values, offsets, shape):
+    expected = scipy.sparse.diags_array(values, offsets=offsets, shape=shape).toarray()
+    A = diags(values, offsets=offsets, shape=shape)
+    close(A.todense(), expected)
+    assert A.indices.tolist() == sorted(A.indices.tolist())
+    close(jax.jit(lambda values: diags(values, offsets, shape).todense())(values), expected)
+
+
+def test_eye_is_numpys():
+    for n, m, k in itertools.product((0, 3), (None, 2, 4), (0, 1, -2, 7)):
+        close(eye(n, m, k=k).todense(), np.eye(n, m, k))
+
+
+@MODES
+def test_a_tuple_holds_the_rows_and_the_columns(compile):
+    build = compile(lambda rows, cols: SparseMatrix([1.0, 2.0], (rows, cols), (2, 2)).todense())
+    assert build(np.array([0, 0]), np.array([1, 0])).tolist() == [[2, 1], [0, 0]]
+    assert SparseMatrix([1, 2, 3], ([0, 0, 1], [0, 1, 1]), (2, 2)).trace() == 4
+
+
+A = untidy(0)
+COMMON = {name for cls in (scipy.sparse.csr_array, scipy.sparse.coo_array) for name in dir(cls)}
+
+
+def test_each_name_of_scipys_works_or_says_what_to_write():
+    for name in COMMON - {"check_format"}:
+        if not name.startswith("_") and not hasattr(A, name):
+            with pytest.raises(AttributeError, match="Write "):
+                getattr(A, name)
+
+
+def test_the_cures_for_a_comparison():
+    B = SparseMatrix.fromdense(np.array([[1.0, -2], [-2, 0]]))
+    assert B.astype(bool).todense().tolist() == [[True, True], [True, False]]
+    assert B.map(lambda x: x > 0).todense().tolist() == [[True, False], [False, False]]
+    assert abs(B - B.T).max() == 0 and B.astype(bool).max()
+    assert B not in (None, "auto") and B in {B} and B in [B]
+
+
+@pytest.mark.parametrize(
+    ("run", "error", "message"),
+    [
+        *[
+            (lambda op=op, other=other: op(A, other), TypeError, "cannot be compared")
+            for op in (operator.eq, operator.ne, operator.gt)
+            for other in (0, A)
+        ],
+        (lambda: jnp.zeros(SHAPE) == A, TypeError, "cannot be compared"),
+        (lambda: np.zeros(SHAPE) != A, TypeError, "cannot be compared"),
+        (lambda: bool(A), TypeError, "is not None"),
+        (lambda: A.nnz, AttributeError, "A.nse"),
+        (lambda: A.anything, AttributeError, "no attribute 'anything'"),
+        (lambda: SparseMatrix([1, 2], ((0, 1), (1, 1)), (2, 2)), ValueError, "could be two"),
+        (lambda: A.with_data(np.ones((A.nse, 2))), ValueError, "go in front"),
+        (lambda: A.map(jnp.sum), ValueError, r"returned shape \(\)"),
+        (lambda: A[:0].max(0), ValueError, "no values along"),
+        (lambda: softmax(untidy(0, (2,)), 0), ValueError, "axis=0"),
+        (lambda: softmax(jnp.eye(2)), TypeError, "fromdense"),
+        (lambda: sparse.sampled_product(np.eye(3), np.eye(3, 4), A), ValueError, "no transpose"),
+        (lambda: diags([[1, 2], [3, 4]], [0, 0]), ValueError, "repeat"),
+        (lambda: diags([[1, 2, 3], [3, 4]], [1, 0]), ValueError, "2 values for the offset 0"),
+        (lambda: diags([1, 2], [0, 1, 2]), ValueError, "a list of each"),
+    ],
+)
+def test_the_error_names_the_cause(run, error, message):
+    with pytest.raises(error, match=message):
+        run()
