@@ -30,39 +30,34 @@ def refuse_a_misleading_state(of_state: Coordinates, find_coordinates: FindCoord
         return
 
     plan = of_model.parts.plan
-    first_paths = _first_paths(plan)
     in_model, in_state = _treatments(of_model), _treatments(of_state)
-    seen = set()
-    for leaf in of_state.parts.plan.leaves:
-        path = first_paths.get(leaf.path)
-        seen.add(path)
-        if path is not None and in_model.get(path) != in_state.get(leaf.path):
+    seen = _seen_paths(plan, of_state.parts.plan)
+    for in_view, first in seen.items():
+        if in_model.get(first) != in_state.get(in_view):
             raise ValueError(
-                f"{leaf.path!r} would train otherwise through nnx.Optimizer than in the model, "
+                f"{in_view!r} would train otherwise through nnx.Optimizer than in the model, "
                 "since that hides the other paths of a shared Variable, and what a module "
                 "declares. Name it by this path in wrap_optimizer's wrt= or constraints=."
             )
     for branch in plan.branches:
         for name in branch.thawed:
-            for position in of_model.parts.trained(dict(branch.fields)[name]):
-                if plan.leaves[position].path not in seen:
-                    raise _hidden(plan.leaves[position].path)
+            positions = of_model.parts.trained(dict(branch.fields)[name])
+            _refuse_unseen({plan.leaves[position].path for position in positions}, seen)
 
 
 def refuse_hidden_buffers(wanted: Parts, state: PyTree, excused: set[str]) -> None:
     """Refuses buffers of a model that are to train, but are missing from its `State`."""
-    first_paths = _first_paths(wanted.plan)
-    seen = {first_paths.get(leaf.path) for leaf in take_apart(state, "the State").plan.leaves}
-    for path in wanted.paths:
-        if path not in seen and path not in excused:
-            raise _hidden(path)
+    seen = _seen_paths(wanted.plan, take_apart(state, "the State").plan)
+    _refuse_unseen(set(wanted.paths) - excused, seen)
 
 
-def _hidden(path: str) -> ValueError:
-    return ValueError(
-        f"{path!r} is to train, but the wrt= of the nnx.Optimizer leaves it out. Widen that "
-        "filter; before transfer_state, assign the wider one to optimizer.wrt."
-    )
+def _refuse_unseen(paths: set[str], seen: dict[str, str]) -> None:
+    hidden = paths.difference(seen.values())
+    if hidden:
+        raise ValueError(
+            f"{min(hidden)!r} is to train, but the wrt= of the nnx.Optimizer leaves it out. Widen "
+            "that filter; before transfer_state, assign the wider one to optimizer.wrt."
+        )
 
 
 def _model_of_the_caller() -> PyTree:
@@ -76,10 +71,11 @@ def _model_of_the_caller() -> PyTree:
     return None
 
 
-def _first_paths(plan: Plan) -> dict[str, str]:
-    """For the path of each leaf, the first one under which the model has it."""
-    leaves = plan.leaves
-    return {leaf.path: leaves[plan.first_position(at)].path for at, leaf in enumerate(leaves)}
+def _seen_paths(model: Plan, state: Plan) -> dict[str, str]:
+    """For each path of the `State` that is in the model, the model's first path to that leaf."""
+    leaves = model.leaves
+    first = {leaf.path: leaves[model.first_position(at)].path for at, leaf in enumerate(leaves)}
+    return {leaf.path: first[leaf.path] for leaf in state.leaves if leaf.path in first}
 
 
 def _treatments(coordinates: Coordinates) -> dict[str, Hashable]:
