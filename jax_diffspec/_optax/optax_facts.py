@@ -146,6 +146,20 @@ def names_of_options(state: OptState) -> set[StatePath]:
     return {name for name, field in leaves if field in ("hyperparams", "b1")}
 
 
+def fixed_hyperparameters(state: OptState) -> dict[StatePath, AnyLeaf]:
+    """The injected hyperparameters that follow no schedule, and so can be set by hand."""
+    cls = library().InjectStatefulHyperparamsState
+    found = {}
+    for path, node in jax.tree.leaves_with_path(state, lambda node: isinstance(node, cls)):
+        if not isinstance(node, cls):
+            continue
+        for key in sorted(node.hyperparams.keys() - node.hyperparams_states.keys()):
+            found[*names(path), "hyperparams", key] = node.hyperparams[key]
+        for name, leaf in fixed_hyperparameters(node.inner_state).items():
+            found[*names(path), "inner_state", *name] = leaf
+    return found
+
+
 def _leaves_inside(state: OptState, *types: type) -> Iterator[tuple[StatePath, str]]:
     """Each leaf under a named tuple of these types, and the field of that tuple which holds it.
 

@@ -20,7 +20,7 @@ from .._free.coordinates import Coordinates
 from .._free.free_tree import FreeTree
 from .._tree.parts import Parts, take_apart
 from .._tree.training import parameters
-from . import nnx_optimizer
+from . import hyperparameters, nnx_optimizer
 from .changes import Change, Fate, Past, Unrecorded
 from .known_optimizers import refuse_unless_known
 from .moves import Move
@@ -29,6 +29,7 @@ from .optax_facts import (
     OptState,
     StatePath,
     by_name,
+    fixed_hyperparameters,
     halves,
     names,
     names_of_history,
@@ -67,7 +68,10 @@ def transfer_state(
     Counters are kept, and so is the state of each entry that trained before and trains now. It
     follows that entry when `only` changes, or the pattern of a class that has `coordinates=`. What
     is newly trained, regrown or in another set starts as `init` would start it, and so then does
-    the history of L-BFGS. Injected hyperparameters are those of `optimizer`. It runs under `jit`.
+    the history of L-BFGS. It runs under `jit`.
+
+    Where an injected hyperparameter differs between `state` and `optimizer`, it needs `made_by`.
+    It then keeps a value that was set by hand in the state, or takes one that `optimizer` changes.
 
     If anything has changed, it takes only those optimizers of optax that are known to bear that.
 
@@ -92,12 +96,23 @@ def transfer_state(
         >>> print(jds.transfer_state(optimizer, state, old, new).trace["data"])
         [2. 0.]
     """
-    wrapper = _wrapper_of(optimizer, "optimizer")
-    if nnx_optimizer.is_optimizer(state):
-        _refuse_a_narrow_filter(wrapper, state, old, new)
-        transfer = functools.partial(transfer_state, optimizer, made_by=made_by)
-        return nnx_optimizer.refitted(state, optimizer, old, new, transfer)
+    if not nnx_optimizer.is_optimizer(state):
+        return _transferred(optimizer, made_by, made_by, state, old, new)
+    _refuse_a_narrow_filter(_wrapper_of(optimizer, "optimizer"), state, old, new)
+    transfer = functools.partial(_transferred, optimizer, made_by, made_by or state.tx)
+    return nnx_optimizer.refitted(state, optimizer, old, new, transfer)
 
+
+def _transferred(
+    optimizer: optax.GradientTransformation,
+    made_by: optax.GradientTransformation | None,
+    with_old_options: optax.GradientTransformation | None,
+    state: OptState,
+    old: PyTree,
+    new: PyTree,
+) -> OptState:
+    """`transfer_state` for a plain state. `with_old_options` has its first hyperparameters."""
+    wrapper = _wrapper_of(optimizer, "optimizer")
     coordinates = wrapper.coordinates(new, "new")[0]
     if made_by is None:
         old_coordinates = None
@@ -109,11 +124,23 @@ def transfer_state(
     _refuse_moved_buffers(past.buffers, coordinates.parts)
     patterns = compare_patterns(old_parts, coordinates.parts)
 
-    refit = _Refit(state, optimizer.init(new), coordinates, past, patterns.slots)
+    fresh = optimizer.init(new)
+    refit = _Refit(state, fresh, coordinates, past, patterns.slots)
     if not refit.is_all_as_before:
         free_tree = FreeTree(coordinates.parts, attributes=True).holding(coordinates.free_shapes)
         refuse_unless_known(wrapper.inner, free_tree, refit.first_change())
-    return _nan_unless(patterns.conditions, without_stored_value(refit.new_state()))
+
+    @functools.cache
+    def as_made() -> dict[StatePath, AnyLeaf]:
+        if with_old_options is None:
+            return {}
+        return _named_like(by_name(with_old_options.init(old)), isinstance(fresh, ConstrainedState))
+
+    options, conditions = hyperparameters.reconciled(
+        refit.old_leaves, fixed_hyperparameters(fresh), as_made
+    )
+    new_state = without_stored_value(refit.new_state(options))
+    return _nan_unless([*patterns.conditions, *conditions], new_state)
 
 
 def _refuse_a_narrow_filter(wrapper: Wrapper, optimizer: Any, old: PyTree, new: PyTree) -> None:
@@ -221,8 +248,12 @@ class _Refit:
                     "state afresh, freeze it in old."
                 )
 
-    def new_state(self) -> OptState:
-        leaves = [self._new_leaf(key_path, fresh) for key_path, fresh in self.fresh_leaves]
+    def new_state(self, options: dict[StatePath, AnyLeaf]) -> OptState:
+        """The refitted state, with these options in the place of the fresh ones."""
+        leaves = [
+            self._new_leaf(key_path, options.get(names(key_path), fresh))
+            for key_path, fresh in self.fresh_leaves
+        ]
         return jax.tree.unflatten(self.treedef, leaves)
 
     def _new_leaf(self, key_path: KeyPath, fresh: AnyLeaf) -> AnyLeaf:

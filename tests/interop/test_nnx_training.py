@@ -320,3 +320,13 @@ def test_a_mask_by_a_variables_class_is_refused_where_the_variables_are_taken_ou
     with pytest.raises(ValueError, match=r"asks for Variables.*by paths"):
         step(nnx.Not(nnx.LoRAParam))
     close(step(nnx.Not(nnx.PathContains("bias"))), [1, 1])
+
+
+def test_a_rate_that_was_set_by_hand_in_an_nnx_optimizer_is_kept():
+    model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
+    sgd = jds.wrap_optimizer(optax.inject_hyperparams(optax.sgd)(0.5))
+    optimizer = nnx.Optimizer(model, sgd, wrt=nnx.Param)
+    optimizer.opt_state.hyperparams["learning_rate"][...] = jnp.array(0.25)
+    optimizer = jds.transfer_state(sgd, optimizer, model, model)
+    optimizer.update(model, jds.grad(lambda model: model.bias[...].sum())(model))
+    assert model.bias[...].tolist() == [-0.25]

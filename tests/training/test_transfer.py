@@ -115,7 +115,7 @@ class TransferTest(parameterized.TestCase):
     def test_hyperparameters_are_the_new_optimizers(self):
         old, new = (jds.wrap_optimizer(optax.inject_hyperparams(optax.adam)(x)) for x in (0.1, 0.5))
         params = {"w": jnp.ones(1)}
-        state = jds.transfer_state(new, trained(old, params), params, params)
+        state = jds.transfer_state(new, trained(old, params), params, params, made_by=old)
         self.assertEqual((state.hyperparams["learning_rate"], state.count), (0.5, 3))
 
     def test_positions_hidden_in_a_vector_are_refused(self):
