@@ -1,6 +1,7 @@
 """A model and its declarations go through `jax.export`, to a worker, and through a reload."""
 
 import dataclasses
+import functools
 import importlib
 import os
 import pickle
@@ -13,11 +14,13 @@ import jax
 import jax.export
 import jax.numpy as jnp
 import joblib
+import optax
 import pytest
 import shipped
-from support import ROOT, identical, python
+from support import ROOT, close, identical, python
 
 import jax_diffspec as jds
+from jax_diffspec.constraints import only, positive
 
 pytestmark = pytest.mark.every_jax
 
@@ -69,15 +72,106 @@ def test_static_data_that_cannot_be_stored_names_its_field(cls, mark):
         serialized(lambda node: node.weight, node)
 
 
-def test_rows_are_exported_as_their_two_arrays():
-    gradient = jds.grad(lambda table: table[jnp.array([2, 2])].sum(), rows=True)
-    with pytest.raises(TypeError, match=r"Pass rows\.indices and rows\.values"):
-        serialized(gradient, jnp.ones(3))
-    stored = serialized(
-        lambda table: (gradient(table).indices, gradient(table).values), jnp.ones(3)
-    )
-    rows = jds.Rows(*jax.export.deserialize(stored).call(jnp.ones(3)), shape=(3,))
-    assert rows.todense().tolist() == [0, 0, 2]
+def look_up(table):
+    return jnp.sum(table[jnp.array([2, 0, 2])] ** 2)
+
+
+def add_a_gradient(rows, table):
+    return rows + jds.grad(look_up, rows=True)(table)
+
+
+def check_rows(stored):
+    table = jnp.arange(4.0)
+    rows = jax.export.deserialize(stored).call(jds.Rows([3], jnp.ones(1), (4,)), table)
+    identical(rows.todense(), jax.grad(look_up)(table).at[3].add(1))
+    with pytest.raises(TypeError, match=r"does not accept dtypes .*key<"):
+        jax.tree.map(lambda leaf: 2 * leaf, rows)
+
+
+def exported_rows():
+    return serialized(add_a_gradient, jds.Rows([1], jnp.zeros(1), (4,)), jnp.ones(4))
+
+
+def test_the_seal_leaves_no_class_of_ours_in_a_pickle_of_keys():
+    keys, _ = jax.tree.leaves(jds.Rows([1], jnp.zeros(1), (4,)))
+    assert b"jax_diffspec" not in pickle.dumps(keys)
+
+
+@functools.cache
+def allow_the_states_of_optax():
+    """The export of an unwrapped optimizer needs this too."""
+    for cls in (optax.TraceState, optax.EmptyState):
+        jax.export.register_namedtuple_serialization(cls, serialized_name=cls.__name__)
+
+
+SGD = optax.sgd(0.1, momentum=0.9)
+POSITIVE = jds.wrap_optimizer(SGD, constraints={"w": only(slice(2), positive)})
+MASKED = jds.wrap_optimizer(SGD, constraints={"w": only(slice(2))})
+NAMED = jds.wrap_optimizer(optax.named_chain(("sgd", SGD)), constraints={"w": only(slice(2))})
+BARE = jds.wrap_optimizer(optax.trace(0.9), constraints={"w": only(slice(2))})
+OPTIMIZERS = [POSITIVE, MASKED, NAMED, BARE]
+
+
+def first_runs():
+    allow_the_states_of_optax()
+    params = {"w": jnp.ones(3)}
+    return [(params, optimizer.init(params)) for optimizer in OPTIMIZERS]
+
+
+def one_step_each(runs):
+    stepped = []
+    for optimizer, (params, state) in zip(OPTIMIZERS, runs, strict=True):
+        updates, state = optimizer.update({"w": jnp.ones(3)}, state, params)
+        stepped.append((jds.apply_updates(params, updates), state))
+    return stepped
+
+
+def check_states(stored):
+    runs = first_runs()
+    step = jax.export.deserialize(stored).call
+    stepped = step(step(runs))
+    assert jax.tree.structure(stepped) == jax.tree.structure(runs)
+    first = jnp.exp(-0.1)  # The gradient for a logarithm is scaled by the value.
+    ends = [first * jnp.exp(-0.1 * (0.9 + first)), 0.71, 0.71, 3.9]
+    for (params, _), end in zip(stepped, ends, strict=True):
+        close(params["w"], [end, end, 1])
+
+    params, state = stepped[1]
+    dense = jds.wrap_optimizer(SGD)
+    with pytest.raises(ValueError, match=r"which entries only chose.*made_by="):
+        jds.transfer_state(dense, state, params, params)
+    state = jds.transfer_state(dense, state, params, params, made_by=MASKED)
+    close(state[0].trace["w"], [1.9, 1.9, 0])
+
+
+@pytest.mark.slow
+def test_rows_and_states_with_constraints_are_exported_to_a_second_process(tmp_path):
+    files = tmp_path / "rows", tmp_path / "states"
+    files[0].write_bytes(exported_rows())
+    files[1].write_bytes(serialized(one_step_each, first_runs()))
+    code = """
+import pathlib, sys, jax.export, test_shipping
+rows, states = (bytearray(pathlib.Path(name).read_bytes()) for name in sys.argv[1:])
+test_shipping.allow_the_states_of_optax()
+try:
+    jax.export.deserialize(states)
+except ValueError as error:
+    print(error)
+test_shipping.check_rows(rows)
+test_shipping.check_states(states)
+"""
+    done = python("-c", code, *files, PYTHONPATH=f"{ROOT}{os.pathsep}{ROOT / 'tests'}")
+    assert "first call optimizer.init" in done.stdout, done.stderr
+    assert done.returncode == 0, done.stderr
+
+
+def test_an_exported_function_refuses_a_state_for_other_entries():
+    params, state = first_runs()[1]
+    function = jax.export.deserialize(serialized(lambda state: state, state))
+    identical(function.call(state), state)
+    other = jds.wrap_optimizer(SGD, constraints={"w": only(slice(1, 3))})
+    with pytest.raises(ValueError, match="same pytree structure"):
+        function.call(other.init(params))
 
 
 def local_classes():

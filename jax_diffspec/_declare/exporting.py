@@ -57,13 +57,15 @@ def allow_converted(cls: type, convert: Convert) -> None:
     _register(cls, lambda treedef: _as_template(cls, treedef), static_json.decoded, rebuilt)
 
 
-def refuse(cls: type, message: str) -> None:
-    """Has the export of a class fail with this message, in the place of an obscure one."""
-
-    def fail(_: object) -> None:
-        raise TypeError(message)
-
-    _register(cls, fail, fail)
+def allow_with(
+    cls: type,
+    name: str,
+    encode: Callable[[Any], static_json.Json],
+    decode: Callable[[static_json.Json], Any],
+    from_children: Callable[..., PyTree] | None = None,
+) -> None:
+    """Lets a class of ours be exported under this name, with its own form for its static data."""
+    _register(cls, encode, decode, from_children, _numbered(name))
 
 
 def _register(
@@ -71,9 +73,10 @@ def _register(
     encode: Callable[[Any], static_json.Json],
     decode: Callable[[static_json.Json], Any],
     from_children: Callable[..., PyTree] | None = None,
+    name: str | None = None,
 ) -> None:
     _known.add(cls)
-    name = _name(cls)
+    name = name or _name(cls)
     # If the user has told JAX of the class already, that holds.
     with contextlib.suppress(ValueError):
         jax.export.register_pytree_node_serialization(
@@ -86,13 +89,16 @@ def _register(
 
 
 def _name(cls: type) -> str:
-    """A name that no other class has. A class that is defined a second time gets a number."""
     base = original_type(cls)
-    name = f"{base.__module__}.{base.__qualname__}{cls.__name__.removeprefix(base.__name__)}"
-    _uses_of_names[name] += 1
-    if _uses_of_names[name] > 1:
-        name += f" #{_uses_of_names[name]}"
+    marks = cls.__name__.removeprefix(base.__name__)
+    name = _numbered(f"{base.__module__}.{base.__qualname__}{marks}")
     return name if cls is base else name + _OF_A_MARKED_CLASS
+
+
+def _numbered(name: str) -> str:
+    """A name that no other class has. A class that is defined a second time gets a number."""
+    _uses_of_names[name] += 1
+    return name if _uses_of_names[name] == 1 else f"{name} #{_uses_of_names[name]}"
 
 
 def _with_layout(cls: type, aux: Aux) -> static_json.Json:

@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 import jax
 
 from .._constraints.only import Only
+from .._declare import exporting, static_json
 from .._declare.attributes import recast
 from .._declare.libraries import flax_serialization
 from .._declare.types import PyTree, PyTreeDef
@@ -64,6 +65,15 @@ class Stamp:
 
     def __hash__(self) -> int:
         return 0  # an unknown stamp equals every other, so all must hash alike
+
+
+def encoded(stamp: Stamp) -> static_json.Json:
+    """A stamp as `jax.export` stores it. `transfer_state` asks for the details if it needs them."""
+    return static_json.encoded({**vars(stamp), "details": None})
+
+
+def decoded(data: static_json.Json) -> Stamp:
+    return Stamp(**static_json.decoded(data))
 
 
 def _may_be_equal(first: object, second: object) -> bool:
@@ -125,7 +135,28 @@ def stamped_class(base: type) -> Any:
     }
     cls = _StampedType(base.__name__, (base,), namespace)
     jax.tree_util.register_pytree_with_keys(cls, _flatten_with_keys, _unflatten)
+    _allow_export(cls, base)
     return cls
+
+
+def _allow_export(cls: type, base: Any) -> None:
+    """Stores the stamp and a dict's keys. The class of a tuple tells all else of its one level."""
+
+    def encode(static: tuple[PyTreeDef, Stamp]) -> static_json.Json:
+        treedef, stamp = static
+        level = treedef.unflatten(range(treedef.num_leaves))
+        keys = sorted(level, key=level.__getitem__) if isinstance(level, dict) else None
+        return [static_json.encoded(keys), encoded(stamp)]
+
+    def rebuilt(data: static_json.Json, children: Iterable[PyTree]) -> OptState:
+        keys, stamp = static_json.decoded(data[0]), decoded(data[1])
+        if keys is None:
+            return stamped(tuple.__new__(base, children), stamp)
+        return stamped(base(zip(keys, children, strict=True)), stamp)
+
+    # JAX quotes the name of a class that it does not know, so the name has the cure.
+    name = f"{base.__qualname__} with constraints (to deserialize it, first call optimizer.init)"
+    exporting.allow_with(cls, name, encode, lambda data: data, rebuilt)
 
 
 copyreg.pickle(_StampedType, lambda cls: (stamped_class, (cls.__base__,)))

@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import jax
 
+from .._declare import exporting
 from .._declare.types import Buffer, PyTree
 from .._free.coordinates import Coordinates
 from .._free.free_tree import FreeTree
 from .nnx_optimizer import without_empty_variables
 from .optax_facts import OptState, by_name
-from .stamps import AlwaysStamped, Stamp, stamped
+from .stamps import AlwaysStamped, Stamp, decoded, encoded, stamped
 
 
 class _Parts(NamedTuple):
@@ -44,6 +45,7 @@ jax.tree_util.register_pytree_with_keys(
     _unflatten,
     flatten_func=lambda state: (state, state._stamp),
 )
+exporting.allow_with(ConstrainedState, "jax_diffspec.ConstrainedState", encoded, decoded)
 
 
 def coordinates_to_store(coordinates: Coordinates, free: Sequence[Buffer]) -> PyTree:

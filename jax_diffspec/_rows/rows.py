@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._declare import exporting
+from .._declare import exporting, static_json
 from .._declare.leaf_kinds import ArrayStandIn, is_array, shape_of
 from .._declare.no_tangent import NoTangent
 from .._declare.types import AnyLeaf, Buffer, DType, Shape
@@ -274,7 +274,7 @@ def _divided(values: jax.Array, count: int) -> jax.Array:
 
 def _is_seal(leaf: AnyLeaf) -> bool:
     """Whether an array holds sealed indices, as keys or as the bare data of keys."""
-    is_bare = leaf.dtype == np.uint32 and leaf.shape[-1:] == (1,)
+    is_bare = leaf.dtype == np.uint32 and leaf.shape[-1:] == seal.KEY_SHAPE
     return bool(is_bare or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
 
 
@@ -284,8 +284,4 @@ def _scalar(factor: Buffer) -> Buffer:
     return factor
 
 
-exporting.refuse(
-    Rows,
-    "jax.export cannot store a Rows among a function's arguments or results, since it has no type "
-    "for its sealed indices. Pass rows.indices and rows.values, and call Rows on the other side.",
-)
+exporting.allow_with(Rows, "jax_diffspec.Rows", static_json.encoded, static_json.decoded)

@@ -22,20 +22,30 @@ _CURES = f"{CURE}; to join microbatches, {JOIN}"
 
 
 def no_randomness(*_: object) -> NoReturn:
+    """Pickles of the leaves of a `Rows` from earlier releases name this function."""
     raise TypeError(f"these are the indices of a Rows, and no PRNG keys: {CURE}.")
 
 
-# No arithmetic takes a key, so no tool can mistake the indices for numbers. JAX prints the tag, as
-# it does when a `Rows` grows in the carry of a loop.
-_SEAL = jax.extend.random.define_prng_impl(
-    key_shape=(1,),
-    seed=no_randomness,
-    split=no_randomness,
-    random_bits=no_randomness,
-    fold_in=no_randomness,
-    name="jax_diffspec_rows",
-    tag=f"indices of a Rows: {_CURES}",
-)
+class _Tag(str):
+    """The tag of a dtype of keys. It compares and pickles as JAX's own, but prints with the cure.
+
+    JAX prints it when it refuses arithmetic, and when a `Rows` grows in the carry of a loop.
+    """
+
+    __slots__ = ()
+
+    def __format__(self, _: str) -> str:
+        return f"{self!s}; if these are the indices of a Rows, {_CURES}"
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return str, (str(self),)
+
+
+# `jax.export` stores only JAX's own kinds of key, so the seal equals one of those. JAX's caches may
+# then print one in the place of the other, which is why it is the kind that is least used.
+_STOCK = jax.extend.random.unsafe_rbg_prng_impl
+_SEAL = _STOCK._replace(tag=_Tag(_STOCK.tag))
+KEY_SHAPE: tuple[int, ...] = _STOCK.key_shape
 
 
 class NamesTheCure(type):
@@ -50,7 +60,8 @@ def sealed(indices: jax.Array, size: int) -> jax.Array:
     """The indices into a table of `size` rows, as keys."""
     # Counted from the end, so that `zeros_like` of each leaf gives spare slots.
     counted = (size - indices).astype(jnp.uint32)
-    keys: jax.Array = jax.random.wrap_key_data(counted[..., None], impl=_SEAL)
+    words = jnp.broadcast_to(counted[..., None], counted.shape + KEY_SHAPE)
+    keys: jax.Array = jax.random.wrap_key_data(words, impl=_SEAL)
     return keys
 
 
