@@ -16,7 +16,6 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Iterable
-from types import FrameType
 from typing import Any
 
 import jax
@@ -30,8 +29,6 @@ FROZEN_NAMES = "__jds_frozen__"  # The attribute in which a marked subclass hold
 # The modules whose metaclasses and `__init_subclass__` a class needs, and which keep no list of
 # classes from which a user would make new instances.
 _KNOWN_HOOKS = ("builtins.", "abc.", "typing.", "equinox.", "flax.nnx.")
-# These call the class of an instance only to copy it, as `dataclasses.replace` and a restore do.
-_COPYING_PACKAGES = ("dataclasses.", "attr.", "flax.", "orbax.")
 
 Convert = Callable[[PyTree, type], PyTree]  # It copies a node as an instance of the given class.
 Register = Callable[[type], None]  # It tells JAX how to flatten a marked subclass.
@@ -54,16 +51,15 @@ def original_type(cls: type) -> type:
     return cls.__bases__[-1] if FROZEN_NAMES in vars(cls) else cls
 
 
-def make_subclass(base: type, title: str, namespace: dict[str, Any], convert: Convert) -> type:
+def make_subclass(base: type, title: str, namespace: dict[str, Any]) -> type:
     """Makes a subclass, without running the user's hooks. It is not yet a pytree.
 
     Args:
         base: the class to derive from.
         title: the name of the subclass.
-        namespace: its methods and attributes. `__jds_reduce__` says how a pickle makes it again.
-        convert: copies an instance of either class as one of the other.
+        namespace: its methods and attributes. `__jds_reduce__` says how a pickle makes it again,
+            and `__jds_called__(cls, instance, caller)` what a call of it gives.
     """
-    namespace = namespace | {"__jds_convert__": staticmethod(convert)}
     bases = (_Unannounced, base) if _has_unknown_init_subclass(base) else (base,)
     maker: Any = next(filter(_is_known, type(base).__mro__))
     subclass: type = maker.__new__(_metaclass_for(type(base)), title, bases, namespace)
@@ -165,19 +161,6 @@ def _metaclass_for(base_metaclass: type) -> type:
 
 
 def _new_instance(cls: Any, /, *args: Any, **kwargs: Any) -> PyTree:
-    """What calling a marked class gives: a new instance, which trains; or else a changed copy."""
+    """What calling a marked class gives: an instance of the base, and perhaps marks for it."""
     instance = original_type(cls)(*args, **kwargs)
-    if _is_copying(sys._getframe(1), cls):
-        return cls.__jds_convert__(instance, cls)
-    return instance
-
-
-def _is_copying(caller: FrameType, cls: type) -> bool:
-    """Whether the caller is `dataclasses.replace` or the like, or a method of a marked instance.
-
-    Each of those writes `self.__class__(...)`, so only the caller tells a copy from a new instance.
-    """
-    if f"{caller.f_globals.get('__name__')}.".startswith(_COPYING_PACKAGES):
-        return True
-    is_a_method = caller.f_code.co_varnames[:1] == ("self",)
-    return is_a_method and type(caller.f_locals.get("self")) is cls
+    return cls.__jds_called__(cls, instance, sys._getframe(1))

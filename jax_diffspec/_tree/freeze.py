@@ -19,6 +19,7 @@ from .marks import WAS_A_FLOAT
 from .parts import Parts, take_apart
 from .plans import Ignored, Node, own_span
 from .selectors import members_of, select
+from .training import refuse_doubted_marks
 
 T = TypeVar("T")
 
@@ -42,6 +43,8 @@ def freeze(obj: T, *names: Selector) -> T:
         dict[frozen w]({'w': NoTangent})
     """
     parts, frozen = _with_frozen_buffers(obj)
+    if names:
+        refuse_doubted_marks(parts)
     added = _selected(parts, names, "freeze") if names else set(parts.chosen)
     if names and not members_of(names):
         added = _once_frozen(parts)
@@ -68,6 +71,7 @@ def unfreeze(obj: T, *names: Selector) -> T:
     parts, frozen = _with_frozen_buffers(obj)
     if not names:
         return marked_anew(obj, parts, _former_floats(parts, names))
+    refuse_doubted_marks(parts)
     fields = _constants_named(parts, names)
     if fields:
         # They become frozen tangents first, so that a later `!` path can leave some of them so.
@@ -97,6 +101,7 @@ def freeze_numpy(tree: T) -> T:
         ['rate']
     """
     parts, frozen = _with_frozen_buffers(tree)
+    refuse_doubted_marks(parts)
     unfrozen = set(parts.chosen) - frozen
     for node in parts.plan.movers:
         buffers = unfrozen.intersection(node.span)

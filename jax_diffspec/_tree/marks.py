@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Hashable, Mapping
+from types import FrameType
 from typing import Any, TypeAlias
 
 from .._declare import exporting, subclasses
@@ -16,6 +17,7 @@ from .._declare.attributes import declared_fields, recast
 from .._declare.libraries import flax_serialization
 from .._declare.subclasses import FROZEN_NAMES, frozen_names
 from .._declare.types import Names, PyTree
+from . import class_calls
 from .frozen_keys import frozen_key, plain_key, was_frozen
 
 Methods: TypeAlias = dict[str, Callable[..., Any]]
@@ -28,6 +30,9 @@ WHOLE_FIELD = ".**"
 WAS_A_FLOAT = ".<float>"
 # This ending makes the opposite kind of mark: the field is declared constant, but trains here.
 THAWED = ".<trains>"
+# A mark with this ending stands beside another. A method has put a new value into that field, by a
+# call that may have meant a copy or a new instance. Such a node can be used, but not trained.
+DOUBTED = ".<copy or new?>"
 
 # What the marked subclasses of `dict`, `list` and `tuple` override. `__init__.py` fills it in.
 CONTAINER_METHODS: dict[type, Methods] = {}
@@ -56,13 +61,18 @@ def unmarked(node: PyTree) -> PyTree:
 
 def fields_named(names: Names) -> list[str]:
     """The fields that these marks freeze."""
-    frozen = [name for name in names if not name.endswith(THAWED)]
+    frozen = [name for name in names if not name.endswith((THAWED, DOUBTED))]
     return [name.removesuffix(WHOLE_FIELD).removesuffix(WAS_A_FLOAT) for name in frozen]
 
 
 def fields_thawed(names: Names) -> list[str]:
     """The constant fields that these marks let train."""
     return [name.removesuffix(THAWED) for name in names if name.endswith(THAWED)]
+
+
+def fields_doubted(names: Names) -> list[str]:
+    """The fields whose marks may not be meant for them."""
+    return [name.removesuffix(DOUBTED) for name in names if name.endswith(DOUBTED)]
 
 
 def copy_as(node: PyTree, cls: type) -> PyTree:
@@ -100,12 +110,27 @@ def marked_class(base: type, names: Names) -> type:
 
 def _make_class(base: type, names: Names) -> type:
     namespace = namespace_for(base, names) | {"__jds_reduce__": (marked_class, (base, names))}
-    cls = subclasses.make_subclass(base, _title(base, names), namespace, copy_as)
+    namespace["__jds_called__"] = staticmethod(_result_of_a_call)
+    cls = subclasses.make_subclass(base, _title(base, names), namespace)
     if subclasses.register_as_pytree(cls, copy_as):
         exporting.allow_converted(cls, copy_as)
     else:
         exporting.allow(cls)
     return cls
+
+
+def _result_of_a_call(cls: type, plain: PyTree, caller: FrameType) -> PyTree:
+    """What calling a marked class gives, where the same call of its base has made `plain`."""
+    if class_calls.is_known_to_copy(caller):
+        return copy_as(plain, cls)
+    original = class_calls.receiver_of(caller, cls)
+    if original is None:
+        return plain
+    names = frozen_names(cls)
+    fields = [*fields_named(names), *fields_thawed(names)]
+    replaced = class_calls.replaced_fields(unmarked(original), plain, fields)
+    doubts = [field + DOUBTED for field in replaced if field + DOUBTED not in names]
+    return with_marks(plain, (*names, *doubts))
 
 
 def _title(base: type, names: Names) -> str:

@@ -28,7 +28,7 @@ from .._declare.leaf_kinds import Kind
 from .._declare.libraries import jax_sparse, linen, nnx
 from .._declare.specs import Spec, TangentSpace
 from .._declare.types import Names, PyTreeDef
-from .marks import fields_named, fields_thawed
+from .marks import fields_doubted, fields_named, fields_thawed
 from .spaces.space import Space
 
 
@@ -82,6 +82,11 @@ class Branch:
     def thawed(self) -> list[str]:
         """The names of its constant fields that train all the same."""
         return fields_thawed(self.marks)
+
+    @property
+    def doubted(self) -> list[str]:
+        """The names of its marked fields that one of its methods has given new values."""
+        return fields_doubted(self.marks)
 
     @property
     def spec(self) -> Spec | None:
@@ -157,7 +162,7 @@ class Plan:
         stray_marks: the marks that no longer fit what their nodes hold.
         may_hold_aliases: the classes that flatten themselves and have a subtree of floats in a
             constant field, which might be the same object as a tangent field.
-        unclear: the positions of the Python floats in Equinox modules that declare nothing.
+        unclear: the positions of the Python floats in fields of Equinox modules with no role.
             `equinox.filter_grad` holds those fixed, and `jax.grad` trains them.
         optional: the positions of the optional leaves.
         tangent: the positions of the tangent leaves.

@@ -9,7 +9,7 @@ from .._declare.libraries import nnx
 from .._declare.types import PyTree, Selector
 from .marks import CLASSES_OF_OLD_TREEDEFS
 from .parts import Parts, take_apart
-from .plans import Plan
+from .plans import Branch, Plan
 from .selectors import select
 
 
@@ -32,10 +32,7 @@ def refuse_lost_marks(parts: Parts) -> None:
     """Refuses a tree that was edited after `freeze` so that a frozen buffer might train."""
     for node, change, marked_class in parts.plan.stray_marks:
         if marked_class not in CLASSES_OF_OLD_TREEDEFS:
-            raise ValueError(
-                f"{parts.place(node)} {change}, so it is unclear what should train. Call "
-                "jax_diffspec.unfreeze on the tree, and freeze what you mean."
-            )
+            raise _stray(parts.place(node), change)
     for node in parts.plan.lost_marks:
         if parts.plan.positions(under=node):
             raise ValueError(
@@ -43,6 +40,20 @@ def refuse_lost_marks(parts: Parts) -> None:
                 "so it would train. Freeze the tree again: jax_diffspec.freeze(tree, []) restores "
                 "such marks. To train it, call jax_diffspec.unfreeze."
             )
+
+
+def refuse_doubted_marks(parts: Parts) -> None:
+    """Refuses marks that may not be meant, before new ones would take them for settled."""
+    for node, change, _ in parts.plan.stray_marks:
+        if isinstance(node, Branch) and node.doubted:
+            raise _stray(parts.place(node), change)
+
+
+def _stray(place: str, change: str) -> ValueError:
+    return ValueError(
+        f"{place} {change}, so it is unclear what should train. Call jax_diffspec.unfreeze on the "
+        "tree, and freeze what you mean."
+    )
 
 
 def narrow(trees: list[Parts], wrt: Selector | None, one_mask_each: bool = False) -> list[Parts]:
@@ -68,7 +79,8 @@ def _by_default(parts: Parts) -> Parts:
             f"{parts.place(plan.unclear[0])} is a Python float in an Equinox module, which "
             f"equinox.filter_grad holds fixed, and jax.grad trains.{others} To hold all such "
             f"floats fixed, use jax_diffspec.freeze(model, {selectors}), or declare every such "
-            "field as jax_diffspec.field('constant'). To train one, make it an array."
+            "field as jax_diffspec.field('constant'). To train one, make it an array, or "
+            "declare its field as jax_diffspec.field('tangent')."
         )
     if plan.optional and plan.optional == plan.tangent and not _holds_modules_or_params(plan):
         raise TypeError(

@@ -48,17 +48,45 @@ def test_calling_a_marked_class_makes_an_instance_that_trains(cls):
     assert trained(jax.jit(lambda tree: tree)(frozen)) == []
 
 
+@jds.register
+@attrs.define
+class Affine:
+    w: Any
+    b: Any
+
+    def shifted(self):
+        return type(self)(self.w, self.b + 1)
+
+    def doubled(self):
+        return type(self)(2 * self.w, self.b)
+
+    def doubled_twice(self):
+        return [type(self)(factor * self.w, self.b) for factor in (2, 2)]
+
+
+@pytest.mark.parametrize("run", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("method", [Affine.doubled, lambda layer: layer.doubled_twice()[0]])
+def test_a_method_that_replaces_a_frozen_buffer_leaves_it_unclear_what_trains(run, method):
+    made = run(method)(jds.freeze(Affine(1.0, 2.0), "w"))
+    made = pickle.loads(pickle.dumps(made.shifted()))
+    for use in (trained, lambda made: jds.freeze(made, "b"), lambda made: jds.unfreeze(made, "b")):
+        with pytest.raises(ValueError, match=r"a copy or a new Affine.*'w'.*unfreeze on the tree"):
+            use(made)
+    assert trained(jds.unfreeze(made)) == ["w", "b"]
+    assert trained(jds.freeze(jds.unfreeze(made), "w")) == ["b"]
+
+
+def test_a_loss_may_make_such_an_instance():
+    def loss(layer):
+        return layer.doubled().w * layer.doubled().b
+
+    gradient = jds.grad(loss)(jds.freeze(Affine(3.0, 2.0), "w"))
+    assert jds.split(gradient)[0] == {"b": jax.grad(loss)(Affine(3.0, 2.0)).b}
+
+
 def test_a_changed_copy_keeps_its_marks():
-    @jds.register
-    @attrs.define
-    class Layer:
-        w: Any
-
-        def doubled(self):
-            return type(self)(2 * self.w)
-
-    layer = jds.freeze(Layer(1.0))
-    assert trained(layer.doubled()) == trained(attrs.evolve(layer, w=2.0)) == []
+    layer = jds.freeze(Affine(1.0, 2.0), "w")
+    assert type(layer.shifted()) is type(attrs.evolve(layer, w=2.0)) is type(layer)
     assert trained(dataclasses.replace(jds.freeze(Pair(1.0, 2.0), "a"), a=3.0)) == ["b"]
     assert trained(copy.copy(jds.freeze({"a": 1.0, "b": 2.0}, "a"))) == ["b"]
 
