@@ -25,7 +25,7 @@ TIMES, NOISE = np.linspace(0, 2, 100), 0.1
 class Tissue(eqx.Module):
     t1: jax.Array = jds.field(constraint=positive)
     t2: jax.Array = jds.field(constraint=positive)
-    equilibrium: jax.Array = jds.field("tangent")
+    equilibrium: jax.Array
 
     def relaxation(self, m):
         rest = jnp.array([0.0, 0.0, self.equilibrium])

@@ -65,13 +65,7 @@ class _Walk:
         self._nnx_objects: dict[int, tuple[object, Branch]] = {}
 
     def visit(
-        self,
-        value: PyTree,
-        path: str,
-        reason: Reason,
-        is_named: bool,
-        inside: tuple[type, ...],
-        is_left_to_equinox: bool = False,
+        self, value: PyTree, path: str, reason: Reason, is_named: bool, inside: tuple[type, ...]
     ) -> Node:
         """The node for a value, with all nodes under it.
 
@@ -83,14 +77,9 @@ class _Walk:
             reason: the role that it gets from above, and why.
             is_named: whether it stands directly in a field that was given that role.
             inside: the classes of the nodes above it, from the root down.
-            is_left_to_equinox: whether it is in a field of an Equinox module that has no role.
         """
         if is_leaf(value):
-            leaf = self._add_leaf(value, path, reason, is_named, inside)
-            if is_left_to_equinox and leaf.role is Role.TANGENT and type(value) in (float, complex):
-                self.unclear.append(leaf.span.start)
-                leaf.why = "Python float: freeze it, or give wrt="
-            return leaf
+            return self._add_leaf(value, path, reason, is_named, inside)
         chart = None
         if type(value) is Chart:  # `take_apart` has paired a point with its zero tangent.
             chart = value
@@ -103,11 +92,10 @@ class _Walk:
         inside = (*inside, branch.cls)
         for name, child, field_reason in zip(branch.names, children, field_reasons, strict=True):
             child_path = f"{path}.{name}" if path else name
-            is_left = _is_left_to_equinox(branch, field_reason, is_left_to_equinox)
             if branch.role is Role.TANGENT and field_reason is not None:
-                node = self.visit(child, child_path, field_reason, True, inside, is_left)
+                node = self.visit(child, child_path, field_reason, is_named=True, inside=inside)
             else:
-                node = self.visit(child, child_path, reason, False, inside, is_left)
+                node = self.visit(child, child_path, reason, is_named=False, inside=inside)
             branch.children.append(node)
         if chart:
             in_space = Reason(Role.TANGENT, f"tangent space of {branch.cls.__name__}")
@@ -141,6 +129,10 @@ class _Walk:
                 why = why_its_library_fixes_it
 
         position = len(self.leaves)
+        is_a_bare_number = type(value) in (float, complex) and why != _THAWED.why
+        if role is Role.TANGENT and is_a_bare_number and _is_left_to_equinox(inside):
+            self.unclear.append(position)
+            why = "Python float: freeze it, or give wrt="
         span = range(position, position + 1)
         is_fixed_by_its_dtype = kind is Kind.INTEGER and not why
         leaf = Leaf(path, span, role, why or kind.value, kind, is_fixed_by_its_dtype)
@@ -290,16 +282,15 @@ class _Walk:
                     self.leaves[position].why = f"shared with {first.path}"
 
 
-def _is_left_to_equinox(branch: Branch, field_reason: Reason | None, from_above: bool) -> bool:
-    """Whether nothing says that the Python floats in this field of a node are to train.
-
-    In an Equinox module only the field's own role says so. In another class, any declaration does.
-    """
-    if field_reason is not None:
-        return False
-    if equinox.is_module(branch.cls):
-        return True
-    return from_above and (branch.declaration is None or branch.declaration.is_stock_layer)
+def _is_left_to_equinox(inside: tuple[type, ...]) -> bool:
+    """Whether an Equinox module is nearer to a leaf than any class that the user declared."""
+    for cls in reversed(inside):
+        declaration = declaration_of(cls)
+        if declaration is not None and not declaration.is_stock_layer:
+            return False
+        if equinox.is_module(cls):
+            return True
+    return False
 
 
 def _is_constant_by_kind(kind: Kind, is_named: bool) -> bool:

@@ -79,8 +79,7 @@ def _by_default(parts: Parts) -> Parts:
             f"{parts.place(plan.unclear[0])} is a Python float in an Equinox module, which "
             f"equinox.filter_grad holds fixed, and jax.grad trains.{others} To hold all such "
             f"floats fixed, use jax_diffspec.freeze(model, {selectors}), or declare every such "
-            "field as jax_diffspec.field('constant'). To train one, make it an array, or "
-            "declare its field as jax_diffspec.field('tangent')."
+            "field as jax_diffspec.field('constant'). To train one, make it an array."
         )
     if plan.optional and plan.optional == plan.tangent and not _holds_modules_or_params(plan):
         raise TypeError(

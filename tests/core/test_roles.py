@@ -84,8 +84,7 @@ def struct_layers():
 
 
 def layer_of(cls):
-    w, b = jnp.array([1.0, 2.0]), jnp.array(0.5)
-    return cls(w=w, index=jnp.array([1, 1]), gain=3.0, size=2, b=b, steps=7)
+    return cls(w=jnp.array([1.0, 2.0]), index=jnp.array([1, 1]), gain=3.0, size=2, b=0.5, steps=7)
 
 
 def output(layer):

@@ -154,59 +154,8 @@ def test_a_bare_register_keeps_the_constants_of_a_stock_layer():
     assert done.stdout == "0\n", done.stderr
 
 
-class Marked(eqx.Module):
-    scale: Any
-    eps: float = jds.field("constant", default=1e-5)
-
-
-class Inheriting(Marked):
-    pass
-
-
-@jds.register(constant="eps")
-class Registered(eqx.Module):
-    scale: Any
-    eps: float = 1e-5
-
-
-@pytest.mark.parametrize("cls", [Marked, Inheriting, Registered])
-@pytest.mark.parametrize("scale", [2.0, (jnp.ones(1), 2.0)], ids=["alone", "in a tuple"])
-def test_a_float_that_a_declaration_leaves_out_is_the_same_error(cls, scale):
-    model = Holder(jnp.ones(1), cls(scale))
-    with pytest.raises(TypeError, match=f"'second.scale.*' is a {THE_ERROR}"):
-        jds.grad(sum_of_squares)(model)
-    gradient = jds.grad(sum_of_squares)(jds.freeze(model, float))
-    expected = eqx.filter_grad(sum_of_squares)(model)
-    assert jax.tree.leaves_with_path(gradient) == jax.tree.leaves_with_path(expected)
-
-
-def test_a_float_trains_if_its_own_field_is_named_a_tangent():
-    class ByField(eqx.Module):
-        scale: Any = jds.field("tangent")
-
-    @jds.register(tangent="scale")
-    class ByKeyword(eqx.Module):
-        scale: Any
-
-    for cls in (ByField, ByKeyword):
-        assert jds.grad(sum_of_squares)(cls(3.0)).scale == 6
-        assert jds.grad(sum_of_squares)(cls([3.0])).scale == [6]
-        with pytest.raises(TypeError, match=f"'scale.eps' is a {THE_ERROR}"):
-            jds.split(cls(Norm(jnp.ones(1))))
-
-
-def test_unfreezing_a_constant_layer_does_not_name_its_floats():
-    class Outer(eqx.Module):
-        norm: Norm = jds.field("constant")
-
-    model = jds.unfreeze(Outer(Norm(jnp.ones(1))), "norm")
-    with pytest.raises(TypeError, match=f"'norm.eps' is a {THE_ERROR}"):
-        jds.split(model)
-    assert list(jds.split(jds.freeze(model, float))[0]) == ["norm.scale"]
-
-
-@pytest.mark.parametrize("wrt", ["second", "**", Marked])
+@pytest.mark.parametrize("wrt", ["second", "**", Norm])
 def test_a_broad_wrt_takes_in_the_floats_that_are_not_frozen(wrt):
-    model = Holder(None, Marked((jnp.ones(1), 2.0)))
-    assert list(jds.split(model, wrt=wrt)[0]) == ["second.scale.0", "second.scale.1"]
-    assert list(jds.split(jds.freeze(model, float), wrt=wrt)[0]) == ["second.scale.0"]
+    model = Holder(None, Norm(jnp.ones(1)))
+    assert "second.eps" in jds.split(model, wrt=wrt)[0]
+    assert list(jds.split(jds.freeze(model, float), wrt=wrt)[0]) == ["second.scale"]

@@ -262,7 +262,7 @@ def test_a_new_default_keeps_the_role(base):
     class Loud(Quiet):
         gain: float = 2.0
 
-    gradient = jds.grad(lambda m: m.w * m.gain)(Loud(jnp.array(3.0)))
+    gradient = jds.grad(lambda m: m.w * m.gain)(Loud(3.0))
     assert (gradient.w, gradient.gain) == (2, jds.NoTangent)
 
 
