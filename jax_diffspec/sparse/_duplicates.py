@@ -6,6 +6,7 @@ The leader of a slot is the first slot that has the same coordinate. Padding lea
 from __future__ import annotations
 
 import functools
+import weakref
 from typing import NamedTuple
 
 import jax
@@ -21,6 +22,17 @@ from . import _patterns as patterns
 from ._layout import keeping_concrete, over_sharded_batch, sharding_of, vary_together
 from ._types import AnyArray, Matrix, MatrixShape
 
+# The patterns that are known to repeat no coordinate, by their `id` and the matrix's shape. So a
+# chain of operations searches once. An array never changes, and its entry goes when it does.
+_distinct = weakref.WeakValueDictionary[tuple[int, MatrixShape], jax.Array]()
+
+
+def known_distinct(indices: jax.Array, shape: MatrixShape) -> jax.Array:
+    """Notes that a pattern repeats no coordinate, and returns it."""
+    if isinstance(indices, jax.Array):  # NumPy's, as in a restored checkpoint, could change
+        _distinct[id(indices), shape] = indices
+    return indices
+
 
 @memory.own_transfers()
 def added_up(A: Matrix, linear_unless_wrapped: bool = False) -> Matrix:
@@ -29,8 +41,15 @@ def added_up(A: Matrix, linear_unless_wrapped: bool = False) -> Matrix:
     The other slots become padding that holds zero, so the data is right on `A.indices` too. With
     `linear_unless_wrapped`, integers whose sums cannot overflow may be left as they are.
     """
-    if A.nse == 0:
+    if A.nse == 0 or (id(A.indices), A.shape) in _distinct:
         return A
+    result = _searched(A, linear_unless_wrapped)
+    if not linear_unless_wrapped:
+        known_distinct(result.indices, A.shape)
+    return result
+
+
+def _searched(A: Matrix, linear_unless_wrapped: bool) -> Matrix:
     indices = checks.concrete(A.indices)
     if indices is None or A.batch_shape:
         return _merged(A, _leaders_of_each(A, linear_unless_wrapped))
@@ -103,12 +122,20 @@ def leaders(
         return _Search(search.rounds + 1, found, search.is_open & ~is_settled)
 
     # A matrix from `fromdense` or SciPy, or its transpose, needs no round at all.
-    by_rows = merging.is_strictly_ordered(indices, shape)
-    by_columns = merging.is_strictly_ordered(indices[:, ::-1], shape[::-1])
-    is_open = entries.is_stored(indices, shape) & ~(harmless | by_rows | by_columns)
+    stored = entries.is_stored(indices, shape)
+    by_rows = _is_strictly_ordered(indices[:, 0], indices[:, 1], stored)
+    by_columns = _is_strictly_ordered(indices[:, 1], indices[:, 0], stored)
+    is_open = stored & ~(harmless | by_rows | by_columns)
     start = _Search(jnp.uint32(1), slots, is_open)
     end: _Search = jax.lax.while_loop(lambda search: search.is_open.any(), deal, start)
     return end.leaders
+
+
+def _is_strictly_ordered(major: jax.Array, minor: jax.Array, stored: jax.Array) -> jax.Array:
+    """Whether each entry comes after the one before it, and all padding is at the end."""
+    in_same_line = major[1:] == major[:-1]
+    is_later = (major[1:] > major[:-1]) | (in_same_line & (minor[1:] > minor[:-1]))
+    return jnp.all((is_later & stored[:-1]) | ~stored[1:])
 
 
 def _scrambled(indices: jax.Array, seed: jax.Array) -> jax.Array:

@@ -53,7 +53,8 @@ def sampled_product(left: ArrayLike, right: ArrayLike, A: SparseMatrix) -> Spars
     batch_spec = sharding_of(lefts)[:-2]
     spec = (None,) * (batch_rank - len(batch_spec)) + batch_spec
     data = over_sharded_batch(_sampled, [lefts, rights, indices], [2, 2, 2], spec)
-    return unchecked(data, entries.repeated_for(indices, data.shape), A.shape)
+    indices = entries.repeated_for(indices, data.shape)
+    return unchecked(data, duplicates.known_distinct(indices, A.shape), A.shape)
 
 
 def _check_features(left: jax.Array, right: jax.Array, shape: MatrixShape) -> None:

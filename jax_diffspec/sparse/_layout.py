@@ -92,6 +92,12 @@ def is_traced(tree: object) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def is_staging() -> bool:
+    """Whether `jit` or a loop is tracing, so that even an operation on constants is recorded."""
+    with memory.own_transfers():
+        return is_traced(jnp.invert(0))
+
+
 @contextlib.contextmanager
 def keeping_concrete(*arrays: object) -> Iterator[None]:
     """Inside it, what is computed from these arrays is concrete if they are, even under `jit`."""

@@ -46,14 +46,6 @@ def _row_order(indices: jax.Array) -> jax.Array:
     return order
 
 
-def is_strictly_ordered(indices: jax.Array, shape: MatrixShape) -> jax.Array:
-    """Whether the entries are in row order, with padding last, and no coordinate is repeated."""
-    indices = plainly_padded(indices, shape)
-    follows_previous = _is_after(indices[1:], indices[:-1])
-    is_padding = ~is_stored(indices[1:], shape)
-    return jnp.all(follows_previous | is_padding)
-
-
 def _is_after(indices: jax.Array, others: jax.Array) -> jax.Array:
     """For each pair of coordinates, whether the first comes later in row order."""
     in_later_row = indices[:, 0] > others[:, 0]

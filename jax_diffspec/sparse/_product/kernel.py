@@ -23,6 +23,7 @@ from jax.interpreters import ad, batching, mlir
 
 from .._layout import vary_together
 from . import loops
+from .bands import KnownPattern
 from .tuning import Target
 
 Aval: TypeAlias = Any
@@ -44,54 +45,81 @@ _hook_p = Primitive("sparse_lowering_hook")
 
 
 def product(
-    data: jax.Array, indices: jax.Array, x: jax.Array, size: int, transpose: bool
+    data: jax.Array,
+    indices: jax.Array,
+    x: jax.Array,
+    size: int,
+    transpose: bool,
+    known: KnownPattern | None = None,
 ) -> jax.Array:
-    """`A @ x`, or `A.T @ x`, with `size` rows: `(nse,), (nse, 2), (n, k) -> (size, k)`."""
+    """`A @ x`, or `A.T @ x`, with `size` rows: `(nse,), (nse, 2), (n, k) -> (size, k)`.
+
+    `known` stands for the indices where they are concrete, so that the code can be made for them.
+    """
     data, indices, x = vary_together(data, indices, x)
-    out: jax.Array = _product_p.bind(data, x, indices, size=size, transpose=transpose)
-    return out
+    return _bind_product(data, x, indices, size, transpose, known)
 
 
 def sampled(left: jax.Array, right: jax.Array, indices: jax.Array) -> jax.Array:
     """`left @ right.T` at each entry: `(m, k), (n, k), (nse, 2) -> (nse,)`."""
     left, right, indices = vary_together(left, right, indices)
-    out: jax.Array = _sampled_p.bind(left, right, indices, transpose=False)
+    out: jax.Array = _sampled_p.bind(left, right, indices, transpose=False, known=None)
     return out
 
 
-def _product_type(data: Aval, x: Aval, indices: Aval, size: int, transpose: bool) -> Aval:
+def _product_type(data: Aval, x: Aval, indices: Aval, size: int, **_: Any) -> Aval:
     return x.update(shape=(*x.shape[:-2], size, x.shape[-1]), weak_type=False)
 
 
-def _sampled_type(left: Aval, right: Aval, indices: Aval, transpose: bool) -> Aval:
+def _sampled_type(left: Aval, right: Aval, indices: Aval, **_: Any) -> Aval:
     sharding = left.sharding.update(spec=jax.sharding.PartitionSpec())
     shape = (*left.shape[:-2], indices.shape[-2])
     return left.update(shape=shape, weak_type=False, sharding=sharding)
 
 
 def _transpose_product(
-    cotangent: Factor, data: Factor, x: Factor, indices: jax.Array, size: int, transpose: bool
+    cotangent: Factor,
+    data: Factor,
+    x: Factor,
+    indices: jax.Array,
+    size: int,
+    transpose: bool,
+    known: KnownPattern | None,
 ) -> Cotangents:
     cotangent = ad.instantiate_zeros(cotangent)
     if ad.is_undefined_primal(data):
-        of_data = _sampled_p.bind(cotangent, x, indices, transpose=transpose)
+        of_data = _sampled_p.bind(cotangent, x, indices, transpose=transpose, known=known)
         return of_data, None, None
     rows = x.aval.shape[-2]
-    of_x = _product_p.bind(data, cotangent, indices, size=rows, transpose=not transpose)
-    return None, of_x, None
+    return None, _bind_product(data, cotangent, indices, rows, not transpose, known), None
 
 
 def _transpose_sampled(
-    cotangent: Factor, left: Factor, right: Factor, indices: jax.Array, transpose: bool
+    cotangent: Factor,
+    left: Factor,
+    right: Factor,
+    indices: jax.Array,
+    transpose: bool,
+    known: KnownPattern | None,
 ) -> Cotangents:
     cotangent = ad.instantiate_zeros(cotangent)
     if ad.is_undefined_primal(left):
         rows = left.aval.shape[-2]
-        of_left = _product_p.bind(cotangent, right, indices, size=rows, transpose=transpose)
-        return of_left, None, None
+        return _bind_product(cotangent, right, indices, rows, transpose, known), None, None
     rows = right.aval.shape[-2]
-    of_right = _product_p.bind(cotangent, left, indices, size=rows, transpose=not transpose)
-    return None, of_right, None
+    return None, _bind_product(cotangent, left, indices, rows, not transpose, known), None
+
+
+def _bind_product(
+    data: jax.Array,
+    x: jax.Array,
+    indices: jax.Array,
+    size: int,
+    transpose: bool,
+    known: KnownPattern | None,
+) -> jax.Array:
+    out: jax.Array = _product_p.bind(data, x, indices, size=size, transpose=transpose, known=known)
+    return out
 
 
 def _vmap(
@@ -100,6 +128,8 @@ def _vmap(
     """The batching rule of both products: it gives the result and its mapped axis."""
     first, second, indices = args
     first_axis, second_axis, indices_axis = axes
+    if indices_axis is not None:
+        params["known"] = None
     if primitive is _product_p and first_axis is None and indices_axis is None:
         # Only the dense operand is mapped, and more vectors for one matrix are more columns.
         x = jnp.moveaxis(second, second_axis, -2)

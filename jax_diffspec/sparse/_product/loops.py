@@ -14,7 +14,8 @@ from jax import lax
 from .._entries import is_stored
 from .._layout import zeros_varying
 from .._sums import accumulator
-from . import tuning
+from . import bands, tuning
+from .bands import KnownPattern
 from .tuning import Target
 
 
@@ -27,6 +28,11 @@ def batched(
     **params: Any,
 ) -> jax.Array:
     """Maps `loop`, which is `product` or `sampled`, over the batch axes of its operands."""
+    if second.ndim > 2 and tuning.suits_one_at_a_time(second, indices, target):
+        return _one_at_a_time(
+            functools.partial(batched, loop, target, **params), first, second, indices
+        )
+
     # A batch is not tuned: `vmap` would turn that code's branches into selects, and run both sides.
     tuned = target.tuned and second.ndim == 2
     target = Target(target.on_cpu, tuned, batch=math.prod(second.shape[:-2]))
@@ -44,12 +50,33 @@ def batched(
     return mapped(first, second, jnp.squeeze(indices, tuple(shared_axes)))
 
 
+def _one_at_a_time(
+    loop: Callable[..., jax.Array], first: jax.Array, second: jax.Array, indices: jax.Array
+) -> jax.Array:
+    """Runs `loop` for each place along the first batch axis, in turn."""
+    if len(indices) == 1:
+        results: jax.Array = lax.map(lambda pair: loop(*pair, indices[0]), (first, second))
+    else:
+        results = lax.map(lambda operands: loop(*operands), (first, second, indices))
+    return results
+
+
 def product(
-    data: jax.Array, x: jax.Array, indices: jax.Array, target: Target, size: int, transpose: bool
+    data: jax.Array,
+    x: jax.Array,
+    indices: jax.Array,
+    target: Target,
+    size: int,
+    transpose: bool,
+    known: KnownPattern | None,
 ) -> jax.Array:
     """`A @ x`, or `A.T @ x`, with `size` rows. Each entry adds a scaled row of `x` to one row."""
     count = data.shape[0] if size and x.size else 0  # of the entries to visit
     columns = x.shape[1]
+    if known and count and columns == 1 and target.tuned:
+        dealt = known.bands((size, len(x)), transpose)
+        if dealt:
+            return bands.product(dealt, data, x[:, 0])[:, None]
 
     def rows_of_block(start: jax.Array | int, length: int) -> tuple[jax.Array, jax.Array]:
         """The row that each entry writes, which is `size` for padding, and the row it reads."""
@@ -96,7 +123,12 @@ def product(
 
 
 def sampled(
-    left: jax.Array, right: jax.Array, indices: jax.Array, target: Target, transpose: bool
+    left: jax.Array,
+    right: jax.Array,
+    indices: jax.Array,
+    target: Target,
+    transpose: bool,
+    known: KnownPattern | None,
 ) -> jax.Array:
     """`left @ right.T` at each entry of A, or of `A.T`, with zero for padding."""
     count = indices.shape[0] if left.size and right.size else 0  # of the entries to visit

@@ -11,9 +11,10 @@ from jax.typing import ArrayLike
 from .. import _checks as checks
 from .. import _eager as eager
 from .. import _promotion as promotion
-from .._layout import auto_sharded, over_batch, over_blocks, sharding_of
+from .._layout import auto_sharded, is_staging, is_traced, over_batch, over_blocks, sharding_of
 from .._types import Matrix, MatrixShape
 from . import kernel
+from .bands import KnownPattern
 
 
 def matmul(A: Matrix, x: ArrayLike, from_left: bool) -> jax.Array:
@@ -38,14 +39,30 @@ def matmul(A: Matrix, x: ArrayLike, from_left: bool) -> jax.Array:
     x_spec[axis] = None
     new_batch_rank = A.indices.ndim - max(x.ndim, 2)
     spec = [None] * new_batch_rank + x_spec
-    multiply = functools.partial(_matmul, shape=shape, from_left=from_left)
+    multiply = functools.partial(_matmul, shape=shape, from_left=from_left, known=_known(A))
     result: jax.Array = auto_sharded(multiply, A.data, A.indices, x, spec=spec)
     return result
 
 
-@functools.partial(jax.jit, static_argnames=("shape", "from_left"), inline=True)
+def _known(A: Matrix) -> KnownPattern | None:
+    """The pattern, if it is a constant of a program that is being traced.
+
+    An eager operation takes its indices as an argument, so that a new pattern compiles nothing.
+    """
+    is_known = isinstance(A.indices, jax.Array) and not is_traced(A.indices)
+    if not is_known or not A.indices.is_fully_addressable or A.batch_shape or not is_staging():
+        return None
+    return KnownPattern(A.indices)
+
+
+@functools.partial(jax.jit, static_argnames=("shape", "from_left", "known"), inline=True)
 def _matmul(
-    data: jax.Array, indices: jax.Array, x: jax.Array, shape: MatrixShape, from_left: bool
+    data: jax.Array,
+    indices: jax.Array,
+    x: jax.Array,
+    shape: MatrixShape,
+    from_left: bool,
+    known: KnownPattern | None,
 ) -> jax.Array:
     dtype = jnp.result_type(data, x)
     work_dtype = jnp.int32 if dtype == jnp.bool_ else dtype
@@ -60,7 +77,7 @@ def _matmul(
         elif from_left:
             columns = x.T
         data = data.astype(work_dtype)
-        out = kernel.product(data, indices, columns.astype(work_dtype), size, transpose=from_left)
+        out = kernel.product(data, indices, columns.astype(work_dtype), size, from_left, known)
         if x.ndim == 1:
             out = out[:, 0]
         elif from_left:

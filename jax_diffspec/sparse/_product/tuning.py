@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 _BLOCK = 1 << 18  # numbers that stay in cache
+_LARGE = 1 << 12  # scalar products, which outweigh a turn of a loop
 _WIDE = 8  # past this many columns, moving whole rows is what takes the time
 
 
@@ -60,6 +61,14 @@ def in_blocks(
     if remainder:
         out = step(count - remainder, remainder, out)
     return out
+
+
+def suits_one_at_a_time(x: jax.Array, indices: jax.Array, target: Target) -> bool:
+    """Whether the matrices of a batch are so large that each should get the tuned code by itself.
+
+    Without it: XXX.
+    """
+    return target.tuned and x.size > 0 and indices.shape[-2] * x.shape[-1] >= _LARGE
 
 
 def suits_csr_kernel(count: int, size: int, x: jax.Array, target: Target) -> bool:
