@@ -97,6 +97,16 @@ def kinds() -> Iterator[Problem]:
     yield Problem("a solid with lumped masses", cube, 4, "SA", [lowest, near_zero], masses)
     yield Problem("a ring of 14 spins", ising_ring(14), 3, "SA", [lowest])
 
+    mesh = scipy.sparse.kronsum(line(200), line(200))
+    sites = np.zeros(mesh.shape[0])
+    places = np.random.default_rng(1)
+    sites[places.choice(len(sites), 5, replace=False)] = 10, 8, 6, 5, 4
+    yield Problem("a mesh with wells", mesh - scipy.sparse.diags_array(sites), 4, "SA", [lowest])
+    stiff = mesh + scipy.sparse.diags_array(10 * sites)
+    yield Problem("a mesh with stiff sites", stiff, 4, "LA", [highest])
+    rough = mesh + scipy.sparse.diags_array(places.uniform(0, 4, len(sites)))
+    yield Problem("a disordered mesh", rough, 4, "SA", [lowest])
+
     size = 10_000
     newer = np.repeat(np.arange(1, size), 3)
     hubs = graph_of(np.stack([newer, (newer * rng.random(len(newer)) ** 3).astype(int)]), size)

@@ -11,7 +11,7 @@ a repeated value such terms are huge, and in a loss on the span they cancel betw
 They do so only if both come from the same vectors and the same gap, so no solve may give them.
 
 What is left is a system on the complement of all the returned vectors. At an end of the spectrum
-it is definite, so conjugate gradients can solve it where factors would fill in.
+it is definite, so conjugate gradients can solve it where that is quicker than factors.
 """
 
 from __future__ import annotations
@@ -19,11 +19,11 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from . import blas, effort, shifts
+from . import blas, effort, scout, shifts
 from .complement import Complement
 from .inverse import Inverse
 from .outcome import SearchError
@@ -86,10 +86,11 @@ class Systems:
     def _solvers(self, pair: int) -> Iterator[_Solver]:
         """The methods to try, the quickest first."""
         value = self.values[pair]
-        if self._products is not None:
-            products, budget = self._products
-            products.budget = dataclasses.replace(budget)  # each pair would need its own factors
-            yield functools.partial(_conjugate_gradients, products, value)
+        budget = self._budgets[pair]
+        if budget is not None:
+            # Each pair would need its own factors, so each gets a whole budget.
+            self._products.budget = dataclasses.replace(budget)
+            yield functools.partial(_conjugate_gradients, self._products, value)
         is_near = abs(self.values - value) <= _NEAR * self.sizes[pair]
         border = self.complement.weighted[:, is_near]
         for offset in _OFFSETS:
@@ -98,13 +99,17 @@ class Systems:
                 yield _eliminator(shifts.near(self.pencil, shift, worst_condition=np.inf), border)
 
     @functools.cached_property
-    def _products(self) -> tuple[Products, effort.Budget] | None:
+    def _budgets(self) -> Sequence[effort.Budget | None]:
         budget = effort.budget(self.pencil, float(abs(self.values).max()))
         if budget is None:
-            return None
-        products = Products(self.pencil, budget)
+            return scout.budgets_of_solves(self.pencil, self.values, self.vectors)
+        return [budget] * len(self.values)
+
+    @functools.cached_property
+    def _products(self) -> Products:
+        products = Products(self.pencil, effort.Budget(0))
         products.deflate(self.vectors)
-        return products, budget
+        return products
 
     def _refined(self, pair: int, solver: _Solver, b: np.ndarray) -> np.ndarray:
         """Corrects the solution until its residual is that of rounding. NaN if it never is."""

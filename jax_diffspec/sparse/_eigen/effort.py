@@ -47,17 +47,19 @@ def budget(pencil: Pencil, value: float) -> Budget | None:
 
     `value` is roughly where in the spectrum the work is.
     """
-    if not pencil.is_lumped:
-        return None
-    largest_row = float((pencil.row_sums / pencil.masses).max())
-    if largest_row > _WIDEST_RANGE:
+    if not pencil.is_lumped or not is_in_range(pencil, 0):
         return None
     cost_of_factors, levels = _cost_and_levels(pencil.A)
     cost_of_step = pencil.A.nnz + _COST_OF_A_ROW * pencil.size + _COST_OF_A_STEP
     steps = _LEAST_STEPS + cost_of_factors / cost_of_step
     # Values that are small beside the largest rows lie close together, and take more steps.
-    stiffness = max(1, largest_row / max(2, 2 * abs(value)))
+    stiffness = max(1, pencil.largest_row / max(2, 2 * abs(value)))
     return Budget(steps) if steps > _STEPS_PER_LEVEL * levels * stiffness**0.5 else None
+
+
+def is_in_range(pencil: Pencil, value: float) -> bool:
+    """Whether the rounding of products is small beside this value, or beside a typical row."""
+    return pencil.largest_row <= _WIDEST_RANGE * max(1, abs(value))
 
 
 def _cost_and_levels(matrix: ScipyMatrix) -> tuple[float, float]:

@@ -62,7 +62,7 @@ def examine(
     high = _Probe(reach)
     diagonals = []
     couplings = [0.0]
-    for _, diagonal, coupling in _steps(products, start):
+    for _, diagonal, coupling in steps(products, start):
         for probe in (low, high):
             probe.advance(diagonal, couplings[-1], coupling)
         diagonals.append(diagonal)
@@ -88,7 +88,7 @@ def lowest_vector(products: Products, start: np.ndarray, aim: float) -> np.ndarr
     """
     diagonals: list[float] = []
     couplings: list[float] = []
-    for _, diagonal, coupling in _steps(products, start):
+    for _, diagonal, coupling in steps(products, start):
         diagonals.append(diagonal)
         count = len(diagonals)
         if count % (1 + count // 50) == 0 or coupling <= aim:
@@ -99,12 +99,12 @@ def lowest_vector(products: Products, start: np.ndarray, aim: float) -> np.ndarr
                 break
         couplings.append(coupling)
     total = np.zeros_like(start)
-    for weight, (vector, _, _) in zip(weights[:, 0], _steps(products, start), strict=False):
+    for weight, (vector, _, _) in zip(weights[:, 0], steps(products, start), strict=False):
         total = products.add(weight, vector, total)
     return total
 
 
-def _steps(products: Products, start: np.ndarray) -> Iterator[tuple[np.ndarray, float, float]]:
+def steps(products: Products, start: np.ndarray) -> Iterator[tuple[np.ndarray, float, float]]:
     """Each vector, its entry on the tridiagonal matrix's diagonal, and its coupling to the next."""
     image = products.project(start.copy())
     coupling = products.norm(image)

@@ -101,6 +101,11 @@ class Pencil:
         return float(row_sizes[row_sizes > 0].min(initial=1))
 
     @functools.cached_property
+    def largest_row(self) -> float:
+        """The size of the largest row, or 1 if that is more."""
+        return float((self.row_sums / self.masses).max(initial=1))
+
+    @functools.cached_property
     def is_lumped(self) -> bool:
         """Whether `M` is diagonal and positive definite."""
         return bool(self.M.nnz == self.size and self.has_mass.all())

@@ -27,7 +27,7 @@ class Products:
             scales = scipy.sparse.diags_array(1 / self.roots)
             self.matrix = (scales @ pencil.A @ scales).tocsr()
         # By Gershgorin's theorem no value exceeds this in size. It is at least a typical row.
-        self.bound = float((pencil.row_sums / pencil.masses).max(initial=1))
+        self.bound = pencil.largest_row
         self._known = np.zeros((pencil.size, 0), pencil.A.dtype)
         blas: Any = scipy.linalg.get_blas_funcs(("axpy", "dotc", "gemv"), dtype=pencil.A.dtype)
         self._axpy, self._dot, self._gemv = blas

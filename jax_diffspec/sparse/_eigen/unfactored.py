@@ -1,4 +1,4 @@
-"""The search for the lowest pairs by products alone, where factors would fill in.
+"""The search for the lowest pairs by products alone, where that is quicker than factors.
 
 ARPACK proposes pairs, and those with small residuals are kept. A run of `lanczos.py` from a fresh
 random start then says whether the complement holds more. If so, the lowest pair there is added,
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse.linalg
 
-from . import arpack, census, effort, lanczos, precision
+from . import arpack, census, effort, lanczos, precision, scout
 from .census import Target
 from .complement import Complement
 from .lanczos import Verdict
@@ -37,7 +37,7 @@ def search(pencil: Pencil, k: int, rounding: Rounding) -> tuple[Pairs, np.ndarra
     It is `None` if factors are likely to be quicker, or if this method fails.
     """
     lowest_diagonal = float((pencil.A.diagonal().real / pencil.masses).min())
-    budget = effort.budget(pencil, min(0, lowest_diagonal))
+    budget = effort.budget(pencil, min(0, lowest_diagonal)) or scout.budget_of_a_search(pencil, k)
     if budget is None:
         return None
     try:
@@ -127,6 +127,8 @@ class _Search:
     ) -> tuple[Pairs, np.ndarray] | None:
         """The result, unless the values are too small for products to resolve."""
         wanted = self._wanted()
+        if not effort.is_in_range(self.pencil, float(abs(wanted.values).min())):
+            return None
         is_tied = verdict is Verdict.TIED
         doubts = wanted.errors + (_BLUR if is_tied else 16 * EPS) * self.products.bound
         if not precision.are_resolved(self.pencil, wanted.values, doubts, ring):

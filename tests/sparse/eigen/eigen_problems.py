@@ -9,13 +9,22 @@ import scipy.linalg
 import scipy.sparse
 
 from jax_diffspec.sparse import SparseMatrix, eigsh
-from jax_diffspec.sparse._eigen import effort
+from jax_diffspec.sparse._eigen import effort, scout
 from jax_diffspec.sparse._solve import factors
 
 
+@contextlib.contextmanager
 def with_factors():
     """Makes `eigsh` use factors, as it would not for most matrices of a test's size."""
-    return mock.patch.object(effort, "budget", return_value=None)
+    with (
+        mock.patch.object(effort, "budget", return_value=None),
+        mock.patch.object(scout, "_could_stand_apart", return_value=False),
+    ):
+        yield
+
+
+def never_factorising():
+    return mock.patch.object(factors, "lu_or_none", side_effect=AssertionError("factorised"))
 
 
 @contextlib.contextmanager
@@ -23,7 +32,7 @@ def without_factors():
     """Makes `eigsh` use products however long they take, and any factorisation an error."""
     with (
         mock.patch.object(effort, "budget", side_effect=lambda *_: effort.Budget(1e6)),
-        mock.patch.object(factors, "lu_or_none", side_effect=AssertionError("factorised")),
+        never_factorising(),
     ):
         yield
 

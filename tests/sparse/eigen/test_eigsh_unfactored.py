@@ -16,6 +16,7 @@ from eigen_problems import (
     heisenberg_ring,
     hypercube,
     laplacian,
+    never_factorising,
     ours,
     random_graph,
     random_hermitian,
@@ -25,7 +26,7 @@ from eigen_problems import (
 from support import close, x64
 
 from jax_diffspec.sparse import diags, eigsh
-from jax_diffspec.sparse._eigen import arpack, effort
+from jax_diffspec.sparse._eigen import arpack, effort, scout
 from jax_diffspec.sparse._eigen.pencil import Pencil
 from jax_diffspec.sparse._eigen.rounding import Rounding
 from jax_diffspec.sparse._eigen.search import search
@@ -35,6 +36,13 @@ SYMMETRIC = {
     "identical parts": lambda: copies(laplacian(random_graph(50, 16, 0)), 5),
     "spin ring": lambda: heisenberg_ring(8),
 }
+
+
+def with_sites(mesh, depths):
+    """The mesh, with these numbers added at scattered places on its diagonal."""
+    added = np.zeros(mesh.shape[0])
+    added[np.random.default_rng(0).choice(len(added), len(depths), replace=False)] = depths
+    return mesh + diagonal(added)
 
 
 def on_host(A, k, which, dtype=np.float64):
@@ -101,6 +109,50 @@ class UnfactoredTest(parameterized.TestCase):
             self.assertTrue(takes_products(A))
         for A in (grid(100, 100), grid(5000), grid(300, 4, 4)):
             self.assertFalse(takes_products(A))
+
+    @parameterized.parameters(
+        ("SA", [-9, -7, -5]), ("SA", [-6] * 5), ("LA", [90, 70, 50]), ("LA", [9e7, 7e7, 5e7])
+    )
+    def test_values_that_stand_apart_need_no_factors(self, which, depths):
+        A = with_sites(grid(1000), depths)
+        exact = scipy.linalg.eigvalsh_tridiagonal(A.diagonal(), A.diagonal(1))
+        with never_factorising():
+            values = on_host(A, 3, which).values
+        np.testing.assert_allclose(values, exact[:3] if which == "SA" else exact[-3:], 1e-12)
+
+    def test_more_values_than_stand_apart(self):
+        for which, depths in (("SA", [-9, -7]), ("LA", [9e7, 7e7])):
+            A = with_sites(grid(600), depths)
+            exact = scipy.linalg.eigvalsh_tridiagonal(A.diagonal(), A.diagonal(1))
+            wanted = exact[:4] if which == "SA" else exact[-4:]
+            np.testing.assert_allclose(on_host(A, 4, which).values, wanted, 1e-12, 1e-7)
+
+    def test_the_choice_of_method_by_a_sketch(self):
+        def takes_products(A):
+            return scout.budget_of_a_search(Pencil.scaled(A, None), 4) is not None
+
+        mesh = grid(100, 100)
+        disorder = diagonal(np.random.default_rng(0).random(10_000))
+        self.assertTrue(takes_products(mesh + 8 * disorder))
+        for A in (mesh, -mesh, mesh @ mesh, mesh + disorder / 10, with_sites(mesh, [50])):
+            self.assertFalse(takes_products(A))
+
+    @parameterized.parameters(("SA", -1), ("LA", 1))
+    @pytest.mark.slow
+    def test_the_gradient_of_a_bound_state_needs_no_factors(self, which, sign):
+        A = with_sites(grid(400), [5 * sign, 3 * sign])
+        weights, change = np.random.default_rng(0).normal(size=(2, 400))
+
+        def loss(t):
+            return (weights @ eigsh(ours(A) + diags(t * change), 2, which=which)[1] ** 2).sum()
+
+        def dense_loss(t):
+            vectors = np.linalg.eigh(A.toarray() + np.diag(t * change))[1]
+            return (weights @ (vectors[:, :2] if which == "SA" else vectors[:, -2:]) ** 2).sum()
+
+        with never_factorising():
+            slope = jax.block_until_ready(jax.jit(jax.grad(loss))(0.0))
+        close(slope, (dense_loss(1e-5) - dense_loss(-1e-5)) / 2e-5, 1e-7)
 
     def test_the_gradient_of_a_vector(self):
         self.check_gradient("SA", is_complex=False)
