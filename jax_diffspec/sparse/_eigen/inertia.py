@@ -17,8 +17,6 @@ from .._types import ScipyMatrix
 from . import blas
 from .pencil import EPS, Pencil
 
-ON_THE_DIAGONAL = factors.SYMMETRIC | {"diag_pivot_thresh": 0.0}
-
 
 class SymmetricFactors(NamedTuple):
     """The factors of a Hermitian matrix, with every pivot on the diagonal."""
@@ -68,7 +66,7 @@ def _factorise(matrix: ScipyMatrix) -> SymmetricFactors | None:
     # A full diagonal also rules out a structurally singular matrix, on which SuperLU is unsafe.
     if not matrix.diagonal().all() or not np.isfinite(matrix.data).all():
         return None
-    lu = factors.lu_or_none(matrix.tocsc(), ON_THE_DIAGONAL)
+    lu = factors.lu_or_none(matrix.tocsc(), factors.ON_THE_DIAGONAL)
     if lu is None or not np.array_equal(lu.perm_r, lu.perm_c):
         return None
     pivots = lu.U.diagonal()

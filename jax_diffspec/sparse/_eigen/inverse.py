@@ -4,16 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-import scipy.sparse
-import scipy.sparse.csgraph
 
-from .._solve import factors
+from .._solve import factors, pattern
 from .._types import ScipyMatrix
-from . import inertia
-from .pencil import EPS, Pencil
+from .pencil import Pencil
 
 
 @dataclasses.dataclass
@@ -22,25 +18,6 @@ class Inverse:
 
     shift: float
     solve: Callable[[np.ndarray], np.ndarray]
-
-
-@dataclasses.dataclass
-class _Factors:
-    """The factors of `matrix`, which is a shifted one times `scales` on both sides."""
-
-    matrix: Any
-    scales: np.ndarray  # a column
-    lu: Any  # SciPy's `SuperLU`
-    refine: bool = False  # whether small pivots cost digits, which a second solve wins back
-
-    def solve(self, b: np.ndarray) -> np.ndarray:
-        return np.asarray(self.scales * self.solve_scaled(self.scales * b))
-
-    def solve_scaled(self, b: np.ndarray) -> np.ndarray:
-        x: np.ndarray = self.lu.solve(b)
-        if self.refine:
-            x += self.lu.solve(b - self.matrix @ x)
-        return x
 
 
 def invert(pencil: Pencil, shift: float, worst_condition: float) -> Inverse | None:
@@ -54,17 +31,13 @@ def invert(pencil: Pencil, shift: float, worst_condition: float) -> Inverse | No
     scaled = matrix.tocsc()
     scaled.data *= scales[scaled.indices] * np.repeat(scales, np.diff(scaled.indptr))
 
-    # Pivots on the diagonal halve the fill. SuperLU's own are kept even if they are inaccurate.
-    attempts = [inertia.ON_THE_DIAGONAL, {}] if scaled.diagonal().all() else [{}]
-    for options in attempts:
-        lu = factors.lu_or_none(scaled, options)
-        if lu is None:
-            continue
-        found = _Factors(scaled, scales[:, None], lu)
-        is_accurate, condition = _calibrate(found)
-        if is_accurate or not options:
-            return Inverse(shift, found.solve) if condition < worst_condition else None
-    return None
+    trial = np.random.default_rng(0).standard_normal((pencil.size, 1)).astype(scaled.dtype)
+    lu = factors.for_many_solves(scaled, trial)
+    # The norm of the scaled matrix is near 1.
+    if lu is None or not factors.norm_of_the_inverse(lu, trial) < worst_condition:
+        return None
+    column = scales[:, None]
+    return Inverse(shift, lambda b: column * lu.solve(column * b, "N"))
 
 
 def _is_structurally_singular(pencil: Pencil, matrix: ScipyMatrix) -> bool:
@@ -74,18 +47,4 @@ def _is_structurally_singular(pencil: Pencil, matrix: ScipyMatrix) -> bool:
         return False
     if (is_zero & pencil.has_mass).any():
         return True  # it may not be, but the least change of the shift settles that
-    return bool(scipy.sparse.csgraph.structural_rank(matrix) < pencil.size)
-
-
-def _calibrate(found: _Factors) -> tuple[bool, float]:
-    """Sets `refine` from a trial solve. Gives whether that was accurate, and the condition."""
-    b = np.random.default_rng(0).standard_normal(len(found.scales)).astype(found.matrix.dtype)
-    sizes = abs(found.matrix)
-    for refine in (False, True):
-        found.refine = refine
-        x = found.solve_scaled(b)
-        is_accurate = abs(found.matrix @ x - b).max() <= 50 * EPS * (sizes @ abs(x)).max()
-        if is_accurate:
-            break
-    # One step of the power method estimates the norm of the inverse. The matrix's is near 1.
-    return bool(is_accurate), float(abs(found.lu.solve(x / abs(x).max())).max())
+    return pattern.structural_rank(matrix.tocsc()) < pencil.size

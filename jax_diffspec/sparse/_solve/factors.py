@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import scipy.linalg
@@ -21,17 +21,16 @@ _SMALL_BAND = 1 << 15
 
 # On a symmetric pattern, pivots on the diagonal halve the fill. Narrow panels and no padding of
 # supernodes take off another quarter of the time.
-SYMMETRIC: dict[str, Any] = {
+ON_THE_DIAGONAL: dict[str, Any] = {
     "permc_spec": "MMD_AT_PLUS_A",
-    "diag_pivot_thresh": _SMALLEST_PIVOT,
+    "diag_pivot_thresh": 0.0,  # one pivot off the diagonal spoils the order, and many fill it in
     "relax": 1,
     "panel_size": 4,
     "options": {"SymmetricMode": True},
 }
-# One pivot off the diagonal spoils that order, and many fill the factors in.
-_ON_THE_DIAGONAL = SYMMETRIC | {"diag_pivot_thresh": 0.0, "panel_size": 2}
+_NARROW = ON_THE_DIAGONAL | {"panel_size": 2}
 # The minimum degree order takes quadratic time on a dense row, which COLAMD sets aside.
-_AROUND_A_HUB = _ON_THE_DIAGONAL | {"permc_spec": "COLAMD"}
+_AROUND_A_HUB = _NARROW | {"permc_spec": "COLAMD"}
 
 Mode = Literal["N", "T"]  # whether to solve with the matrix, or with its transpose
 
@@ -59,7 +58,7 @@ def factorise(pattern: Pattern, values: np.ndarray, is_dominant: bool) -> LU | N
         pattern.has_full_diagonal and abs(values[pattern.diagonal]).min() >= _SMALLEST_PIVOT
     )
     if has_pivots and pattern.is_nearly_symmetric:
-        lu = lu_or_none(matrix, _AROUND_A_HUB if pattern.has_a_hub else _ON_THE_DIAGONAL)
+        lu = lu_or_none(matrix, _AROUND_A_HUB if pattern.has_a_hub else _NARROW)
         if lu is not None:
             return lu if is_dominant else Refined(matrix, lu, is_last_resort=False)
     return _with_row_exchanges(matrix)
@@ -73,7 +72,27 @@ def bytes_of(lu: LU, values: np.ndarray, size: int) -> int:
     return 2 * (values.itemsize + 4) * (lu.nnz + len(values)) + 64 * size
 
 
-def _with_row_exchanges(matrix: scipy.sparse.csc_array) -> LU | None:
+def for_many_solves(matrix: scipy.sparse.csc_array, trial: np.ndarray) -> LU | None:
+    """The factors of a scaled Hermitian matrix. One trial tells whether solves need a check."""
+    lu = lu_or_none(matrix, ON_THE_DIAGONAL) if matrix.diagonal().all() else None
+    if lu is not None:
+        suitable = Refined(matrix, lu, is_last_resort=True).suited_to(trial)
+        if suitable is not None:
+            return suitable
+    stable = _with_row_exchanges(matrix)
+    return None if stable is None else stable.suited_to(trial) or stable
+
+
+def norm_of_the_inverse(lu: LU, trial: np.ndarray) -> float:
+    """An estimate, from one step of the power method."""
+    # SciPy's `onenormest` would draw from the user's global random generator.
+    x = lu.solve(trial, "N")
+    # Unlike NumPy's norm, this one does not overflow, which would turn `x` into zeros.
+    norm: Any = scipy.linalg.get_blas_funcs("nrm2", (x,))
+    return float(norm(lu.solve(x.conj() / norm(x), "T")))
+
+
+def _with_row_exchanges(matrix: scipy.sparse.csc_array) -> Refined | None:
     lu = lu_or_none(matrix, {"relax": 1, "panel_size": 4})
     return None if lu is None else Refined(matrix, lu, is_last_resort=True)
 
@@ -114,6 +133,18 @@ class Band:
         return np.asarray(x)
 
 
+class _RefinedOnce(NamedTuple):
+    """Factors that always take one step of refinement, which is quicker than to check for it."""
+
+    matrices: dict[Mode, Any]
+    lu: LU
+    nnz: int
+
+    def solve(self, b: np.ndarray, mode: Mode, /) -> np.ndarray:
+        x = self.lu.solve(b, mode)
+        return np.asarray(x + self.lu.solve(b - self.matrices[mode] @ x, mode))
+
+
 class Refined:
     """Factors whose pivots may cost digits. Each solve checks its residual, and wins them back.
 
@@ -138,9 +169,7 @@ class Refined:
     def solve(self, b: np.ndarray, mode: Mode, /) -> np.ndarray:
         x = self._lu.solve(b, mode)
         for refinements in range(_MAX_REFINEMENTS + 1):
-            residual = b - self._matrices[mode] @ x
-            rounding = _EPS * (self._sizes[mode] @ abs(x)).max(axis=0)
-            is_exact = (abs(residual).max(axis=0) <= 50 * rounding) & (rounding < np.inf)
+            residual, is_exact = self._check(b, x, mode)
             # Nothing can mend a column that was not finite to begin with.
             if is_exact.all() or (is_exact | ~np.isfinite(b).all(axis=0)).all():
                 return x
@@ -150,3 +179,17 @@ class Refined:
             stable = self._stable
             x[:, ~is_exact] = np.nan if stable is None else stable.solve(b[:, ~is_exact], mode)
         return x
+
+    def suited_to(self, trial: np.ndarray) -> LU | None:
+        """The quickest way to solve this exactly with no check, if there is one."""
+        for lu in (self._lu, _RefinedOnce(self._matrices, self._lu, self.nnz)):
+            _, is_exact = self._check(trial, lu.solve(trial, "N"), "N")
+            if is_exact.all():
+                return lu
+        return None
+
+    def _check(self, b: np.ndarray, x: np.ndarray, mode: Mode) -> tuple[np.ndarray, np.ndarray]:
+        """The residual, and for each column whether rounding explains it."""
+        residual = b - self._matrices[mode] @ x
+        rounding = _EPS * (self._sizes[mode] @ abs(x)).max(axis=0)
+        return residual, (abs(residual).max(axis=0) <= 50 * rounding) & (rounding < np.inf)

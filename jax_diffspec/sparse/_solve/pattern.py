@@ -80,7 +80,7 @@ class Pattern:
     @functools.cached_property
     def is_singular(self) -> bool:
         """Whether a matrix on this pattern is singular whatever its values."""
-        return not self.has_full_diagonal and _structural_rank(self._mask()) < self.size
+        return not self.has_full_diagonal and structural_rank(self._mask()) < self.size
 
     @functools.cached_property
     def trial(self) -> np.ndarray:
@@ -119,7 +119,7 @@ def _stable_order(keys: np.ndarray, size: int) -> np.ndarray:
     return np.asarray(scipy.sparse.csc_array(one_in_each_column, (size, count)).tocsr().indices)
 
 
-def _structural_rank(pattern: scipy.sparse.csc_array) -> int:
+def structural_rank(pattern: scipy.sparse.csc_array) -> int:
     """The highest rank that any values on this pattern could have.
 
     It is the greatest flow from a source, through columns and rows, to a sink.

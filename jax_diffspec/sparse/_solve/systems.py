@@ -47,7 +47,7 @@ def prepare(data: np.ndarray, indices: np.ndarray, size: int) -> Prepared:
     if lu is None:
         return _Failed(Outcome.SINGULAR)
     norm = np.add.reduceat(sizes, pattern.starts[:-1]).max()
-    condition = norm * _norm_of_the_inverse(lu, pattern.trial.astype(values.dtype))
+    condition = norm * factors.norm_of_the_inverse(lu, pattern.trial.astype(values.dtype))
     nbytes = factors.bytes_of(lu, values, size)
     return _Factorised(lu, row_scales, column_scales, bool(condition < max_condition), nbytes)
 
@@ -104,13 +104,6 @@ class _Triangle:
         if transpose:
             return solve(self._unit.T, b / self._diagonal, not self._is_lower, unit_diagonal=True)
         return np.asarray(solve(self._unit, b, self._is_lower, unit_diagonal=True) / self._diagonal)
-
-
-def _norm_of_the_inverse(lu: factors.LU, trial: np.ndarray) -> float:
-    """An estimate, from one step of the power method."""
-    # SciPy's `onenormest` would draw from the user's global random generator.
-    x = lu.solve(trial, "N")
-    return float(np.linalg.norm(lu.solve(x.conj() / np.linalg.norm(x), "T")))
 
 
 def _scales(sizes: np.ndarray, lines: np.ndarray, count: int) -> np.ndarray:

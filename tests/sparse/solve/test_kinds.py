@@ -119,6 +119,12 @@ def test_a_triangle_whose_solution_is_lost_in_rounding_fails():
         solve(A, A @ np.ones(100))
 
 
+def test_a_condition_number_whose_square_overflows_fails():
+    A = sp.diags_array([-2.0, 1, 1e-300], offsets=[-1, 0, 1], shape=(600, 600))
+    with pytest.raises(np.linalg.LinAlgError, match="singular to float64"):
+        solve(SparseMatrix.from_scipy(A), A @ np.cos(np.arange(600)))
+
+
 def test_row_exchanges_take_over_where_refining_fails():
     def spoilt_on_the_diagonal(matrix, **options):
         return real_splu(matrix * 3 if "options" in options else matrix, **options)
