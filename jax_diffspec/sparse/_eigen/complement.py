@@ -20,8 +20,8 @@ class Complement:
 
     @property
     def dimension(self) -> int:
-        """Rows with no mass do not count, since the others determine them."""
-        return int(self.pencil.has_mass.sum() - self.known.shape[1])
+        """At most this many vectors of finite values are not yet known."""
+        return int(self.pencil.freedoms - self.known.shape[1])
 
     def project(self, x: np.ndarray) -> np.ndarray:
         """The columns of `x`, made orthogonal under `M` to the known vectors."""

@@ -20,7 +20,7 @@ _SHIFTS = (-0.73, -0.73e-3, -0.73e3)  # near a typical row, and unlikely to be e
 
 
 def suits(pencil: Pencil, k: int) -> bool:
-    return bool(pencil.has_mass.sum() <= max(_SMALL, 4 * k))
+    return pencil.freedoms <= max(_SMALL, 4 * k)
 
 
 def search(pencil: Pencil, target: Target, k: int) -> tuple[Pairs, float] | None:
@@ -64,6 +64,11 @@ def _search_finite(pencil: Pencil, target: Target, k: int) -> tuple[Pairs, float
     block = pencil.M[rows][:, rows].toarray() / np.outer(roots, roots)
     weights, directions = np.linalg.eigh(block)
     directions = directions[:, weights > _NO_MASS]
+    rank = directions.shape[1]
+    if pencil.binds_masses.any():
+        # A load along a constraint moves nothing, and its response would be mere rounding.
+        constraints = pencil.A[np.flatnonzero(pencil.binds_masses)][:, rows].toarray() / roots
+        directions = directions @ scipy.linalg.null_space(constraints @ directions)
     if directions.shape[1] < k:
         raise SearchError(Outcome.M_SINGULAR)
     loads = np.zeros((pencil.size, directions.shape[1]), pencil.A.dtype)
@@ -74,7 +79,7 @@ def _search_finite(pencil: Pencil, target: Target, k: int) -> tuple[Pairs, float
         pairs = target.ordered(everything.ritz_pairs(shifts.near(pencil, shift).solve(loads)))
         if len(pairs.values) < k or not _are_accurate(pairs, target, k):
             continue
-        if len(pairs.values) == loads.shape[1]:
+        if len(pairs.values) == min(rank, pencil.freedoms):
             return pairs, np.inf
         # Constraints leave fewer values than masses, but rounding may have lost some as well.
         count = census.take_census(pencil, target, pairs, k)

@@ -38,7 +38,7 @@ class Search:
     def complete(self) -> tuple[Pairs, float]:
         """At least the `k` wanted pairs, ordered, and a radius within which none is missing."""
         wanted = self.k + 1  # the one beyond `k` shows a gap in which to count
-        most = min(_MAX_GROWTH * wanted, int(self.pencil.has_mass.sum()) - 2)
+        most = min(_MAX_GROWTH * wanted, self.pencil.freedoms - 2)
         while wanted <= most:
             self._find(wanted - len(self.pairs.values), within=np.inf)
             count = census.take_census(self.pencil, self.target, self.pairs, self.k)

@@ -7,31 +7,36 @@ the diagonal. Such pivots can be tiny, so the factors are tested before their si
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
 
 from .._solve import factors
 from .._types import ScipyMatrix
-from . import blas
+from . import blas, multipliers
 from .pencil import EPS, Pencil
 
 
 class SymmetricFactors(NamedTuple):
     """The factors of a Hermitian matrix, with every pivot on the diagonal."""
 
-    lu: Any  # SciPy's `SuperLU`
+    solve: Callable[[np.ndarray], np.ndarray]
     negatives: int  # how many of the pivots are negative
 
 
 def count_below(pencil: Pencil, shift: float) -> int | None:
     """How many eigenvalues lie below `shift`, or `None` if this shift cannot tell."""
-    matrix = pencil.shifted(shift)
-    found = _factorise(matrix)
-    if found is None or not _has_inertia_of(matrix, found):
-        return None
-    return found.negatives
+    return _negatives(pencil.shifted(shift), pencil.is_multiplier)
+
+
+def has_redundant_constraints(pencil: Pencil) -> bool:
+    """Whether a constraint follows from the others, so that every shift gives a singular matrix."""
+    is_exact = multipliers.exact_among(pencil.A, pencil.has_mass)
+    if not is_exact.any():
+        return False
+    return _negatives(multipliers.with_unit_stiffness(pencil.A, is_exact), is_exact) is None
 
 
 def definite_factors(matrix: ScipyMatrix) -> SymmetricFactors | None:
@@ -62,6 +67,23 @@ def is_semidefinite(matrix: ScipyMatrix, eps: float) -> bool:
     return is_positive_definite(matrix[used][:, used] + slack)
 
 
+def _negatives(matrix: ScipyMatrix, is_multiplier: np.ndarray) -> int | None:
+    """How many eigenvalues are negative, beside one for each multiplier, if the pivots can tell."""
+    found = _factorise_saddle(matrix, is_multiplier) if is_multiplier.any() else _factorise(matrix)
+    if found is None or not _has_inertia_of(matrix, found):
+        return None
+    return found.negatives - int(is_multiplier.sum())
+
+
+def _factorise_saddle(matrix: ScipyMatrix, is_multiplier: np.ndarray) -> SymmetricFactors | None:
+    basis = multipliers.basis_with_pivots(matrix, is_multiplier)
+    adjoint = basis.T.conj()
+    found = _factorise(adjoint @ matrix @ basis)
+    if found is None:
+        return None
+    return SymmetricFactors(lambda b: basis @ found.solve(adjoint @ b), found.negatives)
+
+
 def _factorise(matrix: ScipyMatrix) -> SymmetricFactors | None:
     # A full diagonal also rules out a structurally singular matrix, on which SuperLU is unsafe.
     if not matrix.diagonal().all() or not np.isfinite(matrix.data).all():
@@ -73,7 +95,7 @@ def _factorise(matrix: ScipyMatrix) -> SymmetricFactors | None:
     # Exact pivots are real. This test fails for NaN too.
     if not (abs(pivots.imag) < 0.1 * abs(pivots.real)).all():
         return None
-    return SymmetricFactors(lu, int((pivots.real < 0).sum()))
+    return SymmetricFactors(lu.solve, int((pivots.real < 0).sum()))
 
 
 def _has_inertia_of(matrix: ScipyMatrix, found: SymmetricFactors) -> bool:
@@ -86,7 +108,7 @@ def _has_inertia_of(matrix: ScipyMatrix, found: SymmetricFactors) -> bool:
     error = np.random.default_rng(0).standard_normal(matrix.shape[0]).astype(matrix.dtype)
     for _ in range(3):
         error /= blas.norm(error)
-        error -= found.lu.solve(matrix @ error)
+        error -= found.solve(matrix @ error)
         if not error.any():
             return True
     return bool(blas.norm(error) < 0.1)

@@ -12,6 +12,7 @@ class Outcome(enum.IntEnum):
     M_NOT_HERMITIAN = enum.auto()
     M_NOT_DEFINITE = enum.auto()
     M_SINGULAR = enum.auto()
+    REDUNDANT = enum.auto()
     NOT_CONVERGED = enum.auto()
     NOT_COUNTED = enum.auto()
     OVERFLOW = enum.auto()
@@ -37,6 +38,9 @@ CAUSES = {
     "M; if A is definite, swap the two and invert the values.",
     Outcome.M_SINGULAR: "M is singular, so the highest values are infinite, and the request "
     "reaches them. Ask for fewer of the lowest, or add a small positive diagonal to M.",
+    Outcome.REDUNDANT: "the rows with no mass and a zero diagonal are constraints, and one is "
+    "empty or follows from the others, so every number is an eigenvalue. Remove that row and its "
+    "column from A and M.",
     Outcome.NOT_CONVERGED: "the eigenpairs did not converge. The entries of A or M may differ too "
     "much in size. Eliminate fixed unknowns instead of giving them a penalty, or ask for fewer.",
     Outcome.NOT_COUNTED: "no factorisation was accurate enough to show that no eigenvalue was "

@@ -10,7 +10,7 @@ import numpy as np
 import scipy.sparse
 
 from .._types import ScipyMatrix
-from . import blas
+from . import blas, multipliers
 
 EPS = float(np.finfo(np.float64).eps)
 _SPREAD = 1e3  # how far the terms of a residual may exceed the rows on which its vector lives
@@ -42,14 +42,15 @@ class Pencil:
 
     Attributes:
         value_unit: an eigenvalue of the matrices as given, over that of the scaled ones.
-        vector_unit: the same for an eigenvector, of norm 1 under `M`.
+        vector_unit: the same for an eigenvector, of norm 1 under `M`. With multipliers, which
+            have units of their own, it is a column.
         is_singular: whether `M` is singular, so that some eigenvalues are infinite.
     """
 
     A: ScipyMatrix
     M: ScipyMatrix
     value_unit: float
-    vector_unit: float
+    vector_unit: float | np.ndarray
     is_singular: bool = False
 
     @classmethod
@@ -58,14 +59,21 @@ class Pencil:
         if M is None:
             M = scipy.sparse.eye_array(A.shape[0], dtype=A.dtype, format="csr")
         masses = M.diagonal().real
-        row_sizes = (abs(A) @ np.ones(len(masses)))[masses > 0] / masses[masses > 0]
+        is_constraint = multipliers.exact_among(A, masses > 0)
+        row_sizes = (abs(A) @ (1.0 * ~is_constraint))[masses > 0] / masses[masses > 0]
         row_sizes = row_sizes[row_sizes > 0]
         # A low quantile, since rows with a penalty such as 1e30 say nothing of the others.
         typical = np.quantile(row_sizes, 0.25, method="lower") if row_sizes.size else 1.0
         value_unit = _power_of_two(typical)
         vector_unit = _power_of_two(np.median(masses[masses > 0]) ** -0.5)
         A = A * (vector_unit**2 / value_unit)
-        return cls(A, M * vector_unit**2, value_unit, vector_unit, is_singular)
+        M = M * vector_unit**2
+        if not is_constraint.any():
+            return cls(A, M, value_unit, vector_unit, is_singular)
+        scales = multipliers.scales(A, is_constraint)
+        scaling = scipy.sparse.diags_array(scales)
+        A = (scaling @ A @ scaling).tocsr()
+        return cls(A, M, value_unit, vector_unit * scales[:, None], is_singular)
 
     @property
     def size(self) -> int:
@@ -75,6 +83,22 @@ class Pencil:
     def has_mass(self) -> np.ndarray:
         """For each row of `M`, whether it holds anything but zeros."""
         return np.asarray(self.M.diagonal().real > 0)
+
+    @functools.cached_property
+    def is_multiplier(self) -> np.ndarray:
+        return multipliers.among(self.A, self.has_mass)
+
+    @functools.cached_property
+    def binds_masses(self) -> np.ndarray:
+        """For each row, whether it is an exact constraint on unknowns with mass alone."""
+        if not self.is_multiplier.any():
+            return self.is_multiplier
+        return np.asarray(self.is_multiplier & (self.abs_A @ (1.0 * ~self.has_mass) == 0))
+
+    @functools.cached_property
+    def freedoms(self) -> int:
+        """The most finite eigenvalues that there can be."""
+        return int(self.has_mass.sum() - self.binds_masses.sum())
 
     @functools.cached_property
     def masses(self) -> np.ndarray:

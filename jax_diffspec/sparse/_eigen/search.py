@@ -96,6 +96,8 @@ def _checked_pencil(A: ScipyMatrix, M: ScipyMatrix | None, sigma: float, eps: fl
     pencil = Pencil.scaled(A, M, is_singular)
     if not np.isfinite(pencil.A.data).all():
         raise SearchError(Outcome.OVERFLOW)
+    if inertia.has_redundant_constraints(pencil):
+        raise SearchError(Outcome.REDUNDANT)
     return pencil
 
 

@@ -19,9 +19,13 @@ _BACK_OFF = 1e-7  # the first step away from a shift that gave poor vectors, in 
 def below_spectrum(pencil: Pencil) -> Inverse:
     """The inverse at a shift that its pivots prove to be below every eigenvalue."""
     for shift in _guesses_below(pencil):
+        if pencil.is_multiplier.any():
+            if inertia.count_below(pencil, shift) == 0:
+                return near(pencil, shift, worst_condition=np.inf)
+            continue
         found = inertia.definite_factors(pencil.shifted(shift))
         if found is not None:
-            return Inverse(shift, found.lu.solve)
+            return Inverse(shift, found.solve)
     raise SearchError(Outcome.NOT_CONVERGED)
 
 
