@@ -64,13 +64,13 @@ def _search_finite(pencil: Pencil, target: Target, k: int) -> tuple[Pairs, float
     block = pencil.M[rows][:, rows].toarray() / np.outer(roots, roots)
     weights, directions = np.linalg.eigh(block)
     directions = directions[:, weights > _NO_MASS]
-    rank = directions.shape[1]
-    if pencil.binds_masses.any():
-        # A load along a constraint moves nothing, and its response would be mere rounding.
-        constraints = pencil.A[np.flatnonzero(pencil.binds_masses)][:, rows].toarray() / roots
-        directions = directions @ scipy.linalg.null_space(constraints @ directions)
-    if directions.shape[1] < k:
+    most = min(directions.shape[1], pencil.freedoms)
+    if most < k:
         raise SearchError(Outcome.M_SINGULAR)
+    if pencil.binds_masses.any():
+        # Only the inertial forces of allowed motions give the multipliers of an eigenvector.
+        constraints = pencil.A[np.flatnonzero(pencil.binds_masses)][:, rows].toarray() / roots
+        directions = block @ directions @ scipy.linalg.null_space(constraints @ directions)
     loads = np.zeros((pencil.size, directions.shape[1]), pencil.A.dtype)
     loads[rows] = roots[:, None] * directions
 
@@ -79,7 +79,7 @@ def _search_finite(pencil: Pencil, target: Target, k: int) -> tuple[Pairs, float
         pairs = target.ordered(everything.ritz_pairs(shifts.near(pencil, shift).solve(loads)))
         if len(pairs.values) < k or not _are_accurate(pairs, target, k):
             continue
-        if len(pairs.values) == min(rank, pencil.freedoms):
+        if len(pairs.values) == most:
             return pairs, np.inf
         # Constraints leave fewer values than masses, but rounding may have lost some as well.
         count = census.take_census(pencil, target, pairs, k)
