@@ -13,6 +13,7 @@ from .pencil import EPS, Pairs, Pencil
 
 _APART = 4  # values count as distinct if they are this many times their errors apart
 _PLACES_IN_A_GAP = (0.47, 0.29, 0.71)  # not the middle, which on a grid is often a zero pivot
+_BEYOND = 1.3e-4  # how far past the last known value to count, relative to its distance
 MARGINS = 8.0 ** np.arange(9)  # tried in turn beside a value, as multiples of the least one
 
 
@@ -97,6 +98,8 @@ def _radii(distances: np.ndarray, errors: np.ndarray, k: int) -> Iterator[float]
         for gap in sorted(first_and_widest):
             for place in _PLACES_IN_A_GAP:
                 yield float(distances[gap] + place * gaps[gap])
+    if len(distances) == k:  # the next value is not known, but is unlikely to be this near
+        yield float(distances[-1] + max(_BEYOND * abs(distances[-1]), 16 * _APART * errors[-1]))
 
     # The k-th value may have thousands of copies, as in a star graph, and they need not all be
     # found. It is enough that nothing is missing up to just before them.

@@ -55,7 +55,10 @@ class Search:
         raise SearchError(Outcome.NOT_COUNTED)
 
     def _find(self, missing: int, within: float) -> None:
-        """Adds to the pairs until this many more have a distance below `within`."""
+        """Adds to the pairs until this many more have a distance below `within`.
+
+        With no such bound, it may stop at the `k` wanted pairs.
+        """
         stalls = 0
         while missing > 0:
             operator = self._operator()
@@ -67,6 +70,9 @@ class Search:
             gained = int((self.target.distances(run.pairs.values) < within).sum())
             missing -= gained
             stalls = 0 if gained else stalls + 1
+            # Beyond values that stand apart, the next may lie in a crowd and take many shifts.
+            if within == np.inf and gained and len(self.pairs.values) == self.k:
+                return
             if stalls or not run.converged:
                 self.inverse = self._after(run, stalls)
 

@@ -21,12 +21,13 @@ from eigen_problems import (
     random_graph,
     random_hermitian,
     spectrum,
+    with_factors,
     without_factors,
 )
 from support import close, x64
 
 from jax_diffspec.sparse import diags, eigsh
-from jax_diffspec.sparse._eigen import arpack, effort, scout
+from jax_diffspec.sparse._eigen import arpack, effort, scout, shifts
 from jax_diffspec.sparse._eigen.pencil import Pencil
 from jax_diffspec.sparse._eigen.rounding import Rounding
 from jax_diffspec.sparse._eigen.search import search
@@ -126,6 +127,11 @@ class UnfactoredTest(parameterized.TestCase):
             exact = scipy.linalg.eigvalsh_tridiagonal(A.diagonal(), A.diagonal(1))
             wanted = exact[:4] if which == "SA" else exact[-4:]
             np.testing.assert_allclose(on_host(A, 4, which).values, wanted, 1e-12, 1e-7)
+
+    def test_factors_need_no_value_from_the_crowd_beyond_the_wanted(self):
+        A = with_sites(grid(400), [-9, -7, -5])
+        with with_factors(), mock.patch.object(shifts, "near", side_effect=AssertionError("moved")):
+            close(on_host(A, 3, "SA").values, spectrum(A)[:3], 1e-12)
 
     def test_the_choice_of_method_by_a_sketch(self):
         def takes_products(A):
