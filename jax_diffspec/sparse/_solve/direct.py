@@ -16,7 +16,7 @@ import numpy as np
 from .._layout import vary_together
 from .._product import kernel
 from .._recent import Recent
-from . import host
+from . import at_hand, host
 from .outcome import Outcome
 
 if TYPE_CHECKING:
@@ -41,10 +41,10 @@ def solve(
     data: jax.Array, indices: jax.Array, b: jax.Array, transpose: bool, check: bool
 ) -> tuple[jax.Array, jax.Array]:
     """The solution for each column of `b`, all NaN if there is none, and the `Outcome`."""
-    fill = functools.partial(_solve_each, transpose=transpose, check=check)
+    fill = functools.partial(_fill, transpose=transpose, check=check)
     results = jax.ShapeDtypeStruct(b.shape, b.dtype), jax.ShapeDtypeStruct((), np.int32)
     indices = kernel.while_lowering(_refuse_export, indices.astype(jnp.int32))
-    x, outcome = host.call_on_worker(fill, results, data, indices, b)
+    x, outcome = host.call(fill, results, data, indices, b)
     x, outcome, _ = vary_together(x, outcome, b)
     return x, outcome
 
@@ -57,6 +57,25 @@ def _refuse_export(_: jax.Array, exported: bool) -> None:
         )
 
 
+def _fill(
+    results: list[np.ndarray],
+    data: np.ndarray,
+    indices: np.ndarray,
+    b: np.ndarray,
+    transpose: bool,
+    check: bool,
+) -> None:
+    """Fills in `x` and the outcomes, on the worker unless the system is at hand."""
+    system = at_hand.find(data, indices, b)
+    if system is None:
+        on_worker = functools.partial(_solve_each, transpose=transpose, check=check)
+        host.fill_on_worker(on_worker, results, data, indices, b)
+        return
+    x, outcome = results
+    with np.errstate(all="ignore"):
+        x[...], outcome[...] = _solve_with(system, b, transpose, check)
+
+
 @np.errstate(all="ignore")
 def _solve_each(
     results: list[np.ndarray],
@@ -66,14 +85,13 @@ def _solve_each(
     transpose: bool,
     check: bool,
 ) -> None:
-    """Fills in `x` and the outcomes.
-
-    Each array has one leading axis for each `vmap`, of size 1 where it is not mapped.
-    """
+    """Each array has one leading axis for each `vmap`, of size 1 where it is not mapped."""
     x, outcomes = results
     size = b.shape[-2]
     if x.ndim == 2:  # The bookkeeping of a batch would take longer than a small solve.
-        x[...], outcomes[...] = _solve_one(data, indices, b, transpose, check)
+        system = _prepared(data, indices, size)
+        at_hand.offer(data, indices, b, system)
+        x[...], outcomes[...] = _solve_with(system, b, transpose, check)
         return
     batch_shape = np.broadcast_shapes(data.shape[:-1], indices.shape[:-2])
     data = np.broadcast_to(data, batch_shape + data.shape[-1:])
@@ -85,18 +103,20 @@ def _solve_each(
         served = host.served_by(matrix, batch_shape)
         sides = b[served].swapaxes(0, -2)
         columns = sides.reshape(size, -1)
-        solutions, outcomes[served] = _solve_one(
-            data[matrix], indices[matrix], columns, transpose, check
-        )
+        system = _prepared(data[matrix], indices[matrix], size)
+        solutions, outcomes[served] = _solve_with(system, columns, transpose, check)
         x[served] = solutions.reshape(sides.shape).swapaxes(0, -2)
 
 
-def _solve_one(
-    data: np.ndarray, indices: np.ndarray, b: np.ndarray, transpose: bool, check: bool
-) -> tuple[np.ndarray, Outcome]:
+def _prepared(data: np.ndarray, indices: np.ndarray, size: int) -> Prepared:
     from .systems import prepare  # SciPy is slow to import
 
-    system = _cache.find((data, indices), len(b), lambda: prepare(data, indices, len(b)))
+    return _cache.find((data, indices), size, lambda: prepare(data, indices, size))
+
+
+def _solve_with(
+    system: Prepared, b: np.ndarray, transpose: bool, check: bool
+) -> tuple[np.ndarray, Outcome]:
     x = system.solve(b, transpose, check)
     if isinstance(x, Outcome):
         return np.full(b.shape, np.nan), x

@@ -49,7 +49,7 @@ def factorise(pattern: Pattern, values: np.ndarray, is_dominant: bool) -> LU | N
     Its rows and columns must be scaled to entries of at most 1. `is_dominant` says that each
     diagonal entry outweighed the rest of its row before that, so that it is a stable pivot.
     """
-    if Band.size(pattern) <= max(_BAND_PER_ENTRY * len(values), _SMALL_BAND):
+    if Band.suits(pattern):
         band = Band(pattern, values)
         return None if band.is_singular else band
 
@@ -128,8 +128,13 @@ class Band:
     def size(pattern: Pattern) -> int:
         return pattern.size * (2 * pattern.below + pattern.above + 1)
 
+    @staticmethod
+    def suits(pattern: Pattern) -> bool:
+        return Band.size(pattern) <= max(_BAND_PER_ENTRY * len(pattern.rows), _SMALL_BAND)
+
     def solve(self, b: np.ndarray, mode: Mode, /) -> np.ndarray:
-        x, _ = self._solve(self._lu, *self._widths, b, self._pivots, trans=int(mode == "T"))
+        pivots = self._pivots.copy()  # SciPy renumbers them in place, and threads share them
+        x, _ = self._solve(self._lu, *self._widths, b, pivots, trans=int(mode == "T"))
         return np.asarray(x)
 
 

@@ -19,6 +19,10 @@ class Prepared(Protocol):
     @property
     def nbytes(self) -> int: ...
 
+    @property
+    def suits_any_thread(self) -> bool:
+        """Whether it does without SuperLU, which is bound to the worker."""
+
     def solve(self, b: np.ndarray, transpose: bool, check: bool) -> np.ndarray | Outcome:
         """Solves `A @ x = b`, or `A.T @ x = b`, for each column of `b`; or tells why it cannot."""
 
@@ -38,7 +42,7 @@ def prepare(data: np.ndarray, indices: np.ndarray, size: int) -> Prepared:
     row_scales = _scales(sizes, pattern.rows, size)
     by_rows = row_scales.take(pattern.rows)
     sizes *= by_rows
-    is_dominant = _is_dominant(pattern, sizes)
+    is_dominant = not factors.Band.suits(pattern) and _is_dominant(pattern, sizes)
     column_scales = _scales(sizes, pattern.cols, size)
     by_columns = column_scales.take(pattern.cols)
     sizes *= by_columns
@@ -55,6 +59,7 @@ def prepare(data: np.ndarray, indices: np.ndarray, size: int) -> Prepared:
 class _Failed(NamedTuple):
     outcome: Outcome
     nbytes: int = 0
+    suits_any_thread: bool = True
 
     def solve(self, b: np.ndarray, transpose: bool, check: bool) -> Outcome:
         return self.outcome
@@ -67,6 +72,10 @@ class _Factorised(NamedTuple):
     is_well_conditioned: bool
     nbytes: int
 
+    @property
+    def suits_any_thread(self) -> bool:
+        return isinstance(self.lu, factors.Band)
+
     def solve(self, b: np.ndarray, transpose: bool, check: bool) -> np.ndarray | Outcome:
         if check and not self.is_well_conditioned:
             return Outcome.SINGULAR
@@ -78,6 +87,8 @@ class _Factorised(NamedTuple):
 
 class _Triangle:
     """It needs no factors. Each solution is judged by itself, since it may grow and be accurate."""
+
+    suits_any_thread = False
 
     def __init__(self, pattern: Pattern, values: np.ndarray, max_condition: float) -> None:
         self._diagonal = values[pattern.diagonal, None]

@@ -11,7 +11,7 @@ from support import close, poisson, real_matrix, x64
 
 import jax_diffspec as jds
 from jax_diffspec.sparse import SparseMatrix, solve
-from jax_diffspec.sparse._solve import direct, host, systems
+from jax_diffspec.sparse._solve import at_hand, direct, host, systems
 
 METHODS = ("direct", "cg", "gmres")
 B = np.array([[1.0, 0], [2, 0], [-1, 0]], np.float32)
@@ -72,6 +72,7 @@ class SolveTest(parameterized.TestCase):
     @pytest.mark.every_jax
     def test_one_factorisation_serves_everything(self):
         direct._cache.clear()
+        at_hand._systems.clear()
         with mock.patch.object(systems, "prepare", wraps=systems.prepare) as prepare:
             jax.block_until_ready(jax.jit(jds.jacrev(solve, (0, 1)))(system("direct"), B))
         self.assertEqual(prepare.call_count, 1)

@@ -11,7 +11,7 @@ from support import poisson, x64
 
 import jax_diffspec as jds
 from jax_diffspec.sparse import SparseMatrix, solve
-from jax_diffspec.sparse._solve import direct, pattern
+from jax_diffspec.sparse._solve import at_hand, direct, host, pattern
 
 
 @pytest.fixture(autouse=True)
@@ -99,8 +99,21 @@ def test_an_earlier_matrix_on_the_pattern_changes_no_bit(kind):
     for earlier in ([], [A.with_data(np.sin(A.data))]):
         direct._cache.clear()
         pattern._cache.clear()
+        at_hand._systems.clear()
         results.append([np.asarray(solve(each, b, check=False)) for each in (*earlier, A)][-1])
     np.testing.assert_array_equal(*results)
+
+
+@pytest.mark.parametrize("kind, trips", [("band", 1), ("dominant", 3), ("lower", 3)])
+def test_only_superlu_needs_the_worker_again(kind, trips):
+    rng = np.random.default_rng(0)
+    matrix, sides = 1.5 * KINDS[kind](rng, 14), rng.normal(size=(2, 196))
+    A = SparseMatrix.from_scipy(matrix)
+    with mock.patch.object(host, "on_worker", side_effect=host.on_worker) as on_worker:
+        first, other, again = (np.asarray(solve(A, sides[i])) for i in (0, 1, 0))
+    assert on_worker.call_count == trips
+    np.testing.assert_array_equal(first, again)
+    np.testing.assert_allclose(other, np.linalg.solve(matrix.toarray(), sides[1]), atol=1e-10)
 
 
 @pytest.mark.parametrize("transposed", [False, True])
