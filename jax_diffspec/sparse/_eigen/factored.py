@@ -38,7 +38,7 @@ class Search:
     def complete(self) -> tuple[Pairs, float]:
         """At least the `k` wanted pairs, ordered, and a radius within which none is missing."""
         wanted = self.k + 1  # the one beyond `k` shows a gap in which to count
-        most = min(_MAX_GROWTH * wanted, int(self.pencil.has_mass.sum()) - 2)
+        most = min(_MAX_GROWTH * wanted, self.pencil.freedoms - 2)
         while wanted <= most:
             self._find(wanted - len(self.pairs.values), within=np.inf)
             count = census.take_census(self.pencil, self.target, self.pairs, self.k)
@@ -55,7 +55,10 @@ class Search:
         raise SearchError(Outcome.NOT_COUNTED)
 
     def _find(self, missing: int, within: float) -> None:
-        """Adds to the pairs until this many more have a distance below `within`."""
+        """Adds to the pairs until this many more have a distance below `within`.
+
+        With no such bound, it may stop at the `k` wanted pairs.
+        """
         stalls = 0
         while missing > 0:
             operator = self._operator()
@@ -67,6 +70,9 @@ class Search:
             gained = int((self.target.distances(run.pairs.values) < within).sum())
             missing -= gained
             stalls = 0 if gained else stalls + 1
+            # Beyond values that stand apart, the next may lie in a crowd and take many shifts.
+            if within == np.inf and gained and len(self.pairs.values) == self.k:
+                return
             if stalls or not run.converged:
                 self.inverse = self._after(run, stalls)
 
