@@ -157,6 +157,8 @@ class Between(Constraint):
         least_value, greatest_value = self._innermost(like, smallest_gap(free.dtype))
         at_low = self.to_free(least_value.astype(free.dtype))
         at_high = self.to_free(greatest_value.astype(free.dtype))
+        # The limits stand a rounding away from the bounds, wherever a derivative moves those.
+        at_low, at_high = jax.lax.stop_gradient((at_low, at_high))
         # With a high bound alone, the coordinate falls as the value rises.
         least = jnp.minimum(at_low, at_high)
         greatest = jnp.maximum(at_low, at_high)
@@ -167,6 +169,9 @@ class Between(Constraint):
         """The least and the greatest number in the set that are at least `gap` from a bound."""
         bounds = jnp.broadcast_arrays(_like(self.low, like), _like(self.high, like))
         low, high = jax.lax.stop_gradient(bounds)
+        if not (isinstance(self.low, np.ndarray) and isinstance(self.high, np.ndarray)):
+            # XLA would turn `(1 - width) + gap` into `(1 + gap) - width`, and lose the gap.
+            low, high = jax.lax.optimization_barrier((low, high))
         least = jnp.maximum(jnp.nextafter(low, high), low + gap)
         greatest = jnp.minimum(jnp.nextafter(high, low), high - gap)
         return least, greatest

@@ -107,3 +107,15 @@ def test_through_many_steps_that_the_stored_value_hardly_shows():
 
     at = jnp.array(0.96875)
     np.testing.assert_allclose(jax.grad(by_the_wrapper)(at), jax.grad(in_coordinates)(at), 0.02)
+
+
+def test_by_a_computed_bound_that_is_zero():
+    def after_a_step(width):
+        constraints = {"**": c.between(1 - width, 1 + width)}
+        optimizer, value = (
+            jds.wrap_optimizer(optax.sgd(0.1), constraints=constraints),
+            jnp.array(0.7),
+        )
+        return value + optimizer.update(jnp.array(1.0), optimizer.init(value), value)[0]
+
+    agrees_with_differences(after_a_step, 1.0)
