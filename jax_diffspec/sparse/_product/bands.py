@@ -24,7 +24,7 @@ from .._types import AnyArray, MatrixShape
 from .tuning import hide_constant
 
 _MOST_DIAGONALS = 32
-_MOST_GATHERS = 16
+_MOST_GATHERS = 10  # more would still gain, but take too long to compile
 _MOST_LAID_OUT = 1 << 20  # values; XLA takes a second to lay out 3 million that are constant
 _SPARE = 1.5  # how many places the bands may have for each entry
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Literal, cast
+from typing import Literal, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,11 +17,15 @@ from .. import _entries as entries
 from .. import _promotion as promotion
 from .. import _sums as sums
 from .._layout import auto_sharded, over_batch, sharding_of, vary_together
-from .._matrix import SparseMatrix, unchecked
+from .._matrix import SparseMatrix, require_matrix, unchecked
+from .._product.bands import Bands, dealt
 from . import host, methods
 from .krylov import Operator
 from .methods import Options, Solution, Solver
 from .outcome import CAUSES, Outcome
+
+BothBands: TypeAlias = tuple[Bands | None, Bands | None]
+"""Those of a matrix, and those of its transpose."""
 
 _OPTIONS_OF = {
     "direct": (),
@@ -89,13 +93,27 @@ def solve(
     has_a_function = callable(method) or callable(preconditioner)
     run = functools.partial(_solve if has_a_function else _solve_jitted, options)
     with host.keeping_interrupts():
-        x, outcomes = auto_sharded(run, *operands, spec=spec, extras=1)
+        x, outcomes = auto_sharded(run, _bands_for(method, A), *operands, spec=spec, extras=1)
         if check:
             _raise_on_failure(options, *jds.stop_gradient((A, rhs, x, outcomes)))
     return cast(jax.Array, x)
 
 
-def _solve(options: Options, data: jax.Array, indices: jax.Array, *sides: jax.Array) -> Solution:
+def _bands_for(method: str | Solver, A: SparseMatrix) -> BothBands:
+    """The bands of a concrete pattern, which make an iteration several times as quick on a CPU.
+
+    They are arguments of the program, so that a new pattern of the same kind compiles nothing.
+    """
+    indices = checks.concrete(A.indices)
+    iterates = method in ("cg", "gmres")
+    if not iterates or indices is None or A.batch_shape or jax.default_backend() != "cpu":
+        return None, None
+    return dealt(indices, A.shape, transpose=False), dealt(indices, A.shape, transpose=True)
+
+
+def _solve(
+    options: Options, bands: BothBands, data: jax.Array, indices: jax.Array, *sides: jax.Array
+) -> Solution:
     """Solves with each matrix of a batch. `sides` is `b`, and then `x0` if there is one."""
     dtype = data.dtype
     working_dtype = sums.accumulator(dtype)
@@ -106,9 +124,9 @@ def _solve(options: Options, data: jax.Array, indices: jax.Array, *sides: jax.Ar
         data, indices, b, *guesses = vary_together(wide_data, indices, *wide_sides)
         A = unchecked(data, indices, (len(b), len(b)))
         if guesses:
-            x, outcome = _from_guess(options, A, b, guesses[0])
+            x, outcome = _from_guess(options, A, bands, b, guesses[0])
         else:
-            x, outcome = _implicit(options, A, b)
+            x, outcome = _implicit(options, A, bands, b)
         return x.astype(dtype), outcome
 
     # How many axes each operand has, apart from its batch axes.
@@ -120,27 +138,29 @@ def _solve(options: Options, data: jax.Array, indices: jax.Array, *sides: jax.Ar
 _solve_jitted = jax.jit(_solve, static_argnums=0)
 
 
-def _implicit(options: Options, A: SparseMatrix, b: jax.Array) -> Solution:
+def _implicit(options: Options, A: SparseMatrix, bands: BothBands, b: jax.Array) -> Solution:
     """A solve whose derivatives are further solves, with the matrix or with its transpose."""
     solution: Solution = jax.lax.custom_linear_solve(
         lambda x: A @ x,
         b,
-        solve=lambda _, rhs: methods.run(options, A, rhs, transpose=False),
-        transpose_solve=lambda _, rhs: methods.run(options, A, rhs, transpose=True),
+        solve=lambda _, rhs: methods.run(options, A, rhs, transpose=False, bands=bands[0]),
+        transpose_solve=lambda _, rhs: methods.run(options, A, rhs, transpose=True, bands=bands[1]),
         has_aux=True,
     )
     return solution
 
 
-def _from_guess(options: Options, A: SparseMatrix, b: jax.Array, x0: jax.Array) -> Solution:
+def _from_guess(
+    options: Options, A: SparseMatrix, bands: BothBands, b: jax.Array, x0: jax.Array
+) -> Solution:
     """A guess at `x` is no guess at its derivatives, so those come from a solve of their own."""
     # The search is a jaxpr, so that what a preconditioner closes over loses its derivative too.
-    search = jax.make_jaxpr(lambda: methods.run(options, A, b, transpose=False, x0=x0))()
+    search = jax.make_jaxpr(lambda: methods.run(options, A, b, False, bands[0], x0))()
     x, outcome = jax.core.eval_jaxpr(search.jaxpr, jds.stop_gradient(search.consts))
     residual = b - A @ x
     # This right-hand side is zero, which costs no step, but it has the residual's derivatives.
     zero = residual - jax.lax.stop_gradient(residual)
-    correction, _ = _implicit(options, A, zero)
+    correction, _ = _implicit(options, A, bands, zero)
     return x + correction, outcome
 
 
@@ -198,11 +218,7 @@ def _checked_operands(
     A: SparseMatrix, b: ArrayLike, x0: ArrayLike | None
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]:
     """The matrix's data in the dtype of the result, its indices, and `b` and `x0` as arrays."""
-    if not isinstance(A, SparseMatrix):
-        raise TypeError(
-            f"solve takes a SparseMatrix, not a {type(A).__name__}. Convert it with "
-            "SparseMatrix.from_scipy, from_bcoo or fromdense."
-        )
+    require_matrix(A, "solve")
     if checks.block_rank(A.data, A.indices):
         raise ValueError(
             f"solve got {A}, a Jacobian with trailing axes for its input. Solve with the matrix "

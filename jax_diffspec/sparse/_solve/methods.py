@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from .. import _entries as entries
 from .._layout import vary_together
 from .._matrix import SparseMatrix
+from .._product.bands import Bands
 from . import direct, krylov
 from .krylov import Operator
 from .outcome import Outcome
@@ -38,9 +39,17 @@ class Options:
 
 
 def run(
-    options: Options, A: SparseMatrix, b: jax.Array, transpose: bool, x0: jax.Array | None = None
+    options: Options,
+    A: SparseMatrix,
+    b: jax.Array,
+    transpose: bool,
+    bands: Bands | None,
+    x0: jax.Array | None = None,
 ) -> Solution:
-    """Solves `A @ x = b`, or `A.T @ x = b`, for `b` of shape `(n,)` or `(n, k)`."""
+    """Solves `A @ x = b`, or `A.T @ x = b`, for `b` of shape `(n,)` or `(n, k)`.
+
+    `bands` are those of the matrix that is solved with, if they are known.
+    """
     if not b.size:
         outcome, _ = vary_together(jnp.int32(Outcome.SOLVED), b)
         return b, outcome
@@ -52,10 +61,10 @@ def run(
     if transpose:
         A = A.T
     # XLA would evaluate each operation on a closed-over matrix while it compiles, and slowly.
-    data, indices = jax.lax.optimization_barrier((A.data, A.indices))
+    data, indices, bands = jax.lax.optimization_barrier((A.data, A.indices, bands))
 
     def iterate(b: jax.Array, x0: jax.Array | None) -> Solution:
-        system = System.scaled(data, indices, b, options.tol)
+        system = System.scaled(data, indices, b, options.tol, bands)
         precondition = _preconditioner(options, system, transpose)
         return krylov.solve(system, options.name, x0, precondition, options.maxiter)
 

@@ -10,6 +10,8 @@ import numpy as np
 
 from .. import _entries as entries
 from .._product import kernel
+from .._product.bands import Bands
+from .._product.bands import product as banded_product
 
 _ROUNDINGS = 20  # how many roundings of a product a converged method may have gathered
 
@@ -23,10 +25,18 @@ class System(NamedTuple):
     tol: float
     data_scale: jax.Array  # what the user's matrix was divided by
     b_scale: jax.Array  # what the user's right-hand side was divided by
+    bands: Bands | None  # of the pattern, if it has them
     weights: jax.Array  # they bring the rows to one size, and leave the smallest as it is
 
     @classmethod
-    def scaled(cls, data: jax.Array, indices: jax.Array, b: jax.Array, tol: float | None) -> System:
+    def scaled(
+        cls,
+        data: jax.Array,
+        indices: jax.Array,
+        b: jax.Array,
+        tol: float | None,
+        bands: Bands | None = None,
+    ) -> System:
         if tol is None:
             tol = 1e-5 if np.finfo(b.dtype).bits == 32 else 1e-10
         data = jnp.where(entries.is_stored(indices, (len(b), len(b))), data, 0)
@@ -39,7 +49,7 @@ class System(NamedTuple):
         row_sizes = kernel.product(abs(data), indices, ones, len(b), False)[:, 0]
         row_sizes = jnp.where(row_sizes > 0, row_sizes, row_sizes.max())
         weights = jnp.where(row_sizes > 0, row_sizes.min() / row_sizes, 1)
-        return cls(data, indices, b / b_scale, tol, data_scale, b_scale, weights)
+        return cls(data, indices, b / b_scale, tol, data_scale, b_scale, bands, weights)
 
     @property
     def eps(self) -> float:
@@ -78,6 +88,8 @@ class System(NamedTuple):
         return self.b_scale / self.data_scale
 
     def times(self, x: jax.Array, transpose: bool = False) -> jax.Array:
+        if self.bands and not transpose:
+            return banded_product(self.bands, self.data, x)
         return kernel.product(self.data, self.indices, x[:, None], len(x), transpose)[:, 0]
 
     def rounding(self, x: jax.Array) -> jax.Array:
