@@ -34,6 +34,7 @@ from .._tree.training import parameters
 from . import nnx_optimizer, optax_facts
 from .abstract_params import coordinates_at, copy_of, start_of
 from .gradient_shapes import check_state_kept_its_shapes, fits_only_by_example, shapes
+from .lost_axes import refuse_lost_axes
 from .masks import AS_A_FUNCTION, refuse_unfit_masks
 from .nnx_view import refuse_a_misleading_state
 from .optax_facts import OptState, Update
@@ -116,6 +117,7 @@ class Wrapper:
         for half, start in zip(halves, starts, strict=True):
             free_trees.append(FreeTree(half.parts, attributes=True).holding(start))
         state = with_plain_dicts(self._inner_init(optax_facts.joined(free_trees)))
+        refuse_lost_axes(self.inner, halves[0])
 
         if halves[0].sets:
             to_store = optax_facts.joined(list(map(coordinates_to_store, halves, starts)))
