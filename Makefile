@@ -44,7 +44,7 @@ docs: .venv/has-docs
 	.venv/bin/mkdocs build --strict
 
 benchmarks: .venv/has-test .venv/has-peers
-	for name in overhead scaling patterns training rows fit reliability batch sparse tuning product eager solve eigen; do .venv/bin/python benchmarks/$$name.py || exit; done
+	for name in overhead scaling patterns training rows fit reliability batch sparse graphs vectors tuning product eager solve eigen; do .venv/bin/python benchmarks/$$name.py || exit; done
 	.venv/bin/python benchmarks/eigen.py --kinds
 
 clean:

@@ -47,6 +47,7 @@ class ExamplesTest(parameterized.TestCase):
         "rotations",
         "quantized",
         "sparse/train_network",
+        "sparse/attention",
     )
     @pytest.mark.slow
     def test_runs(self, name):

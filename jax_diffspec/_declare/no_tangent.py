@@ -49,6 +49,9 @@ class NoTangentType(metaclass=_Explaining):
     def __reduce__(self) -> tuple[type[NoTangentType], tuple[()]]:
         return NoTangentType, ()
 
+    def __bool__(self) -> bool:
+        return False
+
     def _absorb(self, other: object = None) -> Self:
         return self
 
@@ -80,7 +83,7 @@ NoTangent: Final[NoTangentType] = object.__new__(NoTangentType)
 """What a derivative holds for a buffer that has none: a pytree with no leaves.
 
 It absorbs scaling, and adding it changes nothing, so a step leaves that buffer as it is. To add
-anything else to it is an error.
+anything else to it is an error. Like `None`, it is false and equals only itself.
 
 Examples:
     >>> 2.0 - 0.1 * jds.NoTangent

@@ -147,8 +147,22 @@ class Rows(ArrayStandIn, metaclass=seal.NamesTheCure):
             )
         return operator.index(axis)
 
-    def __len__(self) -> int:
-        return self.values.shape[-len(self.shape)]
+    def __len__(self) -> NoReturn:
+        raise TypeError(
+            "a Rows has no one length. Write rows.shape[0] for the rows of its table, or "
+            "len(rows.indices) for its slots."
+        )
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a Rows is neither true nor false. Write rows.values.any().")
+
+    def _compare(self, other: object) -> Any:
+        if not is_array(other):
+            return NotImplemented  # so that Python finds it unequal to `None` or `NoTangent`
+        raise TypeError("a Rows cannot be compared. Compare its values, or its todense().")
+
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _compare
+    __hash__ = object.__hash__  # which defining `__eq__` would take away
 
     def __repr__(self) -> str:
         # `jax.tree.map` may have put anything in the place of the leaves.

@@ -79,3 +79,7 @@ class StepTest(parameterized.TestCase):
         self.assertEqual((len(jax.tree.leaves(g)), g.c), (1, [NoTangent, NoTangent]))
         identical(step(x, g).index, index)
         identical(jax.jit(jds.grad(loss, keep_structure=True))(x).index, index)
+
+
+def test_it_is_false_as_none_and_zero_are():
+    assert not jds.NoTangent

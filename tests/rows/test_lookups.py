@@ -62,9 +62,11 @@ class LookupsTest(parameterized.TestCase):
         leaves_close(ours, dense)
         indices, values = np.asarray(rows.indices), np.asarray(rows.values)
         read = indices[indices < 7].tolist()
-        self.assertEqual(indices.tolist(), sorted(set(read)) + [7] * (len(rows) - len(read)))
+        self.assertEqual(indices.tolist(), sorted(set(read)) + [7] * (len(indices) - len(read)))
         self.assertFalse(values[len(read) :].any())
-        self.assertEqual((rows.shape, len(rows)), ((7, 3), len(rows) if count is None else count))
+        self.assertEqual(
+            (rows.shape, len(indices)), ((7, 3), len(indices) if count is None else count)
+        )
         return rows
 
     @parameterized.parameters(*LOOKUPS)

@@ -90,3 +90,11 @@ class RowsTest(parameterized.TestCase):
 
     def test_a_pickle(self):
         leaves_close(densely(pickle.loads(pickle.dumps(self.a))), self.dense_a)
+
+
+@pytest.mark.parametrize("use", [len, bool, list, lambda r: r != 0, lambda r: r == TABLE])
+def test_pythons_defaults_are_errors(use):
+    rows = jds.Rows([2], jnp.ones((1, 2)), (6, 2))
+    with pytest.raises(TypeError, match="Rows"):
+        use(rows)
+    assert rows not in (None, jds.NoTangent)

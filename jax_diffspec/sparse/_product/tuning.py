@@ -66,7 +66,7 @@ def in_blocks(
 def suits_one_at_a_time(x: jax.Array, indices: jax.Array, target: Target) -> bool:
     """Whether the matrices of a batch are so large that each should get the tuned code by itself.
 
-    Without it: XXX.
+    Without it: 2.3x with 8 heads of 8 columns, by `benchmarks/graphs.py`, in one run.
     """
     return target.tuned and x.size > 0 and indices.shape[-2] * x.shape[-1] >= _LARGE
 
