@@ -58,12 +58,13 @@ def diags(
 
     if len(numbers) > 1 and eager.serves(*diagonals):  # so that a new size compiles nothing
         diagonals = [np.asarray(diagonal) for diagonal in diagonals]
-    fitted = [_fitted(*pair, matrix_shape) for pair in zip(diagonals, numbers, strict=True)]
-    indices = np.concatenate([_coordinates(number, matrix_shape) for number in numbers])
+    from_the_left = sorted(zip(numbers, diagonals, strict=True), key=operator.itemgetter(0))
+    fitted = [_fitted(diagonal, number, matrix_shape) for number, diagonal in from_the_left]
+    indices = np.concatenate([_coordinates(number, matrix_shape) for number in sorted(numbers)])
     data = fitted[0]
     if len(fitted) > 1:
-        order = np.lexsort(indices.T[::-1])
-        indices = indices[order]
+        order = np.argsort(indices[:, 0], kind="stable")
+        indices = indices.take(order, axis=0)
         data = _in_order(fitted, order)
     data = memory.owned(data)
     return SparseMatrix(data if dtype is None else data.astype(dtype), indices, matrix_shape)

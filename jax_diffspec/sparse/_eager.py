@@ -267,21 +267,28 @@ def totals(A: Matrix, keep: int | None, dtype: DType) -> jax.Array:
     return sums(A, destinations, shape, dtype)
 
 
+@np.errstate(all="ignore")
 def extremes(A: Matrix, which: str, kept: tuple[int, ...]) -> jax.Array:
-    """The "max" or "min" of each row if `kept` is `(0,)`, of each column if `(1,)`, or of all."""
-    data, indices = sum_duplicates(A)
-    data = data.astype(A.dtype, copy=False)
-    line_count = A.shape[kept[0]] if kept else 1
-    lines = np.asarray(indices)[:, kept[0]] if kept else np.zeros(len(data), np.int32)
-    length = math.prod(size for axis, size in enumerate(A.shape) if axis not in kept)
+    """The "max" or "min" of each row if `kept` is `(0,)`, of each column if `(1,)`, or of all.
+
+    The matrix has no duplicates.
+    """
+    data, *lines = _stored_entries(A)
+    extreme = np.maximum if which == "max" else np.minimum
+    if not kept:
+        is_full = len(data) == math.prod(A.shape)
+        return put(extreme.reduce(data, initial=data[0] if is_full else 0), A.dtype)
 
     # A full line starts from any of its own values, and another from a zero that is not stored.
-    result = np.zeros(line_count, data.dtype)
-    result[lines] = data
-    result[np.bincount(lines, minlength=line_count) < length] = 0
-    with np.errstate(all="ignore"):
-        (np.maximum if which == "max" else np.minimum).at(result, lines, data)
-    return put(result if kept else result[0])
+    (axis,) = kept
+    own_lines = lines[axis].astype(np.intp)
+    result = np.zeros(A.shape[axis], data.dtype)
+    is_full = np.bincount(own_lines, minlength=len(result)) == A.shape[1 - axis]
+    if is_full.any():
+        result[own_lines] = data
+        result[~is_full] = 0
+    extreme.at(result, own_lines, data)
+    return put(result, A.dtype)
 
 
 def lines(A: Matrix, axis: int) -> jax.Array:

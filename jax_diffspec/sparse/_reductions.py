@@ -57,11 +57,12 @@ def extreme(A: Matrix, which: Extreme, axis: Axis, keepdims: bool) -> Any:
     if not count:
         raise ValueError(f"{which} got {A}, which has no values along axis={axis}. Give some.")
     kept = _kept_lines(A, axes)
-    if len(kept) < 2 and A.dtype.kind in "biuf" and eager.serves(A):
+    A = duplicates.added_up(A)
+    if len(kept) < 2 and A.dtype.kind != "c" and eager.serves(A):
         return _with_axes(eager.extremes(A, which, kept), A, axes, keepdims)
 
     # The matrices of a batch are joined first, so that values which tie share a derivative evenly.
-    B = _side_by_side(duplicates.added_up(A), axes)
+    B = _side_by_side(A, axes)
     options = {"shape": A.shape, "which": which, "count": count}
     if len(kept) == 2:
         # The first slot of each coordinate holds the result, and the others hold zero.
