@@ -44,10 +44,15 @@ def budget_of_a_search(pencil: Pencil, k: int) -> Budget | None:
     diagonal = pencil.A.diagonal().real / pencil.masses
     if not effort.is_in_range(pencil, min(0, float(np.partition(diagonal, k - 1)[k - 1]))):
         return None
+    budget = Budget(_STEPS_OF_A_SEARCH + _STEPS_PER_PAIR * k)
+    # A shallow well in a flat mesh does not show in so few steps, but it does in the bounds.
+    bounds = _lower_bounds(pencil, sign=1)
+    if _are_mostly(bounds, float(np.median(bounds))):
+        return budget
     sketch = _sketch(Products(pencil, Budget(_STEPS)))
     is_thin = sketch.lowest_share <= min((_FEW + k) / pencil.size, _SMALL_SHARE)
     is_settled = sketch.lowest_residual <= _SETTLED * np.ptp(sketch.roots)
-    return Budget(_STEPS_OF_A_SEARCH + _STEPS_PER_PAIR * k) if is_thin or is_settled else None
+    return budget if is_thin or is_settled else None
 
 
 def budgets_of_solves(
@@ -73,9 +78,18 @@ def _could_stand_apart(pencil: Pencil, sign: int) -> bool:
     """
     if not pencil.is_lumped or pencil.largest_row > _LARGEST_ROW:
         return False
+    bounds = _lower_bounds(pencil, sign)
+    return not _are_mostly(bounds, bounds.min())
+
+
+def _lower_bounds(pencil: Pencil, sign: int) -> np.ndarray:
+    """Gershgorin's bound on the values of `sign * A`, from each row."""
     diagonal = sign * pencil.A.diagonal().real
-    bounds = (diagonal + abs(diagonal) - pencil.row_sums) / pencil.masses
-    return bool(2 * np.count_nonzero(bounds <= bounds.min() + 1e-5) < pencil.size)
+    return np.asarray((diagonal + abs(diagonal) - pencil.row_sums) / pencil.masses)
+
+
+def _are_mostly(bounds: np.ndarray, level: float) -> bool:
+    return bool(2 * np.count_nonzero(abs(bounds - level) <= 1e-5) >= len(bounds))
 
 
 def _sketch(products: Products) -> _Sketch:

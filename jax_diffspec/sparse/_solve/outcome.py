@@ -19,8 +19,8 @@ class Outcome(enum.IntEnum):
 
 
 CAUSES = {
-    Outcome.SINGULAR: "the matrix is singular to {dtype} precision, so rounding its entries could "
-    "change the result entirely. {wider}Remove its null space, or add a small diagonal. To take "
+    Outcome.SINGULAR: "the matrix is singular to {dtype} precision, so rounding could spoil the "
+    "result entirely. {wider}Remove its null space, or add a small diagonal. To take "
     "the result as it is, pass check=False.",
     Outcome.STRUCTURALLY_SINGULAR: "the matrix is singular whatever its values, since some of its "
     "rows have nonzeros in too few columns, as an empty row has. Add the missing entries, or a "

@@ -121,6 +121,14 @@ class UnfactoredTest(parameterized.TestCase):
             values = on_host(A, 3, which).values
         np.testing.assert_allclose(values, exact[:3] if which == "SA" else exact[-3:], 1e-12)
 
+    def test_a_shallow_well_needs_no_factors(self):
+        line = grid(100)
+        well = np.exp(-np.sum((np.indices((100, 100)) - 49.5) ** 2, axis=0).ravel() / 12)
+        A = (scipy.sparse.kronsum(line, line) - scipy.sparse.diags_array(0.5 * well)).tocsr()
+        with never_factorising():
+            values = on_host(A, 1, "SA").values
+        np.testing.assert_allclose(values, scipy.sparse.linalg.eigsh(A, 1, sigma=-1)[0], 1e-10)
+
     def test_more_values_than_stand_apart(self):
         for which, depths in (("SA", [-9, -7]), ("LA", [9e7, 7e7])):
             A = with_sites(grid(600), depths)
