@@ -38,7 +38,7 @@ def on_worker(function: Callable[[], T]) -> T:
     After an interrupt the function runs on to its end, so it must own all the memory that it uses.
     """
     with _turn:
-        if _process_of_worker != os.getpid():  # the process is ending, or is a fork
+        if not _has_a_worker():
             return function()
         reply = _Reply()
         _jobs.put((function, reply))
@@ -75,7 +75,16 @@ def _work() -> None:
 
 # An executor would refuse work once the main thread has ended, while other threads still solve.
 _worker = threading.Thread(target=_work, name="jax_diffspec.sparse", daemon=True)
-_worker.start()
+
+
+def _has_a_worker() -> bool:
+    """Starts the worker on first use. A fork has none, and nor has a process that is ending."""
+    if _process_of_worker != os.getpid():
+        return False
+    if _worker.ident is None:
+        with contextlib.suppress(RuntimeError):  # Python starts no thread while it shuts down
+            _worker.start()
+    return _worker.ident is not None
 
 
 @atexit.register
@@ -91,8 +100,9 @@ def _stop() -> None:
     # SuperLU raises an error if the interpreter has to clean up after its thread.
     with _turn:
         _process_of_worker = None
-        _jobs.put(None)
-        _worker.join()
+        if _worker.is_alive():
+            _jobs.put(None)
+            _worker.join()
 
 
 @contextlib.contextmanager
