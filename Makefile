@@ -62,7 +62,8 @@ UV = UV_NATIVE_TLS=1 .venv/bin/uv pip install --quiet
 	touch $@
 
 COMMA = ,
-JAX_oldest = jax==0.6.2 jaxlib==0.6.2 flax==0.11.2
+# Each lower bound in setup.cfg, as an exact version. Those after the test extra are not installed.
+JAX_oldest = $(shell sed -n '/^peers/q; s/>=/==/p' setup.cfg | grep '^ ')
 JAX_middle = jax==0.10.2 jaxlib==0.10.2
 JAX_newest = --upgrade jax jaxlib
 # Flax 0.12.12 does not import on JAX 0.12.2.
