@@ -39,8 +39,8 @@ def pattern(indices: Buffer) -> jax.Array:
     if getattr(indices, "ndim", 2) < 2:
         raise TypeError(
             "this SparseMatrix holds a lone entry, as it does when vmap or scan maps one matrix. "
-            "They map batch axes, and not rows. Write A @ x for all rows at once, or map over "
-            "row numbers, as in jax.vmap(lambda i: f(A[i]))(jnp.arange(A.shape[0]))."
+            "They map batch axes, and not rows. Work on all rows at once, as A @ x and A.max(1) "
+            "do; or map over a few row numbers, as in jax.vmap(lambda i: f(A[i]))(numbers)."
         )
     checked: jax.Array = indices
     return checked

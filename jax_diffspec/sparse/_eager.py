@@ -216,7 +216,7 @@ def values_at(A: Matrix, rows: np.ndarray, cols: np.ndarray) -> jax.Array:
         return put(np.zeros(rows.shape, A.dtype))
     row_table, own_rows, wanted_rows = patterns.ranks(own_rows, rows.ravel())
     matrix = _csr(data, own_rows, own_cols, (len(row_table), A.shape[1]))
-    values = matrix[wanted_rows, cols.ravel()]
+    values = matrix[wanted_rows, cols.flatten()]
     return put(values.reshape(rows.shape), A.dtype)
 
 

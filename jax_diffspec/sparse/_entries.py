@@ -40,10 +40,17 @@ def plainly_padded(indices: jax.Array, shape: MatrixShape) -> jax.Array:
     return pad_where(~is_stored(indices, shape), indices, shape)
 
 
+@functools.partial(jax.jit, static_argnames="shape")
+def zero_at_padding(data: jax.Array, indices: jax.Array, shape: MatrixShape) -> jax.Array:
+    return jnp.where(stored_slots(indices, shape), data, jnp.zeros_like(data))
+
+
 def repeated_for(indices: jax.Array, slots_shape: Shape) -> jax.Array:
     """The pattern, broadcast to a batch whose data has this shape."""
     if indices.shape[:-1] == slots_shape:
         return indices
+    if not all(isinstance(size, int) for size in slots_shape):  # a symbol, under `jax.export`
+        return jnp.broadcast_to(indices, (*slots_shape, 2))
     with keeping_concrete(indices):
         return jnp.broadcast_to(indices, (*slots_shape, 2))
 

@@ -107,8 +107,9 @@ def _of_stored_values(A: Matrix, function: Callable[[jax.Array], AnyArray]) -> M
             f"the function of A.map returned {what} for values of shape {values.shape}. Return one "
             "value for each; for a batch on this pattern, use with_data."
         )
-    stored = entries.stored_slots(A.indices, A.shape)
-    return jnp.where(stored, data, jnp.zeros_like(data)), A.indices, A.shape
+    result = A._with(data=jnp.asarray(data))
+    zeroed = functools.partial(entries.zero_at_padding, shape=A.shape)
+    return result._each(zeroed, spec=sharding_of(result.data)), A.indices, A.shape
 
 
 @functools.partial(jax.jit, static_argnames="shape")

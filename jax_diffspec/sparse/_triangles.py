@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from . import _checks as checks
@@ -74,9 +73,7 @@ def _without(A: SparseMatrix, is_beyond: Comparison, k: int) -> SparseMatrix:
         pattern = checks.pattern(A.indices)
         indices = over_sharded_batch(pad, [pattern], [2], sharding_of(pattern))
 
-    def zeroed(data: jax.Array, indices: jax.Array) -> jax.Array:
-        return jnp.where(entries.stored_slots(indices, A.shape), data, jnp.zeros_like(data))
-
+    zeroed = functools.partial(entries.zero_at_padding, shape=A.shape)
     triangle = A._with(indices=indices)
     return triangle._with(data=triangle._each(zeroed, spec=sharding_of(A.data)))
 

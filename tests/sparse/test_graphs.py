@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse
-from support import close
+from support import close, mesh, using
 from untidy_matrices import SHAPE, dense, untidy
 
 import jax_diffspec as jds
@@ -187,3 +187,20 @@ def test_the_cures_for_a_comparison():
 def test_the_error_names_the_cause(run, error, message):
     with pytest.raises(error, match=message):
         run()
+
+
+def test_a_symbolic_number_of_heads_is_exported():
+    def scores(features):
+        return sampled_product(features, features, tril(eye(3) + eye(3, k=-1))).sum(-1)
+
+    heads = jax.ShapeDtypeStruct(jax.export.symbolic_shape("heads, 3, 2"), "float32")
+    features = jnp.arange(12.0).reshape(2, 3, 2)
+    close(jax.export.export(jax.jit(scores))(heads).call(features), scores(features))
+
+
+def test_map_on_values_that_alone_are_sharded():
+    devices = mesh("Explicit")
+    values = jax.device_put(jnp.arange(8.0), jax.NamedSharding(devices, jax.sharding.PartitionSpec("d")))
+    with using(devices):
+        mapped = jax.jit(lambda values: eye(8).with_data(values).map(jnp.tanh).data)(values)
+    close(np.asarray(mapped), np.tanh(np.arange(8)))
