@@ -200,7 +200,9 @@ def test_a_symbolic_number_of_heads_is_exported():
 
 def test_map_on_values_that_alone_are_sharded():
     devices = mesh("Explicit")
-    values = jax.device_put(jnp.arange(8.0), jax.NamedSharding(devices, jax.sharding.PartitionSpec("d")))
+    values = jax.device_put(
+        jnp.arange(8.0), jax.NamedSharding(devices, jax.sharding.PartitionSpec("d"))
+    )
     with using(devices):
         mapped = jax.jit(lambda values: eye(8).with_data(values).map(jnp.tanh).data)(values)
     close(np.asarray(mapped), np.tanh(np.arange(8)))

@@ -187,7 +187,7 @@ class EndingTest(parameterized.TestCase):
         for use, pattern in [
             (lambda: solve(A * 1e-30, b * 1e30), "overflows float32"),
             (lambda: solve(A * 1e-30, b * 1e30, "cg"), "overflows float32"),
-            (lambda: solve(A.astype("f2"), b.astype("f2") * 600), "overflows float16"),
+            (lambda: solve(A.astype("f2"), (b * 600).astype("f2")), "overflows float16"),
             (lambda: solve(A * (b[:, None] > 0), b), "whatever its values"),
             (lambda: solve(single(neumann(10, False)), b), "singular to float32 precision"),
             (lambda: solve(A, b, "cg", maxiter=3), "Raise maxiter"),
