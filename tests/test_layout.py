@@ -85,3 +85,7 @@ class LayoutTest(parameterized.TestCase):
     def test_importing_the_clients_starts_no_thread(self):
         code = "import threading, jax_diffspec.sparse, jax_diffspec.fit; "
         self.assertEqual(python("-c", code + "print(threading.active_count())").stdout, "1\n")
+
+    def test_no_test_imports_another(self):
+        for path in (ROOT / "tests").rglob("*.py"):
+            self.assertNotRegex(path.read_text(), r"(?m)^(from|import) test_", path)

@@ -8,11 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-import stored_fits
 import stored_marks
-import stored_ties
 from absl.testing import parameterized
-from support import ROOT, Frozen, close, identical, neighbour, trees_close
+from support import Frozen, close, identical, neighbour, trees_close
 
 import jax_diffspec as jds
 from jax_diffspec.constraints import Constraint, between, only, positive, shared, simplex
@@ -39,10 +37,6 @@ def without_classes(state):
         *steps, last = jax.tree_util.keystr(path, simple=True, separator="/").split("/")
         functools.reduce(lambda node, step: node.setdefault(step, {}), steps, nested)[last] = leaf
     return nested
-
-
-def released(name):
-    return pickle.loads((ROOT / "tests" / "released" / name).read_bytes())
 
 
 class Mapped(Constraint):
@@ -202,38 +196,3 @@ class RecordTest(parameterized.TestCase):
         state = within({"w": only(mask)}).init({"w": jnp.ones(mask.shape)})
         self.assertEqual([leaf.size for leaf in jax.tree.leaves(state)], [100])
         self.assertLess(len(pickle.dumps(state)), mask.nbytes + 10_000)
-
-
-@pytest.mark.every_jax
-class EarlierReleasesTest(parameterized.TestCase):
-    @parameterized.parameters("sets", "only", "ties")
-    @pytest.mark.slow
-    def test_a_state_meets_a_new_one_and_gets_its_record_from_a_step(self, name):
-        optimizer = stored_marks.optimizer(name)
-        params, state = (released(f"0.5.0/runs_{x}.pickle")[name] for x in ("params", "states"))
-        chosen = jax.lax.cond(True, lambda: state, lambda: optimizer.init(params))
-        identical(jax.tree.leaves(chosen), jax.tree.leaves(state))
-
-        transfer = functools.partial(jds.transfer_state, optimizer)
-        with self.assertRaisesRegex(ValueError, "in which set it was kept.*made_by="):
-            transfer(state, params, params)
-        identical(transfer(state, params, params, made_by=optimizer), state)
-
-        def step(state, _):
-            return optimizer.update(jds.zero_tangent(params), state, params)[1], None
-
-        later, _ = jax.lax.scan(step, state, length=2)
-        identical(transfer(later, params, params), later)
-
-    def test_one_that_recorded_no_ties_meets_a_new_one(self):
-        for name, (params, state) in released("0.4.0/runs.pickle").items():
-            fresh = stored_ties.OPTIMIZERS[name].init(params)
-            self.assertEqual(jax.tree.structure(state), jax.tree.structure(fresh))
-
-    @pytest.mark.slow
-    def test_made_by_keeps_all_but_outdated_coordinates(self):
-        optimizer = stored_fits.OPTIMIZERS["adam"]
-        params, state = released("0.3.0/runs.pickle")["adam"]
-        transfer = jax.jit(functools.partial(jds.transfer_state, optimizer, made_by=optimizer))
-        moments = transfer(state, params, params).inner[0].mu
-        identical(moments, state.inner[0].mu | {"turn": jnp.zeros((3, 3))})

@@ -4,17 +4,16 @@ import dataclasses
 import functools
 import importlib
 import operator
-import pickle
-import sys
-import unittest
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import opening
 import pytest
 import stored_model
 from absl.testing import parameterized
 from jax.experimental.sparse import BCOO
+from opening import needs_the_same_python
 from stored_fits import OPTIMIZERS, WITHIN, loss, run, start, taken_apart
 from stored_trees import DENSE, OPTIMIZER, frozen_trees, step
 from support import ROOT, close, identical, lenient, orbax, trees_close
@@ -23,13 +22,9 @@ import jax_diffspec as jds
 from jax_diffspec.sparse import SparseMatrix
 
 RELEASED = ROOT / "tests" / "released" / "0.3.0"
-needs_the_same_python = unittest.skipUnless(
-    sys.version_info[:2] == (3, 11), "cloudpickle stores bytecode"
-)
 
 
-def load(name):
-    return pickle.loads((RELEASED / name).read_bytes())
+load = functools.partial(opening.load, RELEASED.name)
 
 
 def numbers(tree):

@@ -1,5 +1,6 @@
 """`released/write_ties.py` wrote these NNX models with 0.4.0. Never write them again to pass."""
 
+import functools
 import importlib
 import json
 import pathlib
@@ -8,14 +9,18 @@ import shutil
 import tempfile
 
 import jax
+import opening
 import pytest
 from absl.testing import parameterized
+from opening import frozen_and_free
 from stored_ties import layout
 from stored_trees import OPTIMIZER
 from support import ROOT, identical, neighbour, orbax, trees_close
-from test_stored_ties import RELEASED, frozen_and_free, load
 
 import jax_diffspec as jds
+
+RELEASED = opening.FOLDER / "0.4.0"
+load = functools.partial(opening.load, RELEASED.name)
 
 pytestmark = pytest.mark.every_jax
 

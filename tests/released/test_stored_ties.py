@@ -1,16 +1,17 @@
 """`released/write_ties.py` wrote these files with 0.4.0. Never write them again to pass."""
 
 import contextlib
+import functools
 import importlib
-import json
-import pickle
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import opening
 import pytest
 import stored_fits
 from absl.testing import parameterized
+from opening import frozen_and_free, needs_the_same_python
 from stored_ties import (
     CONSTRAINTS,
     FITS,
@@ -25,7 +26,6 @@ from stored_ties import (
     start,
 )
 from support import ROOT, close, identical, orbax, trees_close, x64
-from test_stored_fits import needs_the_same_python
 
 import jax_diffspec as jds
 from jax_diffspec.fit import ConvergenceError
@@ -75,14 +75,7 @@ BUFFERS = {
 }
 
 
-def load(name):
-    data = (RELEASED / name).read_bytes()
-    return json.loads(data) if name.endswith(".json") else pickle.loads(data)
-
-
-def frozen_and_free(tree):
-    free = list(jds.split(tree)[0])
-    return [path for path in jds.split(jds.unfreeze(tree))[0] if path not in free], free
+load = functools.partial(opening.load, RELEASED.name)
 
 
 def has_layout(tree, expected):

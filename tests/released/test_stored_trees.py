@@ -1,5 +1,6 @@
 """`released/write_trees.py` wrote these files with 0.2.0. Never write them again to pass."""
 
+import functools
 import pickle
 import sys
 import unittest
@@ -7,6 +8,7 @@ import unittest
 import jax
 import jax.numpy as jnp
 import numpy as np
+import opening
 import pytest
 import stored_model
 from absl.testing import parameterized
@@ -21,8 +23,7 @@ pytestmark = pytest.mark.every_jax
 RELEASED = ROOT / "tests" / "released" / "0.2.0"
 
 
-def load(name):
-    return pickle.loads((RELEASED / name).read_bytes())
+load = functools.partial(opening.load, RELEASED.name)
 
 
 class FrozenTreesTest(parameterized.TestCase):
@@ -56,7 +57,7 @@ class HalvesTest(parameterized.TestCase):
     def test_a_pickle_is_the_first_to_import_the_package(self):
         path = RELEASED / "rest_treedefs.pickle"
         script = f"import pickle; print(len(pickle.load(open({str(path)!r}, 'rb'))))"
-        result = python("-c", script, PYTHONPATH=str(ROOT / "tests"))
+        result = python("-c", script, PYTHONPATH=str(opening.FOLDER))
         self.assertEqual(result.stdout, "5\n", result.stderr)
 
     def test_rest_passes_through_jit(self):

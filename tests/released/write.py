@@ -16,12 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 from jax.experimental.sparse import BCOO
+from stored_model import OPTIMIZER, double, layers, layers_step, loss, start, step
 
 import jax_diffspec as jds
 import jax_diffspec.sparse
-
-sys.path.insert(0, str(pathlib.Path(__file__).parent.parent))
-from stored_model import OPTIMIZER, double, layers, layers_step, loss, start, step
 
 
 def main(folder):

@@ -15,14 +15,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
-
-import jax_diffspec as jds
-import jax_diffspec.sparse
-
-sys.path.insert(0, str(pathlib.Path(__file__).parent.parent))
 import stored_model
 from stored_fits import OPTIMIZERS, WITHIN, nnx_model, run, start, taken_apart
 from stored_trees import DENSE, OPTIMIZER, frozen_trees, step
+
+import jax_diffspec as jds
+import jax_diffspec.sparse
 
 
 def local_instances():

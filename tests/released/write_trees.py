@@ -13,13 +13,11 @@ import cloudpickle
 import jax
 import jax.numpy as jnp
 import orbax.checkpoint as ocp
+import stored_model
+from stored_trees import DENSE, OPTIMIZER, frozen_trees, held_by_others, partitioned, step
 
 import jax_diffspec as jds
 from jax_diffspec.sparse import SparseMatrix, plan_product
-
-sys.path.insert(0, str(pathlib.Path(__file__).parent.parent))
-import stored_model
-from stored_trees import DENSE, OPTIMIZER, frozen_trees, held_by_others, partitioned, step
 
 
 def main(folder):

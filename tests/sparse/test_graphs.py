@@ -60,6 +60,7 @@ def test_softmax_of_huge_scores_and_of_masked_ones():
 
 
 @MODES
+@pytest.mark.slow
 def test_values_that_tie_share_the_derivative_as_dense_ones_do(compile):
     values = np.array([[[2, 2, 1], [0, -1, 0]], [[2, 0, np.inf], [-3, -1, -1]]], "float32")
     batch = SparseMatrix.fromdense(np.where(values == 0, [1, 0, 0], values))
@@ -74,6 +75,7 @@ def test_values_that_tie_share_the_derivative_as_dense_ones_do(compile):
         close(slope(lambda A: A), slope(SparseMatrix.todense))
 
 
+@pytest.mark.slow
 def test_reductions_of_a_jacobian_keep_its_trailing_axes():
     J = jds.jacfwd(lambda t: untidy(0, (2,)) * (t @ t), keep_structure=True)(jnp.array([1.0, 2]))
     for axis in (1, (0, 3)):
@@ -87,6 +89,7 @@ def dense_array(result):
 
 
 @MODES
+@pytest.mark.slow
 def test_matrices_with_nothing_stored(compile):
     def results(A, flat):
         features = jnp.ones((3, 2)), jnp.ones((4, 2))
@@ -98,6 +101,7 @@ def test_matrices_with_nothing_stored(compile):
         close(dense_array(result), np.zeros(shape))
 
 
+@pytest.mark.slow
 def test_heads_share_a_pattern_that_stays_concrete():
     A, scales = untidy(0), jnp.array([[1.0], [2.0]])
 
@@ -189,6 +193,7 @@ def test_the_error_names_the_cause(run, error, message):
         run()
 
 
+@pytest.mark.slow
 def test_a_symbolic_number_of_heads_is_exported():
     def scores(features):
         return sampled_product(features, features, tril(eye(3) + eye(3, k=-1))).sum(-1)
@@ -198,6 +203,7 @@ def test_a_symbolic_number_of_heads_is_exported():
     close(jax.export.export(jax.jit(scores))(heads).call(features), scores(features))
 
 
+@pytest.mark.slow
 def test_map_on_values_that_alone_are_sharded():
     devices = mesh("Explicit")
     values = jax.device_put(

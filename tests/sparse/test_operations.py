@@ -124,6 +124,7 @@ class OperationsTest(parameterized.TestCase):
             jax.tree.map(lambda x, y: close(x, y, 2e-4), actual, expected)
 
     @parameterized.parameters(*OPERATIONS)
+    @pytest.mark.slow
     def test_vmap_over_patterns(self, name):
         (ours, theirs), A, B = OPERATIONS[name], untidy(0, (2,)), untidy(1, (2,))
         dense_results = jax.jit(jax.vmap(theirs))(dense(A), dense(B))
@@ -210,6 +211,7 @@ class OperationsTest(parameterized.TestCase):
 
 
 class IndexingTest(parameterized.TestCase):
+    @pytest.mark.every_jax
     def test_keys_are_read_as_numpy_reads_them(self):
         A, batch, mask = untidy(0), untidy(0, (2,)), np.array([True, False, True])
         for key in [

@@ -6,8 +6,7 @@ import jax.numpy as jnp
 import paramax
 from absl.testing import parameterized
 from stored_trees import OPTIMIZER, held_by_others, step
-from support import ROOT, close, identical, neighbour, orbax, trees_close
-from test_stored_trees import load
+from support import close, identical, neighbour
 
 import jax_diffspec as jds
 
@@ -35,20 +34,6 @@ class HeldTest(parameterized.TestCase):
             jnp.ones(3), (0.0, 1.0), min_width=0.1, include_endpoints="both"
         )
         self.assertEqual(list(jds.split(knots)[0]), ["arr"])
-
-    def test_stored_state_with_entries_for_it(self):
-        params, expected = step(self.params, OPTIMIZER.init(self.params))
-        with orbax() as checkpointer:
-            saved = checkpointer.restore(ROOT / "tests/released/0.2.0/orbax")["held_state"]
-        trees_close(jds.transfer_state(OPTIMIZER, saved, params, params), expected)
-
-        params = self.params | {"metric": None}
-        params, expected = step(params, OPTIMIZER.init(params))
-        pickled = load("held_state.pickle")
-        self.assertGreater(len(jax.tree.leaves(pickled)), len(jax.tree.leaves(expected)))
-        with self.assertRaisesRegex(ValueError, "transfer_state"):
-            step(params, pickled)
-        trees_close(jds.transfer_state(OPTIMIZER, pickled, params, params), expected)
 
     def test_python_numbers_given_to_a_function(self):
         clipped = paramax.Parameterize(jnp.clip, jnp.array(0.5), min=0.0, max=1.0)

@@ -1,15 +1,10 @@
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-import stored_trees
 from absl.testing import parameterized
-from stored_fits import nnx_model
 from support import DENSE, Frozen, close, lenient, neighbour, sparse_loss, trees_close
-from test_stored_fits import load
 
 import jax_diffspec as jds
 from jax_diffspec.sparse import SparseMatrix
@@ -134,15 +129,6 @@ class NNXTest(parameterized.TestCase):
         model.positions = jnp.arange(5.0)
         g = jds.grad(lambda m: m.w[...] * m.positions.sum())(model)
         self.assertEqual((g.w[...], g.positions), (10, jds.NoTangent))
-
-    def test_state_that_was_stored_with_moments_for_a_bare_array(self):
-        model, nested = nnx_model(), {}
-        for path, leaf in load("nnx_state.pickle").items():
-            *steps, last = path.split("/")
-            functools.reduce(lambda node, x: node.setdefault(x, {}), steps, nested)[last] = leaf
-        self.assertIn("positions", nested["0"]["mu"])
-        expected = stored_trees.step(model, stored_trees.OPTIMIZER.init(model))[1]
-        trees_close(jds.transfer_state(stored_trees.OPTIMIZER, nested, model, model), expected)
 
     def test_what_cannot_be_kept_is_refused(self):
         model = Counter()

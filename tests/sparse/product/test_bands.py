@@ -33,6 +33,7 @@ def scattered():
 MATRICES = {"grid": grid, "scattered": scattered, "wide": lambda: diags([1.0, 2], [0, 3], (8, 10))}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MATRICES)
 def test_to_second_order_with_no_scatter(name):
     A = MATRICES[name]()
