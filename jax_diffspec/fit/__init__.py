@@ -3,6 +3,7 @@
 Its files use these words:
 
 - An *entry* is one number of the vector from `ravel`, and a *point* is a whole vector.
+- A *stack* is some fits of one problem. Each array about them has a row for each.
 - *Slopes* are derivatives of the residuals, and *norms* their lengths for each entry.
 - A *share* is what one residual adds to the cost, and a *gain* is how much a step lowers the cost.
 - A *slight* change of the residuals is too small to matter, but is more than rounding.
@@ -12,13 +13,13 @@ Its files use these words:
 """
 
 from ._batch.api import least_squares_batch
-from ._batch.result import Fits
+from ._batch.result import Fits, Status
 from ._least_squares import least_squares
 from ._result import Fit
 from ._search import ConvergenceError
 from ._uncertainty import Uncertainty
 
-__all__ = ["ConvergenceError", "Fit", "Fits", "least_squares", "least_squares_batch"]
+__all__ = ["ConvergenceError", "Fit", "Fits", "Status", "least_squares", "least_squares_batch"]
 
 # Pickles name these after this package, so that its files are free to move.
 for _thing in (*(globals()[name] for name in __all__), Uncertainty):

@@ -2,71 +2,61 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import numpy as np
 
-from ._problem import Point, Problem
+from ._candidate import SLIGHT, Candidate
+from ._rows import dots, lengths
+from ._stack import Stack
 
 
-def sides_of_a_kink(problem: Problem, point: Point, slight: float) -> list[Problem]:
-    """If an entry is on a kink, the problem with that entry bounded to each side of it.
+def sides_of_kinks(stuck: Candidate) -> tuple[np.ndarray, list[Stack]]:
+    """Which fits have an entry on a kink; and those fits, with that entry bounded to each side.
 
     The breakpoint of `max(x - c, 0)` often ends on a sample, where the cost has a slope on both
     sides. Each side by itself is smooth, so the usual test can judge it.
     """
-    distances = slight / point.quadratic.norms
-    bends = np.zeros(len(distances))
-    for entry, distance in enumerate(distances):
-        up, down = (_change(problem, point, entry, sign * distance) for sign in (1, -1))
-        bend = np.linalg.norm(up + down) / np.linalg.norm(up - down)
-        is_inside = problem.low[entry] < point.vector[entry] - distance
-        is_inside &= point.vector[entry] + distance < problem.high[entry]
-        is_short = all(slight / 4 < np.linalg.norm(change) < 4 * slight for change in (up, down))
-        if is_inside and is_short and np.isfinite(bend):
-            bends[entry] = bend
-    entry = int(np.argmax(bends))
-    if bends[entry] < 1e-3:
-        return []
-    is_entry = np.arange(len(bends)) == entry
-    below = np.where(is_entry, problem.within_bounds(point.vector - distances), problem.high)
-    above = np.where(is_entry, problem.within_bounds(point.vector + distances), problem.low)
-    return [problem.bounded(problem.low, below), problem.bounded(above, problem.high)]
+    stack, vector = stuck.stack, stuck.point.vector
+    # The gap between the sides adds to the error, so it clears rounding by less than `slight` does.
+    gap = np.maximum(SLIGHT * np.sqrt(stuck.point.share), 4 * stuck.rounding)
+    distances = gap[:, None] / stuck.point.quadratic.norms
+    is_inside = (stack.low < vector - distances) & (vector + distances < stack.high)
+    bends = np.zeros(vector.shape)
+    for entry in range(vector.shape[1]):
+        rows = np.flatnonzero(is_inside[:, entry])
+        up, down = (stuck.change_along(rows, entry, s * distances[rows, entry]) for s in (1, -1))
+        bend = lengths(up + down) / lengths(up - down)
+        sizes = np.stack([lengths(up), lengths(down)]) / gap[rows]
+        is_short = np.all((sizes > 1 / 4) & (sizes < 4), axis=0)
+        bends[rows, entry] = np.where(is_short & np.isfinite(bend), bend, 0)
+
+    is_on_a_kink = bends.max(axis=1) >= 1e-3
+    is_entry = np.arange(vector.shape[1]) == bends.argmax(axis=1)[:, None]
+    below = np.where(is_entry, stack.within_bounds(vector - distances), stack.high)
+    above = np.where(is_entry, stack.within_bounds(vector + distances), stack.low)
+    sides = stack.bounded(stack.low, below), stack.bounded(above, stack.high)
+    return is_on_a_kink, [side[is_on_a_kink] for side in sides]
 
 
-def is_at_a_vertex(problem: Problem, point: Point, entry: int, slight: float) -> bool:
+def is_at_a_vertex(candidate: Candidate, rows: np.ndarray, entries: np.ndarray) -> np.ndarray:
     """Whether an entry with no slope is at a minimum all the same, as `s` in `x**2 + s**2` can be.
 
     The residuals then change as the square of a step, where a saturated entry does nothing for a
     long way and then much at once. And the change raises the cost.
     """
-    sides = list(_changes_of_slight_size(problem, point, entry, slight))
-    for change, for_half_the_step in sides:
-        is_quadratic = 3 < np.linalg.norm(change) / np.linalg.norm(for_half_the_step) < 5
-        if not is_quadratic or change @ (point.root_weights**2 * point.residuals) <= 0:
-            return False
-    return bool(sides)
-
-
-def _changes_of_slight_size(
-    problem: Problem, point: Point, entry: int, slight: float
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """For each way that the entry can go, the change that a short step makes, and half the step."""
+    point = candidate.point
+    pulls = point.root_weights[rows] ** 2 * point.residuals[rows]
+    has_a_side = np.zeros(len(rows), bool)
+    rises_on_each = np.ones(len(rows), bool)
     for sign in (1, -1):
-        short, long = -100.0, 100.0  # exponents of 2
-        while long - short > 0.5:
-            middle = (short + long) / 2
-            if np.linalg.norm(_change(problem, point, entry, sign * 2**middle)) < slight:
-                short = middle
-            else:
-                long = middle
-        if long < 100:
-            step = sign * 2**long
-            yield _change(problem, point, entry, step), _change(problem, point, entry, step / 2)
-
-
-def _change(problem: Problem, point: Point, entry: int, step: float) -> np.ndarray:
-    moved = point.vector.copy()
-    moved[entry] += step if np.isfinite(step) else 0
-    change: np.ndarray = problem.probe(problem.within_bounds(moved), point.vector)
-    return change - point.residuals  # type: ignore[no-any-return]
+        # This finds the exponent of 2 at which a step begins to change the residuals slightly.
+        exponent = np.full(len(rows), 100.0)
+        for width in 100 / 2 ** np.arange(9):
+            change = candidate.change_along(rows, entries, sign * 2 ** (exponent - width))
+            exponent -= np.where(lengths(change) < candidate.slight[rows], 0, width)
+        change = candidate.change_along(rows, entries, sign * 2**exponent)
+        ratio = lengths(change) / lengths(
+            candidate.change_along(rows, entries, sign * 2**exponent / 2)
+        )
+        has_a_side |= exponent < 100
+        rises_on_each &= (exponent == 100) | ((ratio > 3) & (ratio < 5) & (dots(change, pulls) > 0))
+    return has_a_side & rises_on_each

@@ -12,11 +12,12 @@ import jax_diffspec as jds
 from . import _checks
 from ._data import Data, with_own_arrays
 from ._losses import Loss
-from ._problem import Problem, SlopeError
+from ._problem import Problem
 from ._result import Fit, fit_at
 from ._search import ConvergenceError as ConvergenceError  # pickles look for it here
-from ._search import search
-from ._solver import Solver
+from ._search import Search
+from ._solver import SciPySolver
+from ._stack import Stack
 from ._types import Constraints, PyTree, Residuals, Selector
 
 T = TypeVar("T")
@@ -61,17 +62,20 @@ def least_squares(
         2.00 ± 1.00
     """
     loss = Loss(options.pop("loss", "linear"), options.pop("f_scale", 1.0))
-    solver = Solver(options)
+    solver = SciPySolver(options)
     params = with_own_arrays(params, wrt)
     with np.errstate(all="ignore"):  # trial points may overflow, and are then passed over
         problem = checked_problem(residuals, params, args, wrt, constraints, loss, allow_float32)
         _checks.require_finite_start(problem.model, problem.names, problem.start)
-        try:
-            first = problem.point(problem.start)
-        except SlopeError as error:
-            raise ValueError(f"at the start, {error}") from None
+        stack = Stack.of_one(problem)
+        first = stack.point(stack.start)
+        if not first.is_usable[0]:
+            raise ValueError(f"at the start, {stack.describe_flaw(first, 0)}")
         _checks.require_data(first.is_datum)
-        return fit_at(search(problem, solver), absolute_sigma)
+        search = Search(stack, solver)
+        for answer in search.answers():
+            return fit_at(answer, absolute_sigma)
+        raise search.error(0)
 
 
 def checked_problem(

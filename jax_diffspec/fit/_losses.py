@@ -10,6 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from ._rows import dots
 from ._types import Array
 
 # Each takes NumPy or `jax.numpy`, and z = (residual / f_scale) ** 2. It gives the loss, and its
@@ -49,7 +50,8 @@ class Loss:
     def cost(self, residuals: Array) -> Array:
         """Chi-square, or what takes its place. Here and below, the last axis has the residuals."""
         if not self.is_robust:
-            return (residuals**2).sum(-1)
+            is_numpy = isinstance(residuals, np.ndarray)
+            return dots(residuals, residuals) if is_numpy else (residuals**2).sum(-1)
         return self._evaluate(residuals)[0].sum(-1) * self.scale**2
 
     def weights(self, residuals: Array) -> Array:
@@ -97,5 +99,6 @@ class Loss:
     def _evaluate(self, residuals: Array) -> Any:
         squares = (residuals / self.scale) ** 2
         if callable(self.function):
-            return np.asarray(self.function(squares))
+            # As for SciPy, it gets a vector.
+            return np.asarray(self.function(squares.ravel())).reshape(3, *squares.shape)
         return _BY_NAME[self.function](np if isinstance(squares, np.ndarray) else jnp, squares)

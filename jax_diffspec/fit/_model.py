@@ -43,6 +43,8 @@ class Model:
         may_loop: whether its time depends on its input, as that of an adaptive ODE solver does.
     """
 
+    rows_at_once = 1
+
     def __init__(
         self, function: Callable[..., Any], unravel: Unravel, vector: Any, data: Data | None = None
     ) -> None:
@@ -97,9 +99,16 @@ class Model:
         for first in range(0, len(target), size):
             rows = np.asarray(program(np.int32(first), point, self._data.arrays))
             target[first : first + size] = rows[: len(target) - first]
-        if not np.isfinite(slopes.sum()):
-            self._fill_in_by_differences(slopes, vector)
         return slopes
+
+    def results(self, numbers: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+        """This and the next make it the `Source` of a stack of one fit."""
+        return self(vectors[0])[None]
+
+    def results_and_slopes(
+        self, numbers: np.ndarray, vectors: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        return self(vectors[0])[None], self.slopes(vectors[0])[None]
 
     def in_its_form(self, results: np.ndarray) -> Any:
         """A vector with a number for each result, as the function's tree."""
@@ -149,25 +158,6 @@ class Model:
         program = Program(block, *arguments)
         program.compile(*arguments)
         return _Blocks(program, size, is_transposed)
-
-    def _fill_in_by_differences(self, slopes: np.ndarray, vector: np.ndarray) -> None:
-        """Autodiff gives `0 * inf` for `(t / s) ** b` at `t = 0`, though the slope there is 0.
-
-        A slope that is really infinite, as that of a root at zero, stays as it is.
-        """
-        here = self(vector)
-        high = self._unravel.bounds[1]
-        for entry in np.flatnonzero(~np.isfinite(slopes).all(axis=1)):
-            step = np.sqrt(self.eps) * (abs(vector[entry]) or 1.0)
-            if vector[entry] + 2 * step > high[entry]:
-                step = -step
-            direction = np.arange(len(vector)) == entry
-            with np.errstate(invalid="ignore"):
-                short = (self(vector + step * direction) - here) / step
-                long = (self(vector + 2 * step * direction) - here) / (2 * step)
-                largest = np.max(abs(short), where=np.isfinite(short), initial=0)
-                is_settled = abs(long - short) <= largest / 10
-            np.copyto(slopes[entry], short, where=is_settled & ~np.isfinite(slopes[entry]))
 
 
 def as_one_vector(tree: Any, dtype: Any) -> jax.Array:

@@ -7,31 +7,29 @@ other values. So other values are tried, over many orders of size.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from . import _criteria as criteria
+from ._candidate import Candidate
 from ._kinks import is_at_a_vertex
 from ._losses import Loss
-from ._problem import SAFE_FACTOR, Point, Problem
+from ._rows import lengths, rows_of
+from ._stack import SAFE_FACTOR
 
 # A trial multiplies each entry by a random power of 2, whose exponent is at most one of these.
 _SPREADS = (1, 2, 3, 4, 8, 16, 32, 128)
 # A trial costs a Jacobian, so a large fit gets fewer of them.
-_MIN_TRIALS, _MAX_TRIALS = 16, 256
+_MIN_TRIALS, MAX_TRIALS = 16, 256
 _JACOBIAN_ENTRIES_IN_ALL_TRIALS = 10**7
+_RESIDUALS_AT_ONCE = 2**19
 # Noise alone seldom lets a parameter gain this many shares of the cost: it is four sigma.
 SIGNIFICANT = 16
 _MAX_VERTICES = 20  # how many entries with no slope are searched for a minimum of second order
-
-
-class Plateau(NamedTuple):
-    """The entries that have no effect, and the most promising vector at which they have one."""
-
-    entries: np.ndarray
-    way_out: np.ndarray
+# An error of this many times its value says nothing, not even the order of size.
+_DWARFING = 100
 
 
 class _Entries(NamedTuple):
@@ -53,132 +51,171 @@ class _Entries(NamedTuple):
     is_loose: np.ndarray
 
 
-class _WayOut(NamedTuple):
-    """A vector at which an entry has an effect again, and the cost that it promises."""
-
-    cost: float
-    vector: np.ndarray
+# It judges a trial vector for each of some rows. It gives the cost that a way out promises, and
+# infinity for any other trial.
+_Judge = Callable[[Candidate, _Entries, np.ndarray, np.ndarray], np.ndarray]
 
 
-def find_plateau(
-    problem: Problem, point: Point, start: np.ndarray, slight: float
-) -> Plateau | None:
-    """`slight` is the length of a change in the residuals that does not matter."""
-    entries = _classify(problem, point, slight)
-    ways_out = list(_where_a_direction_comes_back(problem, point, start, entries))
-    if not ways_out:
-        ways_out += _where_a_flat_entry_acts(problem, point, start, entries, slight)
-    ways_out += _where_a_free_move_gains(problem, point, start, entries, slight)
-    if not ways_out:
-        return None
-    best = min(ways_out, key=lambda way: way.cost)
-    return Plateau(np.flatnonzero(entries.is_blind | entries.is_loose), best.vector)
+def find_plateaus(
+    candidate: Candidate, first_trials: int
+) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """For each point on a plateau: its row, the entries with no effect, and a way out.
+
+    The way out is the best of the first trials. Only if they show none are the others made.
+    """
+    entries = _classify(candidate)
+    is_blind = entries.is_blind.any(axis=1)
+    # One loose entry is only an offset near zero.
+    may_move = (is_blind & entries.is_held.any(axis=1)) | (entries.is_loose.sum(axis=1) > 1)
+    is_vague = entries.is_blind | entries.is_loose
+    costs = np.full(len(candidate), np.inf)
+    ways_out = candidate.point.vector.copy()
+    model = candidate.stack.problem.model
+
+    def look(
+        judge: _Judge, is_asked: np.ndarray, is_varied: np.ndarray, trials: np.ndarray
+    ) -> None:
+        asked = np.flatnonzero(is_asked)
+        at_once = max(_RESIDUALS_AT_ONCE // (len(trials) * model.size), 1)
+        for first in range(0, len(asked), at_once):
+            rows = asked[first : first + at_once]
+            repeated = rows.repeat(len(trials))
+            vectors = _trial_vectors(candidate, is_varied, repeated, np.tile(trials, len(rows)))
+            promised = _leniently(functools.partial(judge, candidate, entries), repeated, vectors)
+            best = promised.reshape(len(rows), -1).argmin(axis=1) + np.arange(len(rows)) * len(
+                trials
+            )
+            is_better = promised[best] < costs[rows]
+            costs[rows[is_better]] = promised[best[is_better]]
+            ways_out[rows[is_better]] = vectors[best[is_better]]
+
+    affordable = _JACOBIAN_ENTRIES_IN_ALL_TRIALS // (model.size * ways_out.shape[1])
+    numbers = np.arange(1 + np.clip(affordable, _MIN_TRIALS, MAX_TRIALS))
+    for trials in filter(len, np.split(numbers, [1 + first_trials, 1 + 4 * first_trials])):
+        is_open = np.isinf(costs)
+        look(_a_direction_comes_back, is_open & is_blind, ~entries.is_held, trials)
+        look(
+            _a_flat_entry_acts,
+            np.isinf(costs) & entries.is_flat.any(axis=1),
+            entries.is_flat,
+            trials,
+        )
+        look(_a_free_move_gains, is_open & may_move, is_vague, trials)
+    for row in np.flatnonzero(costs < np.inf).tolist():
+        yield row, np.flatnonzero(is_vague[row]), ways_out[row]
 
 
-def _classify(problem: Problem, point: Point, slight: float) -> _Entries:
-    axes = point.quadratic.axes
+def _classify(candidate: Candidate) -> _Entries:
+    stack, point, axes = candidate.stack, candidate.point, candidate.axes
     norms = point.quadratic.norms
-    sizes = problem.sizes(point.vector)
+    sizes = stack.problem.sizes(point.vector)
 
-    is_vertex = np.zeros(len(sizes), bool)
-    for entry in np.flatnonzero(norms == 0)[:_MAX_VERTICES]:
-        is_vertex[entry] = is_at_a_vertex(problem, point, entry, slight)
+    is_vertex = np.zeros(norms.shape, bool)
+    rows, flat = np.nonzero((norms == 0) & (np.cumsum(norms == 0, axis=1) <= _MAX_VERTICES))
+    if len(rows):
+        is_vertex[rows, flat] = is_at_a_vertex(candidate, rows, flat)
     is_flat = (norms == 0) & ~is_vertex
-    part_in_blind_directions = np.linalg.norm(axes.directions[~axes.is_seen], axis=0)
-    is_blind = (part_in_blind_directions > np.sqrt(problem.model.eps)) & ~is_vertex
+    part_in_blind_directions = lengths(axes.directions * ~axes.is_seen[:, None])
+    is_blind = (part_in_blind_directions > np.sqrt(stack.eps)) & ~is_vertex
 
-    is_at_bound = (point.vector == problem.low) | (point.vector == problem.high)
-    is_held = (is_at_bound | (sizes * norms <= slight)) & ~is_blind
-    is_loose = criteria.is_loose(_errors(point, is_held), sizes) & ~is_held
+    is_at_bound = (point.vector == stack.low) | (point.vector == stack.high)
+    is_held = (is_at_bound | (sizes * norms <= candidate.slight[:, None])) & ~is_blind
+    # These are the errors if the held entries stay where they are.
+    unit_errors = lengths(axes.root)
+    rows = np.flatnonzero(is_held.any(axis=1))
+    if len(rows):
+        others = rows_of(point.quadratic, rows).without(is_held[rows])
+        unit_errors[rows] = lengths(others.axes(stack.eps).root)
+    is_loose = (np.sqrt(point.share)[:, None] * unit_errors > _DWARFING * sizes) & ~is_held
     return _Entries(is_blind, is_flat, is_vertex, is_held, is_loose)
 
 
-def _where_a_direction_comes_back(
-    problem: Problem, point: Point, start: np.ndarray, entries: _Entries
-) -> Iterator[_WayOut]:
-    """Trials with a Jacobian of higher rank, as when a time constant comes back from infinity."""
-    if not entries.is_blind.any():
-        return
-    rank_here = point.quadratic.axes.is_seen.sum()
-    for trial in _trials(problem, point.vector, ~entries.is_held, start):
-        if _rank(problem, trial, entries.is_held, entries.is_vertex) > rank_here:
-            yield _WayOut(problem.loss.cost(trial.residuals), trial.vector)
+def _a_direction_comes_back(
+    candidate: Candidate, entries: _Entries, rows: np.ndarray, vectors: np.ndarray
+) -> np.ndarray:
+    """The Jacobian has a higher rank, as when a time constant comes back from infinity."""
+    stack = candidate.stack[rows]
+    trial = stack.point(vectors, Loss())
+    # Only directions that are beyond all doubt about rounding count.
+    doubt = np.sqrt(stack.eps)
+    effects = stack.problem.sizes(vectors) * trial.quadratic.norms
+    is_faint = ~(effects > doubt * effects.max(axis=1)[:, None]) & ~entries.is_held[rows]
+    axes = trial.quadratic.without(is_faint | entries.is_vertex[rows]).axes(stack.eps)
+    is_back = np.sum(axes.strengths > doubt, axis=1) > candidate.axes.is_seen[rows].sum(axis=1)
+    return np.where(is_back & trial.is_usable, stack.problem.loss.cost(trial.residuals), np.inf)
 
 
-def _where_a_flat_entry_acts(
-    problem: Problem, point: Point, start: np.ndarray, entries: _Entries, slight: float
-) -> Iterator[_WayOut]:
+def _a_flat_entry_acts(
+    candidate: Candidate, entries: _Entries, rows: np.ndarray, vectors: np.ndarray
+) -> np.ndarray:
     """The place of a step, as in `where(x > c, a, b)`, has an effect but no slope anywhere."""
-    if not entries.is_flat.any():
-        return
-    for trial in _trials(problem, point.vector, entries.is_flat, start):
-        if np.linalg.norm(trial.residuals - point.residuals) > np.sqrt(point.share) + slight:
-            yield _WayOut(problem.loss.cost(trial.residuals), trial.vector)
+    point = candidate.point
+    noticeable = np.sqrt(point.share[rows]) + candidate.slight[rows]
+
+    def promise(piece: slice, residuals: np.ndarray) -> np.ndarray:
+        cost = candidate.stack.problem.loss.cost(residuals)
+        acts = lengths(residuals - point.residuals[rows[piece]]) > noticeable[piece]
+        return np.where(acts & np.isfinite(cost), cost, np.inf)
+
+    return candidate.stack[rows].probe(vectors, promise)
 
 
-def _where_a_free_move_gains(
-    problem: Problem, point: Point, start: np.ndarray, entries: _Entries, slight: float
-) -> Iterator[_WayOut]:
+def _a_free_move_gains(
+    candidate: Candidate, entries: _Entries, rows: np.ndarray, vectors: np.ndarray
+) -> np.ndarray:
     """The centre of a peak of no height can move at no cost, perhaps to where there is a peak.
 
     So can the parameters of a peak that lies far outside the data, which are all loose.
     """
-    may_move = entries.is_blind.any() and entries.is_held.any()
-    if not may_move and not criteria.are_several(entries.is_loose):
-        return
-    for trial in _trials(problem, point.vector, entries.is_blind | entries.is_loose, start):
-        gain = _gain_at_no_cost(problem, point, trial)
-        if gain > SIGNIFICANT * point.share + slight**2:
-            yield _WayOut(point.cost - gain, trial.vector)
+    cost, share = candidate.point.cost[rows], candidate.point.share[rows]
+    stack = candidate.stack[rows]
+    gain = np.zeros(len(rows))
+    is_free = stack.cost(vectors) <= cost + share
+    if is_free.any():
+        stack, vectors = stack[is_free], vectors[is_free]
+        gain[is_free] = stack.step(stack.point(vectors).quadratic, vectors).gain
+    return np.where(gain > SIGNIFICANT * share + candidate.slight[rows] ** 2, cost - gain, np.inf)
 
 
-def _errors(point: Point, is_held: np.ndarray) -> np.ndarray:
-    """The standard error of each entry, if the held ones stay where they are."""
-    quadratic = point.quadratic.without(is_held) if is_held.any() else point.quadratic
-    errors: np.ndarray = np.sqrt(point.share) * np.linalg.norm(quadratic.axes.root, axis=1)
-    return errors
+def _leniently(
+    judge: Callable[[np.ndarray, np.ndarray], np.ndarray], rows: np.ndarray, vectors: np.ndarray
+) -> np.ndarray:
+    """The user's model may refuse a trial in any way. The others are judged all the same."""
+    try:
+        return judge(rows, vectors)
+    except Exception:
+        if len(rows) == 1:
+            return np.array([np.inf])
+    halves = zip(np.array_split(rows, 2), np.array_split(vectors, 2), strict=True)
+    return np.concatenate([_leniently(judge, *half) for half in halves])
 
 
-def _trials(
-    problem: Problem, vector: np.ndarray, is_varied: np.ndarray, start: np.ndarray
-) -> Iterator[Point]:
-    """Points that differ from the vector in the varied entries. They have no robust weights."""
-    affordable = _JACOBIAN_ENTRIES_IN_ALL_TRIALS // (problem.model.size * len(vector))
+def _trial_vectors(
+    candidate: Candidate, is_varied: np.ndarray, rows: np.ndarray, trials: np.ndarray
+) -> np.ndarray:
+    """Vectors that differ from the points in the varied entries. Trial 0 has those of the start."""
+    stack, vector = candidate.stack[rows], candidate.point.vector[rows]
+    start = stack.within_bounds(stack.start)
+    draws = _draws(vector.shape[1], stack.problem.model.may_loop)
+    is_around_the_point, factors, fractions = rows_of(draws, trials - 1)
+
+    # An entry may have run off further than any spread reaches, or have no size at all.
+    around = np.where(is_around_the_point[:, None], vector, start)
+    other = np.where(around != 0, around, 1.0) * factors
+    widths = stack.high - stack.low
+    is_redrawn = ((other < stack.low) | (other > stack.high)) & np.isfinite(widths)
+    other = np.where(is_redrawn, stack.low + widths * fractions, other)
+    other = np.where(trials[:, None] == 0, start, other)
+    return np.where(is_varied[rows], stack.within_bounds(other), vector)
+
+
+@functools.lru_cache(maxsize=8)
+def _draws(size: int, may_loop: bool) -> tuple[np.ndarray, ...]:
+    """The random numbers of the trials. They are the same for every fit."""
     random = np.random.default_rng(0)
-    others = [start]
-    spreads = [1, np.log2(SAFE_FACTOR)] if problem.model.may_loop else _SPREADS
-    for spread in np.resize(spreads, np.clip(affordable, _MIN_TRIALS, _MAX_TRIALS)):
-        # An entry may have run off further than any spread reaches, or have no size at all.
-        around = vector if random.random() < 0.3 else start
-        around = np.where(around != 0, around, 1.0)
-        other = around * 2.0 ** random.uniform(-spread, spread, len(vector))
-        widths = problem.high - problem.low
-        is_redrawn = ((other < problem.low) | (other > problem.high)) & np.isfinite(widths)
-        others.append(
-            np.where(is_redrawn, problem.low + widths * random.random(len(vector)), other)
-        )
-
-    for other in others:
-        try:
-            trial = problem.point(np.where(is_varied, problem.within_bounds(other), vector), Loss())
-        except Exception:  # the user's model may refuse such values in any way
-            continue
-        if np.isfinite(trial.cost):
-            yield trial
-
-
-def _gain_at_no_cost(problem: Problem, point: Point, trial: Point) -> float:
-    """What a step from a trial would gain, if the trial is as good as the point."""
-    if problem.loss.cost(trial.residuals) > point.cost + point.share:
-        return 0.0
-    if problem.loss.is_robust:
-        trial = problem.point(trial.vector)
-    return trial.quadratic.step(trial.vector, problem.low, problem.high).gain
-
-
-def _rank(problem: Problem, trial: Point, is_held: np.ndarray, is_vertex: np.ndarray) -> int:
-    """How many directions change the residuals at a trial, beyond all doubt about rounding."""
-    doubt = np.sqrt(problem.model.eps)
-    effects = problem.sizes(trial.vector) * trial.quadratic.norms
-    is_faint = ~(effects > doubt * effects.max()) & ~is_held
-    return int(np.sum(trial.quadratic.without(is_faint | is_vertex).axes.strengths > doubt))
+    spreads = np.resize([1, np.log2(SAFE_FACTOR)] if may_loop else _SPREADS, MAX_TRIALS)
+    draws = [
+        (random.random() < 0.3, 2.0 ** random.uniform(-spread, spread, size), random.random(size))
+        for spread in spreads
+    ]
+    return tuple(map(np.array, zip(*draws, strict=True)))

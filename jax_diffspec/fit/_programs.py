@@ -33,55 +33,65 @@ Driver = Callable[..., Any]
 class Program:
     """A function of trees of arrays, traced for arguments like the given ones.
 
-    With a `driver`, what is compiled is `driver(function, *args)`, such as a loop around the
-    function. The driver is not traced to look a program up, so it must be hashable, and equal to
-    another only if it does the same.
-
     Attributes:
         jaxpr: the function's trace. The first inputs are the leaves of the arguments.
     """
 
-    def __init__(
-        self, function: Callable[..., Any], *args: Any, driver: Driver | None = None
-    ) -> None:
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
         with _settings():
             traced, result = jax.make_jaxpr(function, return_shape=True)(*args)
             self._constants = [jnp.asarray(constant) for constant in traced.consts]
         self.jaxpr = _with_constants_as_inputs(traced.jaxpr)
         self._result = jax.tree.structure(result)
-        self._driver = driver
-        self._compiled: jax.stages.Compiled | None = None
+        self._compiled: dict[Driver | None, jax.stages.Compiled] = {}
+        self._lowered: jax.stages.Lowered | None = None
+        self._key: Hashable = None
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: Any, driver: Driver | None = None) -> Any:
+        """With a `driver`, this gives `driver(function, *args)`, such as a loop around the function.
+
+        The driver is not traced to look a program up, so it must be hashable, and equal to another
+        only if it does the same. Each call with one driver has arguments of the same shapes.
+        """
         with jax.disable_jit(False):
-            results = self.compile(*args)(*self._inputs(args))
-        return results if self._driver else jax.tree.unflatten(self._result, results)
+            results = self.compile(*args, driver=driver)(*self._inputs(args))
+        return results if driver else jax.tree.unflatten(self._result, results)
 
-    def compile(self, *args: Any) -> jax.stages.Compiled:
-        """The first call does this too. A rule that is missing may show only here."""
-        if self._compiled is None:
-            with _settings():
-                self._compiled = self._look_up_or_compile(args)
-        return self._compiled
-
-    def _look_up_or_compile(self, args: Sequence[Any]) -> jax.stages.Compiled:
+    def lower(self, *args: Any) -> None:
+        """Finds what tells this function from others. A rule that is missing may show only here."""
         inputs = self._inputs(args)
-        lowered = _lower(functools.partial(_evaluate, self.jaxpr), inputs)
-        text = lowered.as_text()
+        with _settings():
+            self._lowered = _lower(functools.partial(_evaluate, self.jaxpr), inputs)
+        text = self._lowered.as_text()
+        if _says_all_that_it_does(self._lowered, text, len(inputs)):
+            types = tuple(variable.aval for variable in (*self.jaxpr.invars, *self.jaxpr.outvars))
+            self._key = hashlib.sha256(text.encode()).digest(), types
+
+    def compile(self, *args: Any, driver: Driver | None = None) -> jax.stages.Compiled:
+        """The first call does this too. Before that of a driver, call `lower`."""
+        if driver not in self._compiled:
+            if self._lowered is None:
+                self.lower(*args)
+            with _settings():
+                self._compiled[driver] = self._look_up_or_compile(args, driver)
+        return self._compiled[driver]
+
+    def _look_up_or_compile(
+        self, args: Sequence[Any], driver: Driver | None
+    ) -> jax.stages.Compiled:
+        inputs = self._inputs(args)
+        form = jax.tree.structure(args)
         key = (
-            hashlib.sha256(text.encode()).digest(),
-            tuple(variable.aval for variable in (*self.jaxpr.invars, *self.jaxpr.outvars)),
+            self._key,
             tuple(getattr(array, "sharding", None) for array in inputs),
             jax.config.values["jax_default_device"],
-            self._driver and (self._driver, jax.tree.structure(args), self._result),
+            driver and (driver, form, self._result, tuple(map(jax.typeof, inputs))),
         )
-        is_told = _says_all_that_it_does(lowered, text, len(inputs))
         program = _programs.pop(key, None)
         if program is None:
-            if self._driver:
-                lowered = _lower(self._driven(self._driver, jax.tree.structure(args)), inputs)
+            lowered: Any = _lower(self._driven(driver, form), inputs) if driver else self._lowered
             program = lowered.compile()
-        if is_told:
+        if self._key is not None:
             _programs[key] = program
         if len(_programs) > _MAX_PROGRAMS:
             _programs.popitem(last=False)

@@ -12,11 +12,12 @@ import numpy as np
 import jax_diffspec as jds
 
 from . import _report
-from ._answer import Candidate
-from ._losses import Loss
+from ._candidate import Candidate
+from ._differences import slopes_or_nan
 from ._model import Model, numbers_in, split_like
+from ._rows import rows_of
 from ._types import Unravel
-from ._uncertainty import Uncertainty
+from ._uncertainty import Uncertainty, freedom_and_spread
 
 T = TypeVar("T")
 
@@ -111,7 +112,13 @@ class Fit(Generic[T]):
         if self._unravel.tied:
             require_same_ties(self._unravel, self._vector, jds.split(self.params)[0])
         model = Model(fn, self._unravel, jnp.asarray(self._vector))
-        return model.in_its_form(self._uncertainty.errors_of(model.slopes(self._vector).T))
+        vectors = self._vector[None]
+        found = model.results_and_slopes(np.zeros(1, int), vectors)
+        with np.errstate(all="ignore"):
+            (slopes,) = slopes_or_nan(
+                model.results, vectors, *found, self._unravel.bounds, model.eps
+            )
+            return model.in_its_form(self._uncertainty.errors_of(slopes.T))
 
     def __repr__(self) -> str:
         bounds = _report.bounds_notes(self._unravel, self._vector, self._entries)
@@ -131,25 +138,18 @@ class Fit(Generic[T]):
 
 
 def fit_at(answer: Candidate, absolute_sigma: bool) -> Fit[Any]:
-    """The result for a point that has passed the test."""
-    problem = answer.problem
-    point = answer.point
-    freedom = max(int(point.is_datum.sum()) - problem.count, 0)
-    variance = problem.loss.variance(
-        point.cost, freedom, absolute_sigma, point.residuals, point.is_datum
-    )
-
-    quadratic = point.quadratic
-    if problem.loss.is_robust:  # its variance goes with the Jacobian that has no weights
-        quadratic = problem.point(point.vector, Loss()).quadratic.without(answer.is_saturated)
+    """The result for a stack of one point that has passed the test."""
+    problem = answer.stack.problem
+    point = rows_of(answer.point, 0)
+    freedom, spread = rows_of(freedom_and_spread(answer, absolute_sigma), 0)
     return Fit(
         problem.unravel,
         point.vector,
         problem.selection,
         residuals=problem.model.in_its_form(point.residuals),
         chi_square=float(point.cost),
-        degrees_of_freedom=freedom,
-        uncertainty=Uncertainty(quadratic.axes, float(variance)),
+        degrees_of_freedom=int(freedom),
+        uncertainty=Uncertainty(*spread),
     )
 
 

@@ -1,22 +1,46 @@
-"""Running the solver until a point passes the test of an answer, or no way is left."""
+"""Running a solver on a stack of fits, until each has a point that passes the test or no way left.
+
+A fit's path depends on its own numbers alone, whichever others are in the stack.
+"""
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from ._answer import Candidate, Fault
-from ._criteria import ALLOWED_GAIN, WORTH_GOING_ON
-from ._kinks import sides_of_a_kink
-from ._problem import Problem, SlopeError
-from ._solver import Solver
+from ._answer import ALLOWED_GAIN, find_faults
+from ._candidate import Candidate
+from ._kinks import sides_of_kinks
+from ._losses import Loss
+from ._rows import lengths
+from ._stack import Stack
 
-_MAX_RUNS = 6  # for each way from the start
 _MAX_FULL_STEPS = 30
-_WORTH_A_STEP = 1e-14  # the least gain of a full step, in shares of the cost
+
+
+class Solver(Protocol):
+    """What moves the fits, and how much effort it is worth. None of this changes the test.
+
+    Attributes:
+        max_runs: for each way from the start.
+        worth_a_run: the least gain, in shares, for which it is run again before the test.
+        worth_a_step: the same for a full Gauss-Newton step.
+        first_trials: among how many trials a way out of a plateau is chosen.
+        ftol: the caller's tolerance.
+        stopped: why the caller's options allow no further run, with the cure; or `None`.
+    """
+
+    max_runs: int
+    worth_a_run: float
+    worth_a_step: float
+    first_trials: int
+    ftol: float
+    stopped: str | None
+
+    def run(self, stack: Stack, vectors: np.ndarray, way: int) -> np.ndarray:
+        """The vectors at which it stops. It should take another path for each number of a way."""
 
 
 class ConvergenceError(RuntimeError):
@@ -40,162 +64,212 @@ class ConvergenceError(RuntimeError):
         self.params = params
 
 
-def search(problem: Problem, solver: Solver) -> Candidate:
-    """The first point that passes the test, on any of three ways from the start."""
-    failures: list[tuple[Candidate, Fault]] = []
-    for first, by_slopes in _ways(problem):
-        answer = _run_on(problem, first, solver, by_slopes, failures)
-        if answer is None and not solver.stopped:
-            answer = _beside_a_kink(failures[-1][0], solver)
-        if answer is not None:
-            return answer
-        if solver.stopped:
-            break
-    lowest, fault = min(failures, key=lambda failure: failure[0].point.cost)
-    raise ConvergenceError(
-        f"the fit did not converge: {solver.stopped or fault.message} The lowest point that it "
-        "reached is this error's params.",
-        lowest.problem.unravel(lowest.point.vector),
-    )
+class Search:
+    """The search for all the fits of a stack. The attributes tell of those that get no answer.
 
+    Attributes:
+        is_open: for each fit, whether it has no answer yet.
+        is_void: whether it has nothing to fit: its residuals are not finite, or are all masked.
+        messages: why the lowest point that it reached is no answer.
+    """
 
-def _beside_a_kink(stuck: Candidate, solver: Solver) -> Candidate | None:
-    """If the solver is stuck on a kink, and each side of it has an answer, the lower of the two."""
-    # The gap between the sides adds to the error, so it clears rounding by less than `slight` does.
-    gap = max(1e-3 * np.sqrt(stuck.point.share), 4 * stuck.rounding)
-    answers = []
-    if stuck.problem.has_tangent_space:  # its coordinates, and so the bounds, change with each run
-        return None
-    for side in sides_of_a_kink(stuck.problem, stuck.point, gap):
-        vector = side.within_bounds(stuck.point.vector)
-        if solver.stopped or not np.isfinite(side.cost(vector)):
-            return None
-        try:
-            answer = _run_on(side, vector, solver, False, [])
-        except SlopeError:
-            return None
-        # With a blind direction, the made-up bound could hide that a parameter has run off.
-        if answer is None or not answer.point.quadratic.axes.is_seen.all():
-            return None
-        # The gap between the sides was slight where the solver stuck. It must be so here too.
-        is_on_the_new_bound = (side.low != stuck.problem.low) & (answer.point.vector == side.low)
-        is_on_the_new_bound |= (side.high != stuck.problem.high) & (
-            answer.point.vector == side.high
+    def __init__(self, stack: Stack, solver: Solver) -> None:
+        self._stack = stack
+        self._solver = solver
+        self.is_open = np.ones(len(stack), bool)
+        self.is_void = np.zeros(len(stack), bool)
+        self.messages = np.full(len(stack), "", object)
+        self._lowest_costs = np.full(len(stack), np.inf)
+        self._lowest = stack.start.copy()
+        self._problems = np.full(len(stack), stack.problem, object)
+        self._latest = stack.start.copy()
+
+    def answers(self) -> Iterator[Candidate]:
+        """For each fit, the first point that passes the test, on any of three ways from its start."""
+        for way in range(3):
+            stack = self._stack[self.is_open & ~self.is_void]
+            if not len(stack) or self._solver.stopped:
+                return
+            vectors = stack.start
+            if way == 1:
+                solved = _with_linear_entries_solved(stack)
+                is_lower = stack.cost(solved) < stack.cost(stack.start)
+                stack, vectors = stack[is_lower], solved[is_lower]
+            for answers in (self._run_on(stack, vectors, way), self._beside_kinks(stack)):
+                for answer in answers:
+                    self.is_open[self._rows_of(answer.stack)] = False
+                    yield answer
+
+    def error(self, row: int) -> ConvergenceError:
+        return ConvergenceError(
+            f"the fit did not converge: {self._solver.stopped or self.messages[row]} The lowest "
+            "point that it reached is this error's params.",
+            self._problems[row].unravel(self._lowest[row]),
         )
-        gaps = abs(answer.point.vector - stuck.point.vector) * answer.point.quadratic.norms
-        if np.any(gaps[is_on_the_new_bound] > 10 * answer.slight):
-            return None
-        answers.append(answer)
-    return min(answers, key=lambda answer: answer.point.cost, default=None)
+
+    def _rows_of(self, stack: Stack) -> np.ndarray:
+        return np.searchsorted(self._stack.numbers, stack.numbers)
+
+    def _run_on(
+        self, stack: Stack, vectors: np.ndarray, way: int, keeps_failures: bool = True
+    ) -> Iterator[Candidate]:
+        """Each run goes on from the last, with units taken afresh."""
+        solver = self._solver
+        earlier_cost = np.full(len(stack), np.inf)
+        for runs_left in reversed(range(solver.max_runs)):
+            if not len(stack):
+                return
+            reached = Candidate(stack, _with_exact_zeros(stack, solver.run(stack, vectors, way)))
+            if not solver.stopped:
+                reached = _after_full_steps(reached, solver)
+            if stack.problem.has_tangent_space:
+                reached = Candidate(*stack.measured_from(reached.point.vector))
+
+            point = reached.point
+            goes_on = point.cost < earlier_cost - solver.worth_a_run * point.share
+            goes_on &= point.is_usable & bool(runs_left and not solver.stopped)
+            is_tested = ~(goes_on & reached.could_gain(solver.worth_a_run))
+            tested = reached[is_tested]
+            faults = find_faults(tested, solver.ftol, solver.first_trials)
+            is_answer = faults.is_answer
+            if keeps_failures and not is_answer.all():
+                self._keep(tested[~is_answer], faults.message[~is_answer])
+            if is_answer.any():
+                yield tested[is_answer]
+
+            goes_on[is_tested] &= ~is_answer
+            vectors = point.vector.copy()
+            vectors[is_tested] = faults.way_out
+            stack, vectors = reached.stack[goes_on], vectors[goes_on]
+            earlier_cost = point.cost[goes_on]
+
+    def _keep(self, failed: Candidate, messages: np.ndarray) -> None:
+        point = failed.point
+        rows = self._rows_of(failed.stack)
+        self._latest[rows] = point.vector
+        is_first = self.messages[rows] == ""
+        is_void = ~np.isfinite(point.cost + point.vector.sum(axis=1)) | ~point.is_datum.any(axis=1)
+        self.is_void[rows] |= is_first & is_void
+
+        is_lower = is_first | (point.cost < self._lowest_costs[rows])
+        rows = rows[is_lower]
+        self.messages[rows] = messages[is_lower]
+        self._lowest_costs[rows] = point.cost[is_lower]
+        self._lowest[rows] = point.vector[is_lower]
+        self._problems[rows] = failed.stack.problem
+
+    def _beside_kinks(self, stack: Stack) -> Iterator[Candidate]:
+        """If a fit is stuck on a kink, and each side of it has an answer, the lower of the two."""
+        stack = stack[(self.is_open & ~self.is_void)[self._rows_of(stack)]]
+        # The coordinates of a tangent space, and so the bounds, change with each run.
+        if not len(stack) or self._solver.stopped or stack.problem.has_tangent_space:
+            return
+        stuck = Candidate(stack, self._latest[self._rows_of(stack)])
+        is_on_a_kink, (below, above) = sides_of_kinks(stuck)
+        stuck = stuck[is_on_a_kink]
+        cost_below, end_below = self._answer_on_a_side(stuck, below, np.ones(len(stuck), bool))
+        cost_above, end_above = self._answer_on_a_side(stuck, above, np.isfinite(cost_below))
+        for side, ends, is_lower in (
+            (below, end_below, cost_below <= cost_above),
+            (above, end_above, cost_above < cost_below),
+        ):
+            if is_lower.any():
+                yield Candidate(side[is_lower], ends[is_lower])
+
+    def _answer_on_a_side(
+        self, stuck: Candidate, side: Stack, is_asked: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The cost and the vector of each fit's answer there. With no answer, the cost is NaN."""
+        costs = np.full(len(side), np.nan)
+        ends = side.within_bounds(stuck.point.vector)
+        is_asked = is_asked & np.isfinite(side.cost(ends)) & (not self._solver.stopped)
+        for answer in self._run_on(side[is_asked], ends[is_asked], 0, keeps_failures=False):
+            rows = np.searchsorted(side.numbers, answer.stack.numbers)
+            vector = answer.point.vector
+            # The gap between the sides was slight where the solver stuck. It must be so here too.
+            is_on_the_new_bound = (side.low != stuck.stack.low)[rows] & (vector == side.low[rows])
+            is_on_the_new_bound |= (side.high != stuck.stack.high)[rows] & (
+                vector == side.high[rows]
+            )
+            gaps = abs(vector - stuck.point.vector[rows]) * answer.point.quadratic.norms
+            is_near = np.all(gaps * is_on_the_new_bound <= 10 * answer.slight[:, None], axis=1)
+            # With a blind direction, the made-up bound could hide that a parameter has run off.
+            is_sound = is_near & answer.axes.is_seen.all(axis=1)
+            costs[rows] = np.where(is_sound, answer.point.cost, np.nan)
+            ends[rows] = vector
+        return costs, ends
 
 
-def _ways(problem: Problem) -> Iterator[tuple[np.ndarray, bool]]:
-    """Where the first run begins, and whether the solver scales the entries by their slopes."""
-    yield problem.start, False
-    amplitudes_solved = _with_linear_entries_solved(problem)
-    if problem.cost(amplitudes_solved) < problem.cost(problem.start):
-        yield amplitudes_solved, False
-    yield problem.start, True
-
-
-def _with_linear_entries_solved(problem: Problem) -> np.ndarray:
-    """The start, with the best values for the entries in which the residuals are linear.
+def _with_linear_entries_solved(stack: Stack) -> np.ndarray:
+    """The starts, with the best values for the entries in which the residuals are linear.
 
     An amplitude that starts a million times too small would push the other entries far away.
     """
-    start = problem.start
-    residuals = problem.model(start)
-    is_linear = np.zeros(len(start), bool)
-    for entry, slopes in enumerate(problem.model.slopes(start)):
+    start = stack.start
+    plain = stack.point(start, Loss())
+    is_linear = np.zeros(start.shape, bool)
+    for entry, norms in enumerate(plain.quadratic.norms.T):
         moved = start.copy()
-        moved[entry] += np.linalg.norm(residuals) / np.linalg.norm(slopes)
-        if np.isfinite(moved[entry]):
-            moved = problem.within_bounds(moved)
-            expected = slopes * (moved - start)[entry]
-            surprise = problem.model(moved) - residuals - expected
-            is_linear[entry] = np.linalg.norm(surprise) <= 1e-3 * np.linalg.norm(expected)
+        moved[:, entry] += np.where(norms > 0, np.sqrt(plain.cost) / norms, 0)
+        moved = stack.within_bounds(moved)
+        expected = norms * abs(moved - start)[:, entry]
+        full, half = (stack.residuals(x) - plain.residuals for x in (moved, (start + moved) / 2))
+        surprise = np.maximum(lengths(full - 2 * half), abs(lengths(full) - expected))
+        is_linear[:, entry] = (norms > 0) & (surprise <= 1e-3 * expected)
 
-    vector = start
-    with contextlib.suppress(SlopeError):
-        for _ in range(_MAX_FULL_STEPS if problem.loss.is_robust else 1):
-            quadratic = problem.point(vector).quadratic.without(~is_linear)
-            end = quadratic.step(vector, problem.low, problem.high).end
-            end = problem.within_bounds(np.where(is_linear, end, start))
-            problem.point(end)  # a run cannot begin where a slope is not finite
-            vector = end
-    return vector
-
-
-def _run_on(
-    problem: Problem,
-    vector: np.ndarray,
-    solver: Solver,
-    by_slopes: bool,
-    failures: list[tuple[Candidate, Fault]],
-) -> Candidate | None:
-    """Each run goes on from the last, with units taken afresh. Adds what fails to `failures`."""
-    start = problem.within_bounds(problem.start)
-    earlier_cost = np.inf
-    for runs_left in reversed(range(_MAX_RUNS)):
-        reached = Candidate(problem, solver.run(problem, vector, by_slopes))
-        if not solver.stopped:
-            reached = _after_full_steps(reached)
-        problem, vector = problem.measured_from(reached.point.vector)
-        if problem is not reached.problem:
-            reached = Candidate(problem, vector)
-
-        has_advanced = reached.point.cost < earlier_cost - WORTH_GOING_ON * reached.point.share
-        earlier_cost = reached.point.cost
-        may_go_on = has_advanced and runs_left and not solver.stopped
-        if may_go_on and reached.could_gain(WORTH_GOING_ON):
-            continue
-
-        fault = reached.fault(start, solver.ftol)
-        if fault is None:
-            return reached
-        failures.append((reached, fault))
-        if not may_go_on:
-            break
-        if fault.way_out is not None:
-            try:
-                problem.point(fault.way_out)
-            except SlopeError:  # no run can begin there
-                break
-            vector = fault.way_out
-    return None
+    vectors = start
+    point = stack.point(start) if stack.problem.loss.is_robust else plain
+    for _ in range(_MAX_FULL_STEPS if stack.problem.loss.is_robust else 1):
+        end = stack.step(point.quadratic.without(~is_linear), vectors).end
+        end = stack.within_bounds(np.where(is_linear, end, start))
+        point = stack.point(end)
+        vectors = np.where(point.is_usable[:, None], end, vectors)  # a run needs finite slopes
+    return vectors
 
 
-def _after_full_steps(candidate: Candidate) -> Candidate:
+def _with_exact_zeros(stack: Stack, vectors: np.ndarray) -> np.ndarray:
+    """On data that are all zero, a solver only ever nears the exact fit. This goes all the way."""
+    has_vanished = abs(vectors) < stack.eps * np.where(stack.start != 0, abs(stack.start), 1)
+    rows = np.flatnonzero((has_vanished & (vectors != 0)).any(axis=1))
+    zeroed = stack[rows].within_bounds(np.where(has_vanished[rows], 0, vectors[rows]))
+    is_exact = stack[rows].probe(zeroed, lambda _, residuals: ~residuals.any(axis=1))
+    vectors = vectors.copy()
+    vectors[rows[is_exact]] = zeroed[is_exact]
+    return vectors
+
+
+def _after_full_steps(candidate: Candidate, solver: Solver) -> Candidate:
     """Takes Gauss-Newton steps for as long as each leaves less to gain.
 
-    SciPy stays inside the bounds, and stops where rounding hides the change of the cost. These
-    steps land on a bound, and go by the slopes, which rounding blurs far less.
+    SciPy stays inside the bounds, and any solver stops where rounding hides the change of the cost.
+    These steps land on a bound, and go by the slopes, which rounding blurs far less.
     """
-    problem = candidate.problem
+    moving, rows = candidate, np.arange(len(candidate))
     for _ in range(_MAX_FULL_STEPS):
-        point = candidate.point
-        end = _end_of_the_step(candidate)
-        lands = ((end != point.vector) & ((end == problem.low) | (end == problem.high))).any()
-        if not lands and not candidate.step.gain > _WORTH_A_STEP * point.share:
+        stack, point = moving.stack, moving.point
+        end = _end_of_the_step(moving)
+        lands = ((end != point.vector) & ((end == stack.low) | (end == stack.high))).any(axis=1)
+        steps = np.flatnonzero(lands | (moving.step.gain > solver.worth_a_step * point.share))
+        highest_cost = ALLOWED_GAIN * point.share + (np.sqrt(point.cost) + moving.rounding) ** 2
+        steps = steps[stack[steps].cost(end[steps], point.vector[steps]) <= highest_cost[steps]]
+        if not len(steps):
             break
-        highest_cost = ALLOWED_GAIN * point.share + (np.sqrt(point.cost) + candidate.rounding) ** 2
-        if not problem.loss.cost(problem.probe(end, point.vector)) <= highest_cost:
+        after = Candidate(stack[steps], _with_exact_zeros(stack[steps], end[steps]))
+        is_better = after.step.gain < moving.step.gain[steps]
+        is_better |= lands[steps] & ~after.could_gain(solver.worth_a_run)
+        is_better &= after.point.is_usable
+        if not is_better.any():
             break
-        try:
-            after = Candidate(problem, end)
-        except SlopeError:
-            break
-        is_closer = after.step.gain < candidate.step.gain
-        if not is_closer and (not lands or after.could_gain(WORTH_GOING_ON)):
-            break
-        candidate = after
+        moving, rows = after[is_better], rows[steps[is_better]]
+        candidate = candidate.with_rows(rows, moving)
     return candidate
 
 
 def _end_of_the_step(candidate: Candidate) -> np.ndarray:
     """An entry that only rounding keeps from a bound, as in an exact fit, ends on it."""
-    problem, end = candidate.problem, candidate.step.end
+    stack, end = candidate.stack, candidate.step.end
     norms = candidate.point.quadratic.norms
-    for bound in (problem.low, problem.high):
-        end = np.where((norms > 0) & (abs(end - bound) * norms <= candidate.rounding), bound, end)
-    return problem.within_bounds(end)
+    for bound in (stack.low, stack.high):
+        is_close = abs(end - bound) * norms <= candidate.rounding[:, None]
+        end = np.where((norms > 0) & is_close, bound, end)
+    return stack.within_bounds(end)

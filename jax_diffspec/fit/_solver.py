@@ -15,7 +15,10 @@ from typing import Any
 import numpy as np
 import scipy.optimize
 
-from ._problem import Point, Problem, SlopeError
+from ._plateau import MAX_TRIALS
+from ._problem import Problem
+from ._rows import rows_of
+from ._stack import Point, Stack
 
 _OURS = {
     "bounds": "Give constraints={path: between(low, high)}.",
@@ -25,12 +28,17 @@ _OURS = {
 }
 
 
-class Solver:
-    """SciPy with the caller's options. Their `max_nfev` holds for all the runs together.
+class _NoSlopes(Exception):
+    """SciPy has reached a point from which it cannot go on."""
 
-    Attributes:
-        stopped: why the caller's options allow no further run, with the cure; or `None`.
-    """
+
+class SciPySolver:
+    """The `Solver` of one fit, with the caller's options. `max_nfev` holds for all runs together."""
+
+    max_runs = 6
+    worth_a_run = 1e-6
+    worth_a_step = 1e-14
+    first_trials = MAX_TRIALS
 
     def __init__(self, options: dict[str, Any]) -> None:
         for name, cure in _OURS.items():
@@ -40,54 +48,69 @@ class Solver:
         self._evaluations_left = self._options.pop("max_nfev", None)
         if self._evaluations_left is not None and self._evaluations_left < 1:
             raise ValueError(f"max_nfev is {self._evaluations_left}. Give at least 1, or None.")
+        self._verbose = self._options.pop("verbose", 0)
+        if self._verbose not in (0, 1, 2):
+            raise ValueError(f"verbose is {self._verbose!r}. Give 0, 1 or 2.")
         self.ftol = options.get("ftol") or 0.0
         self.stopped: str | None = None
 
-    def run(self, problem: Problem, start: np.ndarray, by_slopes: bool) -> np.ndarray:
+    def run(self, stack: Stack, vectors: np.ndarray, way: int) -> np.ndarray:
         """The vector at which SciPy stops.
 
-        An entry's unit is its own size; or, `by_slopes`, how far it would have to move to remove
-        the residuals by itself.
+        An entry's unit is its own size; or, on the last way, how far it would have to move to
+        remove the residuals by itself.
         """
-        first = problem.point(start)
-        if first.cost == 0:
-            return start
+        (start,) = vectors
+        by_slopes = way == 2
+        first = rows_of(stack.point(vectors), 0)
+        if first.cost == 0 or not first.is_usable:
+            return vectors
         size = np.sqrt(first.cost)
-        units = _units(problem, first, by_slopes)
+        units = _units(stack, first, by_slopes)
         latest = first
         evaluations = 0
 
         def vector_at(change: np.ndarray) -> np.ndarray:
-            return problem.within_bounds(start + change * units)
+            return stack.within_bounds(vectors + change * units)
 
         def reduced_residuals(change: np.ndarray) -> np.ndarray:
             nonlocal evaluations
             evaluations += 1
             residuals = np.zeros(len(start) + 1)
-            residuals[0] = np.sqrt(problem.cost(vector_at(change))) / size
+            residuals[0] = np.sqrt(stack.cost(vector_at(change))[0]) / size
             return residuals
 
         def reduced_jacobian(change: np.ndarray) -> np.ndarray:
             nonlocal latest
-            latest = problem.point(vector_at(change))
+            point = rows_of(stack.point(vector_at(change)), 0)
+            if not point.is_usable:
+                raise _NoSlopes
+            latest = point
+            if self._verbose == 2:
+                print(f"Function evaluations {evaluations}, cost {point.cost / 2:.4e}.")
             return _reduced_jacobian(latest) * (units / size)  # type: ignore[no-any-return]
 
-        options = self._options_for(problem, units, by_slopes)
+        options = self._options_for(units, by_slopes)
         if options.get("callback"):
-            options["callback"] = _in_users_terms(options["callback"], problem, vector_at)
+            options["callback"] = _in_users_terms(options["callback"], stack.problem, vector_at)
         solve: Any = scipy.optimize.least_squares
-        bounds = (problem.low - start) / units, (problem.high - start) / units
+        bounds = (stack.low[0] - start) / units, (stack.high[0] - start) / units
         try:
             result = solve(reduced_residuals, 0 * start, reduced_jacobian, bounds, **options)
-        except (SlopeError, np.linalg.LinAlgError):
+        except (_NoSlopes, np.linalg.LinAlgError):
             self._charge(evaluations)
-            return latest.vector
+            return latest.vector[None]
         if result.status == -2:
             self.stopped = "the callback stopped it. Let it run longer."
         self._charge(result.nfev)
+        if self._verbose:  # SciPy itself would print the costs of the reduced problem
+            print(
+                f"{result.message}\nFunction evaluations {result.nfev}, initial cost "
+                f"{first.cost / 2:.4e}, final cost {result.cost * first.cost:.4e}."
+            )
         return vector_at(result.x)
 
-    def _options_for(self, problem: Problem, units: np.ndarray, by_slopes: bool) -> dict[str, Any]:
+    def _options_for(self, units: np.ndarray, by_slopes: bool) -> dict[str, Any]:
         options: dict[str, Any] = {
             "ftol": 1e-10,
             "xtol": 1e-15,
@@ -106,18 +129,18 @@ class Solver:
                 self.stopped = "it used up max_nfev. Raise that, or give a better start or bounds."
 
 
-def _units(problem: Problem, point: Point, by_slopes: bool) -> np.ndarray:
+def _units(stack: Stack, point: Point, by_slopes: bool) -> np.ndarray:
     norms = point.quadratic.norms
-    sizes = problem.sizes(point.vector)
+    sizes = stack.problem.sizes(point.vector)
     reach = np.sqrt(point.cost) / np.where(norms > 0, norms, np.nan)
     reach = np.where(np.isfinite(reach), reach, np.where(sizes > 0, sizes, 1.0))
     units = reach if by_slopes else np.where(sizes > 0, sizes, reach)
-    return np.minimum(units, problem.high - problem.low)  # type: ignore[no-any-return]
+    return np.minimum(units, stack.high[0] - stack.low[0])  # type: ignore[no-any-return]
 
 
 def _reduced_jacobian(point: Point) -> np.ndarray:
     """The Jacobian, turned so that the residuals have all their length in the first of them."""
-    matrix = point.quadratic.stacked
+    matrix = np.vstack([point.quadratic.matrix, point.quadratic.gauge])
     offsets = point.quadratic.offsets
     if offsets @ offsets > point.cost:
         # Only a convex loss of the user's can promise so much. This keeps the gradient.
@@ -139,7 +162,7 @@ def _in_users_terms(
     """A callback for SciPy that shows the user's one the real vector, residuals and cost."""
 
     def translated(intermediate_result: Any) -> Any:
-        vector = vector_at(intermediate_result.x)
+        (vector,) = vector_at(intermediate_result.x)
         if "intermediate_result" not in inspect.signature(callback).parameters:
             return callback(vector)
         residuals = problem.model(vector)

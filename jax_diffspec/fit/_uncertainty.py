@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ._quadratic import Axes
+from ._candidate import Candidate
+from ._losses import Loss
+from ._rows import lengths
 
 
 class Uncertainty:
-    """Each matrix has a row for each entry of the vector.
+    """That of one fit, or of a stack. Each matrix has a row for each entry of the vector.
 
     Attributes:
         root: `root @ root.T` is the covariance, in the directions that the data determine.
@@ -19,49 +21,54 @@ class Uncertainty:
         units: a diagonal matrix of the changes that would each alter the residuals by 1.
     """
 
-    def __init__(self, axes: Axes, variance: float) -> None:
-        is_seen = axes.is_seen & np.isfinite(variance)
-        directions = axes.directions.T * axes.units[:, None]
-        self.root = directions[:, is_seen] / axes.strengths[is_seen] * np.sqrt(variance)
-        self.blind = directions[:, ~is_seen]
-        self.units = np.diag(axes.units)
-        # A blind direction is known only to the noise over the gap to the others.
-        self._leak = np.clip(axes.noise / np.min(axes.strengths[is_seen], initial=1), 1e-6, 1e-2)
-
-    @classmethod
-    def of_root(cls, root: np.ndarray) -> Uncertainty:
-        """That of a fit in which the data determine every direction."""
-        uncertainty = cls.__new__(cls)
-        uncertainty.root = root
-        uncertainty.blind = np.zeros((len(root), 0))
-        return uncertainty
+    def __init__(self, root: np.ndarray, blind: np.ndarray, units: np.ndarray, leak: Any) -> None:
+        """`units` is the diagonal alone. A part below `leak` in a blind direction is rounding."""
+        self.root = root
+        self.blind = blind
+        self.units = units[..., None] * np.eye(units.shape[-1])
+        self._leak = leak
 
     def errors(self, size_along: Callable[[np.ndarray], Any]) -> np.ndarray:
         """`size_along(matrix)` gives the norm of each quantity's slopes times that matrix."""
         errors = np.asarray(size_along(self.root), float)
-        if not self.blind.size:
+        if not self.blind.any():
             return errors
         is_blind = size_along(self.blind) > self._leak * size_along(self.units)
         return np.where(is_blind, np.inf, errors)
 
     def errors_of(self, slopes: np.ndarray) -> np.ndarray:
-        return self.errors(lambda matrix: errors_from_root(slopes, matrix))
+        return self.errors(lambda matrix: lengths(slopes @ matrix))
 
     def covariance_of(self, slopes: np.ndarray) -> np.ndarray:
         """One that is not determined has an infinite variance, and no covariance with another."""
-        is_blind = np.isinf(self.errors_of(slopes))
-        root = np.where(is_blind[:, None], 0, slopes @ self.root)
-        covariance: np.ndarray = covariance_from_root(root) + np.diag(np.where(is_blind, np.inf, 0))
-        return covariance
+        is_blind = np.isinf(self.errors_of(slopes))[..., None]
+        root = np.where(is_blind, 0, slopes @ self.root)
+        is_infinite = is_blind & np.eye(root.shape[-2], dtype=bool)
+        return np.where(is_infinite, np.inf, root @ root.swapaxes(-1, -2))
 
 
-def errors_from_root(slopes: np.ndarray, root: np.ndarray) -> np.ndarray:
-    """The standard errors of quantities with these slopes, for one fit or for a batch."""
-    spread = slopes @ root
-    errors: np.ndarray = np.sqrt(np.einsum("...ij,...ij->...i", spread, spread))
-    return errors
+class Spread(NamedTuple):
+    """The arguments of `Uncertainty`, with a row for each fit."""
+
+    root: np.ndarray
+    blind: np.ndarray
+    units: np.ndarray
+    leak: np.ndarray
 
 
-def covariance_from_root(root: np.ndarray) -> np.ndarray:
-    covariance: np.ndarray = root @ root.swapaxes(-1, -2)
-    return covariance
+def freedom_and_spread(answer: Candidate, absolute_sigma: bool) -> tuple[np.ndarray, Spread]:
+    """For each point of a stack that has passed the test."""
+    stack, point, axes = answer.stack, answer.point, answer.axes
+    loss = stack.problem.loss
+    freedom = np.maximum(point.is_datum.sum(axis=1) - stack.problem.count, 0)
+    variance = loss.variance(point.cost, freedom, absolute_sigma, point.residuals, point.is_datum)
+    if loss.is_robust:  # its variance goes with the Jacobian that has no weights
+        plain = stack.point(point.vector, Loss())
+        axes = plain.quadratic.without(answer.is_saturated).axes(stack.eps)
+
+    is_seen = axes.is_seen & np.isfinite(variance)[:, None]
+    root = axes.root * np.where(is_seen, np.sqrt(variance)[:, None], 0)[:, None]
+    blind = axes.directions * ~is_seen[:, None] * axes.units[:, :, None]
+    # A blind direction is known only to the noise over the gap to the others.
+    gap = np.min(axes.strengths, axis=1, where=is_seen, initial=1)
+    return freedom, Spread(root, blind, axes.units, np.clip(axes.noise / gap, 1e-6, 1e-2)[:, None])

@@ -1,1 +1,1 @@
-"""`least_squares_batch`: many fits in one compiled loop, with `least_squares` for the hard ones."""
+"""`least_squares_batch`: many fits at once, with a compiled loop in the place of SciPy."""

@@ -1,4 +1,4 @@
-"""`least_squares_batch`: the compiled loop for all the fits, and `least_squares` for the rest."""
+"""`least_squares_batch`: check the inputs, and search for the answers of a block at a time."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ import numpy as np
 
 from .._checks import refuse_tracers
 from .._losses import Loss
-from .._search import ConvergenceError
+from .._search import ConvergenceError, Search
+from .._stack import Stack
 from .._types import Constraints, PyTree, Residuals, Selector
-from .chunks import rows_of
 from .inputs import Inputs
 from .job import Job
-from .result import Fits
+from .result import Fits, Status
 
 T = TypeVar("T")
 
@@ -26,6 +26,7 @@ def least_squares_batch(
     params: T,
     *args: Any,
     in_axes: PyTree = 0,
+    batch_ndim: int = 1,
     wrt: Selector | None = None,
     constraints: Constraints | None = None,
     absolute_sigma: bool = False,
@@ -42,6 +43,7 @@ def least_squares_batch(
         params: the start, for all the fits or for each.
         args: the data.
         in_axes: as for `jax.vmap`, for `(params, *args)`.
+        batch_ndim: how many axes hold the fits, from the one that `in_axes` gives. An image has 2.
         wrt: as for `least_squares`.
         constraints: as for `least_squares`.
         absolute_sigma: as for `least_squares`.
@@ -64,7 +66,7 @@ def least_squares_batch(
     """
     _refuse_scipys_options(others, loss)
     refuse_tracers(params, args)
-    inputs = Inputs(params, args, in_axes, wrt)
+    inputs = Inputs(params, args, in_axes, batch_ndim, wrt)
     with np.errstate(all="ignore"):  # a fit that fails has NaN and infinities on its way
         job = Job(
             residuals, inputs, wrt, constraints, Loss(loss, f_scale), absolute_sigma, allow_float32
@@ -78,20 +80,26 @@ def least_squares_batch(
 
 def _fill_in(fits: Fits[Any], job: Job, bar: Any) -> None:
     starts = job.checked_starts()
-    for numbers in job.blocks(np.arange(len(fits))):
-        left = numbers
-        if job.suits_the_loop:
-            outcome, is_answer = job.solver.solve(numbers, starts[numbers])
-            fits._add_from_the_loop(numbers[is_answer], rows_of(outcome, is_answer))
-            # The loop takes only steps that lower the cost, so NaN was there at the start.
-            left = numbers[~is_answer & ~np.isnan(outcome.point.cost)]
-            bar.update(len(numbers) - len(left))
-        for number in left.tolist():
+    if not job.suits_the_loop:
+        for number in range(len(starts)):
             try:
                 fits._add_single(number, job.fit_alone(number))
-            except (ConvergenceError, ValueError) as error:
-                fits._add_failure(number, str(error))
+            except ConvergenceError as error:
+                fits._add_failures(number, Status.NO_MINIMUM, str(error))
+            except ValueError as error:
+                fits._add_failures(number, Status.NO_DATA, str(error))
             bar.update(1)
+        return
+
+    for numbers in job.blocks():
+        search = Search(Stack(job.problem, job.solver, numbers, starts[numbers]), job.solver)
+        for answer in search.answers():
+            fits._add_answers(answer, job)
+            bar.update(len(answer))
+        failed = search.is_open
+        status = np.where(search.is_void[failed], Status.NO_DATA, Status.NO_MINIMUM)
+        fits._add_failures(numbers[failed], status, search.messages[failed])
+        bar.update(len(status))
 
 
 def _refuse_scipys_options(options: dict[str, Any], loss: Any) -> None:
@@ -114,6 +122,8 @@ def _refuse_scipys_options(options: dict[str, Any], loss: Any) -> None:
 def _progress_bar(total: int, is_wanted: bool) -> Any:
     from tqdm import tqdm
 
-    is_watched = sys.stderr.isatty() or "ipykernel" in sys.modules
+    # Under pythonw there is no stderr, and a GUI may put an object of its own there.
+    is_terminal = getattr(sys.stderr, "isatty", lambda: False)()
+    is_watched = sys.stderr is not None and (is_terminal or "ipykernel" in sys.modules)
     is_shown = is_wanted and is_watched
     return tqdm(total=total, unit="fit", delay=_SECONDS_BEFORE_A_BAR, disable=not is_shown)

@@ -1,74 +1,114 @@
-"""Running a function of one fit on many, in chunks of one size, so that it is compiled once."""
+"""Running a function of one fit on many, in chunks of one size, so that it is compiled once.
+
+On a CPU the sizes depend on the model alone. So each fit meets the same machine code, and rounds
+in the same way, in a batch of any length.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from .._programs import Driver, Program
+from .._programs import Program
+from .._rows import joined, rows_of
 from .._types import PyTree
 from .inputs import Inputs
 
-# No array of a chunk has many more entries than this, so that on a CPU it stays in the cache. An
-# accelerator needs far more to be kept busy.
-_CHUNK_ENTRIES = {"cpu": 2**17}
-_CHUNK_ENTRIES_ELSEWHERE = 2**24
+# On a CPU, a chunk is worked off in groups that stay in the cache, and its padding is skipped.
+_ENTRIES_IN_A_GROUP = 2**15
+_MAX_GROUP = 32
+_GROUPS_IN_A_CHUNK = 16
+# An accelerator needs far more at once to be kept busy.
+_ENTRIES_ON_AN_ACCELERATOR = 2**24
 
-OfOneFit = Callable[[PyTree, Sequence[PyTree], PyTree], PyTree]
-
-
-def chunk_size(entries_for_each_fit: int, count: int) -> int:
-    """A power of 2, so that batches of about one size share a program."""
-    entries = _CHUNK_ENTRIES.get(jax.default_backend(), _CHUNK_ENTRIES_ELSEWHERE)
-    affordable = max(entries // entries_for_each_fit, 1)
-    return int(min(2 ** (affordable.bit_length() - 1), 2 ** max(count - 1, 0).bit_length()))
+OfOneFit = Callable[[PyTree, Sequence[PyTree], jax.Array], PyTree]
+# It gets the function of a group's vectors, and its own argument for that group.
+Task = Callable[[Callable[[jax.Array], Any], Any], Any]
 
 
-def rows_of(tree: PyTree, rows: np.ndarray) -> PyTree:
-    """These rows of each array in a tree."""
-    return jax.tree.map(lambda array: array[rows], tree)
+def whole_result(function: Callable[[jax.Array], Any], vectors: jax.Array) -> Any:
+    return function(vectors)
+
+
+def first_result(function: Callable[[jax.Array], Any], vectors: jax.Array) -> Any:
+    """The compiler drops the work for the others."""
+    return function(vectors)[0]
 
 
 class Chunked:
-    """`function(params, args, extra)` for any of the fits. `extra` is a tree of arrays for each."""
+    """`function(params, args, vector)` for any of the fits. One trace serves each task.
+
+    Attributes:
+        size: the number of fits in a chunk.
+    """
 
     def __init__(
-        self,
-        inputs: Inputs,
-        function: OfOneFit,
-        size: int,
-        extra: PyTree,
-        driver: Driver | None = None,
+        self, inputs: Inputs, function: OfOneFit, vector: np.ndarray, entries: int
     ) -> None:
-        """`extra` is that of one fit, and gives only the shapes and dtypes.
+        """`vector` gives only a shape and a dtype. `entries` is the size of one fit's largest array."""
+        if jax.default_backend() == "cpu":
+            self._group = _power_of_two(min(_ENTRIES_IN_A_GROUP // entries, _MAX_GROUP))
+            self.size = self._group * (_GROUPS_IN_A_CHUNK if entries < 2**17 else 1)
+        else:
+            affordable = min(_ENTRIES_ON_AN_ACCELERATOR // entries, 2 * inputs.count - 1)
+            self.size = self._group = _power_of_two(affordable)
 
-        A `driver` gets the function for a whole chunk, and its arguments `(data, extra)`.
-        """
-
-        def of_a_chunk(data: Any, extra: PyTree) -> PyTree:
-            own, common = data
-
-            def of_one(own: Any, extra: PyTree) -> PyTree:
-                return function(*inputs.traced(own, common), extra)
-
-            return jax.vmap(of_one)(own, extra)
+        def of_one(own: Any, common: Any, vector: jax.Array) -> PyTree:
+            return function(*inputs.traced(own, common), vector)
 
         self._inputs = inputs
-        self._size = size
-        extra = jax.tree.map(lambda x: np.broadcast_to(x, (size, *np.shape(x))), extra)
-        arguments = (inputs.chunk(np.zeros(size, int)), inputs.common), extra
-        self._program = Program(of_a_chunk, *arguments, driver=driver)
-        self._program.compile(*arguments)
+        arguments = rows_of(inputs.chunk(np.zeros(1, int)), 0), inputs.common, vector
+        self._program = Program(of_one, *arguments)
+        self._program.lower(*arguments)
 
-    def __call__(self, numbers: np.ndarray, extra: PyTree) -> PyTree:
+    def __call__(self, task: Task, numbers: np.ndarray, argument: PyTree) -> PyTree:
         """The results for the fits with these numbers, of which there is at least one."""
+        driver = _InGroups(task, self._group)
         results = []
-        for first in range(0, len(numbers), self._size):
+        for first in range(0, len(numbers), self.size):
+            count = min(self.size, len(numbers) - first)
             # The last chunk is filled up with repeats.
-            rows = np.minimum(np.arange(first, first + self._size), len(numbers) - 1)
-            own = self._inputs.chunk(numbers[rows])
-            results.append(self._program((own, self._inputs.common), rows_of(extra, rows)))
-        return jax.tree.map(lambda *pieces: np.concatenate(pieces)[: len(numbers)], *results)
+            rows = first + np.minimum(np.arange(self.size), count - 1)
+            data = self._inputs.chunk(numbers[rows]), self._inputs.common
+            result = self._program(*data, rows_of(argument, rows), np.int32(count), driver=driver)
+            results.append((result, count))
+        return joined([rows_of(jax.tree.map(np.asarray, x), slice(count)) for x, count in results])
+
+
+@dataclasses.dataclass(frozen=True)
+class _InGroups:
+    """Drives a task over as many groups of a chunk as hold its first `count` fits."""
+
+    task: Task
+    size: int
+
+    def __call__(self, function: Any, own: Any, common: Any, argument: Any, count: Any) -> Any:
+        length = len(jax.tree.leaves(argument)[0])
+
+        def run(first: Any) -> Any:
+            def cut(array: jax.Array) -> jax.Array:
+                return jax.lax.dynamic_slice_in_dim(array, first, self.size)
+
+            data, given = jax.tree.map(cut, (own, argument))
+            return self.task(lambda x: jax.vmap(function, (0, None, 0))(data, common, x), given)
+
+        run = jax.jit(run)  # so that it is traced once for its shapes and for the loop
+
+        def add(group: jax.Array, results: Any) -> Any:
+            def put(whole: jax.Array, part: jax.Array) -> jax.Array:
+                return jax.lax.dynamic_update_slice_in_dim(whole, part, group * self.size, 0)
+
+            return jax.tree.map(put, results, run(group * self.size))
+
+        form = jax.eval_shape(run, count)
+        empty = jax.tree.map(lambda x: jnp.zeros((length, *x.shape[1:]), x.dtype), form)
+        return jax.lax.fori_loop(np.int32(0), (count - 1) // self.size + 1, add, empty)
+
+
+def _power_of_two(limit: int) -> int:
+    return 1 << (max(limit, 1).bit_length() - 1)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -20,13 +22,15 @@ class _Mapped(NamedTuple):
 
     Attributes:
         place: how an error names it.
-        values: the leaf, with the axis of the fits in front.
+        values: the leaf, with one axis for the fits in front.
+        shape: that of the axes of the fits, as they were given.
         needs_converting: whether it is data that a fit would widen or convert. That is done to one
             chunk at a time, so that there is no second copy of all the data.
     """
 
     place: str
     values: Array
+    shape: tuple[int, ...]
     needs_converting: bool
 
     def chunk(self, numbers: np.ndarray) -> Array:
@@ -45,28 +49,32 @@ class _Mapped(NamedTuple):
 class _Tree:
     """The start or the arguments, with the leaves that are mapped, by position."""
 
-    def __init__(self, tree: PyTree, axes: PyTree, is_data: bool) -> None:
-        is_leaf = is_list_of_numbers if is_data else None
-        pairs, self._treedef = jax.tree.flatten_with_path(tree, is_leaf)
+    def __init__(self, tree: PyTree, axes: PyTree, ndim: int, is_data: bool) -> None:
+        self._is_leaf = is_list_of_numbers if is_data else None
         self._tree = tree
-        # The result reads the start later, when the user's may have changed.
-        self._leaves = [leaf if is_data else own_copy(leaf) for _, leaf in pairs]
         self.mapped: dict[int, _Mapped] = {}
         label = "args" if is_data else "params"
-        for position, axis in enumerate(_axis_of_each_leaf(tree, axes, is_leaf, label)):
-            path, _ = pairs[position]
-            leaf = self._leaves[position]
+        pairs = jax.tree.leaves_with_path(tree, self._is_leaf)
+        for position, axis in enumerate(axis_of_each_leaf(tree, axes, self._is_leaf, label)):
+            path, leaf = pairs[position]
             if axis is not None and _is_numeric(leaf):
                 place = f"{label} at {jax.tree_util.keystr(path, simple=True, separator='.')!r}"
-                needs_converting = is_data and not is_ready(leaf)
-                values = _with_the_axis_first(leaf, axis, place)
-                self.mapped[position] = _Mapped(place, values, needs_converting)
+                # The result reads the start later, when the user's may have changed.
+                values, shape = _with_the_fits_first(
+                    leaf if is_data else own_copy(leaf), axis, ndim, place
+                )
+                self.mapped[position] = _Mapped(
+                    place, values, shape, is_data and not is_ready(leaf)
+                )
+        if self.mapped and not is_data:
+            self._tree = jax.tree.map(own_copy, tree)
 
     def holding(self, leaves: dict[int, Array]) -> PyTree:
         """The tree with these in the place of its mapped leaves."""
         if not self.mapped:
             return self._tree
-        return jax.tree.unflatten(self._treedef, (dict(enumerate(self._leaves)) | leaves).values())
+        given, treedef = jax.tree.flatten(self._tree, self._is_leaf)
+        return jax.tree.unflatten(treedef, (dict(enumerate(given)) | leaves).values())
 
     def one(self, number: int | None) -> PyTree:
         return self.holding({position: x.one(number) for position, x in self.mapped.items()})
@@ -79,14 +87,24 @@ class Inputs:
     """`(params, *args)` under `vmap`'s `in_axes`.
 
     Attributes:
+        shape: that of the axes of the fits. Here they are numbered along one.
         count: the number of fits.
         has_many_starts: whether any leaf of the start is mapped.
         common: the arrays among the arguments that all the fits share.
     """
 
     def __init__(
-        self, params: PyTree, args: Sequence[PyTree], in_axes: PyTree, wrt: Selector | None
+        self,
+        params: PyTree,
+        args: Sequence[PyTree],
+        in_axes: PyTree,
+        ndim: int,
+        wrt: Selector | None,
     ) -> None:
+        if not isinstance(ndim, int | np.integer) or ndim < 1:
+            raise ValueError(
+                f"batch_ndim is {ndim!r}. Give the number of axes of the fits: 1 or more."
+            )
         if in_axes is None or isinstance(in_axes, int):
             in_axes = (in_axes,) * (1 + len(args))
         if not isinstance(in_axes, tuple | list) or len(in_axes) != 1 + len(args):
@@ -94,40 +112,54 @@ class Inputs:
                 f"in_axes is {in_axes!r}, but needs {1 + len(args)} entries: one for params, and "
                 "one for each argument. Give None for what all the fits share."
             )
-        self._params = _Tree(params, in_axes[0], is_data=False)
+        self.in_axes = in_axes[0], tuple(in_axes[1:])
+        self._params = _Tree(params, in_axes[0], ndim, is_data=False)
         if not self._params.mapped:
-            self._params = _Tree(with_own_arrays(params, wrt), None, is_data=False)
-        self._args = _Tree(tuple(args), tuple(in_axes[1:]), is_data=True)
-        self.count = _common_length([*self._params.mapped.values(), *self._args.mapped.values()])
+            self._params = _Tree(with_own_arrays(params, wrt), None, ndim, is_data=False)
+        self._args = _Tree(tuple(args), tuple(in_axes[1:]), ndim, is_data=True)
+        self.shape = _common_shape([*self._params.mapped.values(), *self._args.mapped.values()])
+        self.count = math.prod(self.shape)
         self.has_many_starts = bool(self._params.mapped)
 
-        self._data = Data(self._args.one(0 if self.count else None))
+        self._data: Data | None = Data(self._args.one(0 if self.count else None))
         arrays = self._data.arrays.items()
         self.common = {position: x for position, x in arrays if position not in self._args.mapped}
+
+    def without_args(self) -> Inputs:
+        """The starts alone, which is all that a result must keep."""
+        starts = copy.copy(self)
+        starts._args = _Tree((), (), 1, is_data=True)
+        starts._data = None
+        starts.common = {}
+        return starts
 
     def one(self, number: int | None) -> tuple[PyTree, Sequence[PyTree]]:
         """The start and the arguments of one fit; for `None`, made-up ones of their form."""
         return self._params.one(number), self._args.one(number)
 
     def all_starts(self) -> PyTree:
-        """The start with a leading axis for the fits in each of its numbers and arrays."""
+        """The start with the axes of the fits in front, in each of its numbers and arrays."""
 
         def repeated(leaf: Any) -> Any:
             if _is_key(leaf):
-                return jnp.broadcast_to(leaf, (self.count, *leaf.shape))
+                return jnp.broadcast_to(leaf, (*self.shape, *leaf.shape))
             if _is_numeric(leaf):
-                return np.broadcast_to(leaf, (self.count, *np.shape(leaf)))
+                return np.broadcast_to(leaf, (*self.shape, *np.shape(leaf)))
             return leaf
 
-        own = {position: leaf.values for position, leaf in self._params.mapped.items()}
+        own = {position: self.in_shape(x.values) for position, x in self._params.mapped.items()}
         leaves, treedef = jax.tree.flatten(self._params.holding(own))
         leaves = [leaf if n in own else repeated(leaf) for n, leaf in enumerate(leaves)]
         return jax.tree.unflatten(treedef, leaves)
 
+    def in_shape(self, array: Array) -> Array:
+        """An array with a row for each fit, on the axes of the fits."""
+        return array.reshape((*self.shape, *array.shape[1:]))
+
     def is_finite_start(self) -> np.ndarray:
         """For each fit. A start that was guessed from data with NaN in them is not."""
         is_finite = np.ones(self.count, bool)
-        for _, values, _ in self._params.mapped.values():
+        for _, values, _, _ in self._params.mapped.values():
             if not _is_key(values):
                 is_finite &= np.isfinite(values).all(axis=tuple(range(1, values.ndim)))
         return is_finite
@@ -143,7 +175,8 @@ class Inputs:
     def traced(self, own: Any, common: dict[int, Array]) -> tuple[PyTree, Sequence[PyTree]]:
         """The start and the arguments of one fit, from its part of a `chunk`."""
         own_params, own_args = own
-        return self._params.holding(own_params), self._data.arguments(common | own_args)
+        args = self._data.arguments(common | own_args) if self._data else ()
+        return self._params.holding(own_params), args
 
 
 def _is_numeric(leaf: Any) -> bool:
@@ -155,7 +188,7 @@ def _is_key(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _axis_of_each_leaf(tree: PyTree, axes: PyTree, is_leaf: Any, label: str) -> list[Any]:
+def axis_of_each_leaf(tree: PyTree, axes: PyTree, is_leaf: Any, label: str) -> list[Any]:
     def spread(axis: Any, subtree: PyTree) -> list[Any]:
         return [axis] * len(jax.tree.leaves(subtree, is_leaf))
 
@@ -174,18 +207,25 @@ def _axis_of_each_leaf(tree: PyTree, axes: PyTree, is_leaf: Any, label: str) -> 
     return [each for axis, subtree in pairs for each in spread(axis, subtree)]
 
 
-def _with_the_axis_first(leaf: Any, axis: Any, place: str) -> Array:
+def _with_the_fits_first(
+    leaf: Any, axis: Any, ndim: int, place: str
+) -> tuple[Array, tuple[int, ...]]:
+    """The leaf with the axes of the fits in front and made into one, and the shape that they had."""
     is_key = _is_key(leaf)
     array = leaf if is_key else np.asanyarray(leaf)
-    if not isinstance(axis, int | np.integer) or not -array.ndim <= axis < array.ndim:
+    is_axis = isinstance(axis, int | np.integer) and -array.ndim <= axis < array.ndim
+    if not is_axis or axis % array.ndim + ndim > array.ndim:
+        wanted = "one of its axes" if ndim == 1 else f"the first of {ndim} axes that hold the fits"
         raise ValueError(
-            f"in_axes gives {axis!r} for {place}, which has shape {array.shape}. Give one of its "
-            "axes, or None if all the fits share it."
+            f"in_axes gives {axis!r} for {place}, which has shape {array.shape}. Give {wanted}, "
+            "or None if all the fits share it."
         )
-    return (jnp if is_key else np).moveaxis(array, axis, 0)
+    array = (jnp if is_key else np).moveaxis(array, range(axis, axis + ndim), range(ndim))
+    shape = array.shape[:ndim]
+    return array.reshape((math.prod(shape), *array.shape[ndim:])), shape
 
 
-def _common_length(mapped: list[_Mapped]) -> int:
+def _common_shape(mapped: list[_Mapped]) -> tuple[int, ...]:
     if not mapped:
         raise ValueError(
             "in_axes maps nothing, so there is only one fit. Give the axis along which the data "
@@ -193,10 +233,10 @@ def _common_length(mapped: list[_Mapped]) -> int:
         )
     first = mapped[0]
     for other in mapped[1:]:
-        if len(other.values) != len(first.values):
+        if other.shape != first.shape:
+            one, another = (" by ".join(map(str, leaf.shape)) for leaf in (first, other))
             raise ValueError(
-                f"{first.place} has {len(first.values)} fits along its mapped axis, but "
-                f"{other.place} has {len(other.values)}. Give them one length, or give None in "
-                "in_axes for what all the fits share."
+                f"{first.place} has {one} fits where it is mapped, but {other.place} has "
+                f"{another}. Give them as many, or give None in in_axes for what all the fits share."
             )
-    return len(first.values)
+    return first.shape

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,11 +16,12 @@ from .._losses import Loss
 from .._problem import Problem
 from .._result import Fit
 from .._types import Constraints, PyTree, Residuals, Selector
+from .chunks import Chunked, whole_result
 from .inputs import Inputs
 from .solver import BatchSolver
 
-# The fits go through the rounds of the loop in blocks of this many chunks, which bounds the memory.
-_CHUNKS_IN_A_BLOCK = 64
+# The fits are searched in blocks of about this many numbers, which bounds the memory.
+_ENTRIES_IN_A_BLOCK = 2**21
 
 
 class Job:
@@ -53,7 +55,10 @@ class Job:
         if number is None and inputs.has_many_starts:
             self._constraints = None  # a made-up start need not keep to them
         self.problem = self._problem(self.example, args, number)
-        self.solver = BatchSolver(function, inputs, self.problem)
+
+    @functools.cached_property
+    def solver(self) -> BatchSolver:
+        return BatchSolver(self._function, self.inputs, self.problem)
 
     @property
     def suits_the_loop(self) -> bool:
@@ -61,16 +66,25 @@ class Job:
         problem = self.problem
         return not problem.has_tangent_space and problem.count == len(problem.start)
 
-    def blocks(self, numbers: np.ndarray) -> Iterator[np.ndarray]:
-        size = _CHUNKS_IN_A_BLOCK * self.solver.chunk_size
-        for first in range(0, len(numbers), size):
-            yield numbers[first : first + size]
+    def blocks(self) -> Iterator[np.ndarray]:
+        """The numbers of the fits."""
+        entries = self.problem.model.size + 4 * len(self.problem.start) ** 2
+        size = max(_ENTRIES_IN_A_BLOCK // entries, 1)
+        for first in range(0, self.inputs.count, size):
+            yield np.arange(first, min(first + size, self.inputs.count))
 
     def checked_starts(self) -> np.ndarray:
         """The vector of each start. That of a start with NaN in it has NaN."""
-        starts = self.solver.starts()
+        problem, count = self.problem, self.inputs.count
         if not self.inputs.has_many_starts:
-            return starts
+            return np.broadcast_to(problem.start, (count, len(problem.start)))
+
+        def start_of(params: PyTree, args: Sequence[PyTree], _: jax.Array) -> jax.Array:
+            return jds.ravel(params, bounds="all", **problem.selection)[0]
+
+        unused = np.zeros((count, 1), problem.model.dtype)
+        program = Chunked(self.inputs.without_args(), start_of, unused[0], len(problem.start))
+        starts = np.asarray(program(whole_result, np.arange(count), unused), float)
         is_inside = (self.problem.low <= starts) & (starts <= self.problem.high)
         is_suspect = ~is_inside.all(axis=1) & self.inputs.is_finite_start()
         for number in np.flatnonzero(is_suspect).tolist():
@@ -93,24 +107,6 @@ class Job:
 
     def problem_of(self, number: int) -> Problem:
         return self._problem(*self.inputs.one(number), number)
-
-    def buffer_numbers(self) -> dict[int, int | None]:
-        """For each leaf that a fit moves, by position, its number among the tangent buffers.
-
-        The leaf of a point in a tangent space is no buffer itself, and has `None`.
-        """
-        buffers, rebuild = jds.split(self.example, wrt=self.wrt)
-        found: dict[int, int | None] = {}
-
-        def look(arrays: list[jax.Array]) -> None:
-            number_of = {id(array): number for number, array in enumerate(arrays)}
-            moved = rebuild(dict(zip(buffers, arrays, strict=True)))
-            for position, leaf in enumerate(jax.tree.leaves(moved)):
-                if isinstance(leaf, jax.core.Tracer):
-                    found[position] = number_of.get(id(leaf))
-
-        jax.eval_shape(look, list(buffers.values()))
-        return found
 
     def _problem(self, params: PyTree, args: Sequence[PyTree], number: int | None) -> Problem:
         if self.inputs.has_many_starts:

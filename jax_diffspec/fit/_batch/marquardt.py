@@ -1,4 +1,4 @@
-"""A Levenberg-Marquardt loop with bounds, for a whole chunk of fits, as it is compiled."""
+"""A compiled Levenberg-Marquardt loop with bounds. It is trusted with the path, not the verdict."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .. import _criteria as criteria
 from .._losses import Loss
 from .._types import Array
 
@@ -20,15 +19,26 @@ _NO_DAMPING = 1e-12
 _LIGHT_DAMPING = 1e-5
 _HOPELESS_DAMPING = 1e8
 _RELAXATION = 1e-5  # the factor on a damping under which a step has gained next to nothing
-# The most shares that a step from an answer may gain: a two-hundredth of a standard error.
-_GAIN_OF_A_PLAIN_MINIMUM = 2.5e-5
+_SLIGHT_GAIN = 1e-6  # in shares of the cost
+_WARINESS = 100
 
 
 class Request(NamedTuple):
-    """Where each fit is to start, and how many points it may evaluate, the start among them."""
+    """What the loop is to do for each fit.
+
+    Attributes:
+        vector: where it starts.
+        unit: what its residuals are divided by, before the loss.
+        is_wary: 1 if an entry is to be damped the more, the less its whole value matters; else 0.
+        evaluations: how many points it may evaluate, the start among them.
+    """
 
     vector: Array
+    low: Array
+    high: Array
+    unit: Array
     damping: Array
+    is_wary: Array
     evaluations: Array
 
 
@@ -47,49 +57,23 @@ class Evaluation(NamedTuple):
     value_slopes: Array
 
 
-class Summary(NamedTuple):
+class _Summary(NamedTuple):
     """All that the loop keeps of a point. Its arrays do not grow with the number of residuals.
 
     Attributes:
-        data_count: how many residuals are, or could become, other than zero.
-        products: `J.T @ J`, with the weights of a robust loss.
+        products: `J.T @ J`, with the weights of a robust loss, and each entry in its `_scales`.
         gradient: `J.T @ residuals`, likewise.
     """
 
     vector: Array
     cost: Array
     share: Array
-    data_count: Array
     products: Array
     gradient: Array
 
 
-class Outcome(NamedTuple):
-    """Where the loop has left each fit.
-
-    Attributes:
-        has_ended: whether more iterations would not help.
-        is_stationary: whether a full step within the bounds would gain next to nothing.
-        root: `root @ root.T` is the inverse of `J.T @ J`, with a robust loss's weights.
-        plain_root: the same with no weights, which is what the errors need.
-        residuals: for a robust loss, whose errors need them and `is_datum`; else `None`.
-    """
-
-    point: Summary
-    damping: Array
-    has_ended: Array
-    is_stationary: Array
-    rounding: Array
-    root: Array
-    plain_root: Array
-    values: Array
-    value_slopes: Array
-    residuals: Array
-    is_datum: Array
-
-
 class _State(NamedTuple):
-    best: Summary
+    best: _Summary
     damping: Array
     has_ended: Array
     next_vector: Array
@@ -97,122 +81,108 @@ class _State(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Marquardt:
-    """The loop, as the driver of a `Program`. Its private methods are written for one fit."""
+    """The loop, as a task for a group of fits. It gives each one's vector, damping and `has_ended`."""
 
     loss: Loss
-    low: tuple[float, ...]
-    high: tuple[float, ...]
     eps: float
 
-    def __call__(self, model: Callable[..., Evaluation], data: Any, request: Request) -> Outcome:
-        def evaluate(vectors: jax.Array) -> Evaluation:
-            return model(data, request._replace(vector=vectors))
-
+    def __call__(self, evaluate: Callable[[jax.Array], Evaluation], request: Request) -> Any:
         def goes_on(counted: tuple[jax.Array, _State]) -> Array:
             count, state = counted
             return (count < request.evaluations[0]) & ~jnp.all(state.has_ended)
 
         def iterate(counted: tuple[jax.Array, _State]) -> tuple[jax.Array, _State]:
             count, state = counted
-            trials = jax.vmap(self._summarize)(state.next_vector, evaluate(state.next_vector))
-            return count + 1, jax.vmap(self._advance, (0, 0, None))(state, trials, count == 0)
+            vectors = state.next_vector
+            residuals, slopes, _, _ = evaluate(vectors)
+            summarize = jax.vmap(self._summarize)
+            trials = summarize(request, vectors, residuals, slopes)
 
-        # The start is evaluated inside the loop too, so that the model is compiled only once.
+            def with_differences() -> _Summary:
+                residuals, slopes, _, _ = evaluate(vectors)
+                rough = self._differences(evaluate, request, vectors, residuals)
+                mended = jnp.where(jnp.isfinite(slopes), slopes, rough)
+                again = summarize(request, vectors, residuals, mended)
+                return jax.vmap(_either)(lacks_slopes, again, trials)
+
+            lacks_slopes = jnp.isfinite(trials.cost) & jnp.isnan(trials.gradient).any(axis=1)
+            trials = jax.lax.cond(lacks_slopes.any(), with_differences, lambda: trials)
+            advance = jax.vmap(self._advance, (0, 0, 0, None))
+            return count + 1, advance(request, state, trials, count == 0)
+
+        # The start is evaluated inside the loop too, so that the model is not compiled once more.
         start = request.vector
         zeros = jnp.zeros_like(request.damping)
         # Only the shapes of this summary matter, since that of the start replaces it.
-        nothing = Summary(start, zeros, zeros, zeros, start[:, :, None] * start[:, None], start)
+        nothing = _Summary(start, zeros, zeros, start[:, :, None] * start[:, None], start)
         first = _State(nothing, request.damping, jnp.zeros(len(start), bool), start)
         _, last = jax.lax.while_loop(goes_on, iterate, (jnp.int32(0), first))
-        return jax.vmap(self._conclude)(last, evaluate(last.best.vector))
+        return last.best.vector, last.damping, last.has_ended
 
-    def _summarize(self, vector: jax.Array, evaluation: Evaluation) -> Summary:
-        residuals = evaluation.residuals
-        data_count = jnp.sum(_is_datum(evaluation), dtype=vector.dtype)
+    def _differences(
+        self, evaluate: Any, request: Request, vectors: jax.Array, residuals: jax.Array
+    ) -> jax.Array:
+        """Slopes from one side. They are good enough for a path, and the test takes its own."""
+        steps = self.eps**0.5 * _scales(vectors)
+        steps = jnp.where(vectors + steps > request.high, -steps, steps)
+
+        def along(direction: jax.Array) -> jax.Array:
+            move = steps * direction[None]
+            return (evaluate(vectors + move)[0] - residuals) / move.sum(axis=1, keepdims=True)
+
+        return jax.vmap(along, out_axes=1)(np.eye(vectors.shape[1], dtype=vectors.dtype))
+
+    def _summarize(
+        self, request: Request, vector: jax.Array, residuals: jax.Array, slopes: jax.Array
+    ) -> _Summary:
+        """This and the next are written for one fit."""
+        residuals = residuals * (1 / request.unit)
+        slopes = slopes * (_scales(request.vector) / request.unit)[:, None]
         weights = self.loss.weights(residuals)
-
-        table = jnp.concatenate([evaluation.slopes, residuals[None]])
+        table = jnp.concatenate([slopes, residuals[None]])
         products = (table * weights[None]) @ table.T
-        return Summary(
-            vector,
-            cost=self.loss.cost(residuals),
-            share=criteria.share_of(weights, residuals, data_count),
-            data_count=data_count,
-            products=products[:-1, :-1],
-            gradient=products[:-1, -1],
+        cost = squares = products[-1, -1]
+        if self.loss.is_robust:
+            cost, squares = self.loss.cost(residuals), jnp.sum((weights * residuals) ** 2)
+        return _Summary(
+            vector, cost, squares / len(residuals), products[:-1, :-1], products[:-1, -1]
         )
 
-    def _advance(self, state: _State, trial: Summary, is_start: jax.Array) -> _State:
+    def _advance(self, request: Request, state: _State, trial: _Summary, is_start: Array) -> _State:
         """Takes or rejects a trial, and chooses the next."""
-        is_better = is_start | ((trial.cost < state.best.cost) & ~state.has_ended)
-        best = jax.tree.map(lambda new, old: jnp.where(is_better, new, old), trial, state.best)
+        is_lower = (trial.cost < state.best.cost) & jnp.isfinite(trial.gradient).all()
+        is_better = is_start | (is_lower & ~state.has_ended)
+        best = _either(is_better, trial, state.best)
         damping = state.damping * jnp.where(is_start, 1, jnp.where(is_better, 0.1, 10))
 
-        root = _inverse_root(best.products, ~self._is_held(best), damping)
-        step, gain = _step_and_gain(root, best.gradient)
-        rounding = self._rounding(best)
-        is_slight = criteria.gains_little(gain, best.share, rounding, criteria.WORTH_GOING_ON)
+        is_held = (best.vector <= request.low) & (best.gradient > 0)
+        is_held |= (best.vector >= request.high) & (best.gradient < 0)
+        scales = _scales(request.vector)
+        terms = (best.vector / scales) ** 2 * _diagonal(best.products)
+        wariness = jnp.where((terms > 0) & (request.is_wary > 0), _WARINESS * best.cost / terms, 0)
+        root = _inverse_root(best.products, ~is_held, damping * (1 + wariness))
+        whitened = jnp.sum(root * best.gradient[:, None], axis=0)
+        step = -jnp.sum(root * whitened[None], axis=1) * scales
+        gain = jnp.sum(whitened**2)
+
+        is_slight = gain <= _SLIGHT_GAIN * best.share + (2 * self.eps) ** 2 * terms.sum()
         # Under heavy damping any step is short, so a small gain is tried again with less.
         has_arrived = is_slight & ((damping <= _LIGHT_DAMPING) | ~is_better)
-        has_ended = has_arrived | ~jnp.isfinite(gain) | (damping > _HOPELESS_DAMPING)
+        has_ended = (
+            state.has_ended | has_arrived | ~jnp.isfinite(gain) | (damping > _HOPELESS_DAMPING)
+        )
         damping = jnp.maximum(jnp.where(is_slight, damping * _RELAXATION, damping), _NO_DAMPING)
 
-        next_vector = jnp.clip(best.vector + step, *self._bounds(step.dtype))
-        return _State(best, damping, state.has_ended | has_ended, next_vector)
-
-    def _conclude(self, state: _State, evaluation: Evaluation) -> Outcome:
-        point = state.best
-        is_held = self._is_held(point)
-        all_free = jnp.ones_like(is_held)
-        held_root, root = jax.vmap(_inverse_root, (None, 0, None))(
-            point.products, jnp.stack([~is_held, all_free]), 0.0
-        )
-        step, gain = _step_and_gain(held_root, point.gradient)
-        # An entry is rightly held only if its bound still stops it after the others have stepped.
-        gradient_after = point.gradient + jnp.sum(point.products * step[None], axis=1)
-        stays_held = jnp.all(~is_held | (gradient_after * jnp.sign(point.gradient) >= 0))
-        rounding = self._rounding(point)
-        gains_little = criteria.gains_little(gain, point.share, rounding, _GAIN_OF_A_PLAIN_MINIMUM)
-
-        outcome = Outcome(
-            point,
-            state.damping,
-            state.has_ended,
-            is_stationary=stays_held & gains_little,
-            rounding=rounding,
-            root=root,
-            plain_root=root,
-            values=evaluation.values,
-            value_slopes=evaluation.value_slopes,
-            residuals=None,
-            is_datum=None,
-        )
-        if not self.loss.is_robust:
-            return outcome
-        return outcome._replace(
-            plain_root=_inverse_root(evaluation.slopes @ evaluation.slopes.T, all_free, 0.0),
-            residuals=evaluation.residuals,
-            is_datum=_is_datum(evaluation),
-        )
-
-    def _bounds(self, dtype: Any) -> tuple[np.ndarray, np.ndarray]:
-        return np.array(self.low, dtype), np.array(self.high, dtype)
-
-    def _is_held(self, point: Summary) -> Array:
-        """For each entry, whether it is at a bound that keeps it from lowering the cost."""
-        low, high = self._bounds(point.vector.dtype)
-        is_held = (point.vector <= low) & (point.gradient > 0)
-        is_held |= (point.vector >= high) & (point.gradient < 0)
-        return is_held
-
-    def _rounding(self, point: Summary) -> jax.Array:
-        norms = jnp.sqrt(_diagonal(point.products))
-        rounding: jax.Array = 2 * self.eps * criteria.size_of_terms(abs(point.vector), norms)
-        return rounding
+        next_vector = jnp.clip(best.vector + step, request.low, request.high)
+        return _State(best, damping, has_ended, jnp.where(has_ended, best.vector, next_vector))
 
 
-def _is_datum(evaluation: Evaluation) -> Array:
-    return (evaluation.residuals != 0) | jnp.any(evaluation.slopes != 0, axis=0)
+def _either(is_first: Array, first: _Summary, second: _Summary) -> _Summary:
+    return _Summary(*(jnp.where(is_first, *pair) for pair in zip(first, second, strict=True)))
+
+
+def _scales(vector: jax.Array) -> jax.Array:
+    return jnp.where(vector != 0, abs(vector), 1)
 
 
 def _diagonal(matrix: jax.Array) -> jax.Array:
@@ -220,13 +190,7 @@ def _diagonal(matrix: jax.Array) -> jax.Array:
     return jax.lax.slice(matrix.ravel(), (0,), (matrix.size,), (len(matrix) + 1,))
 
 
-def _step_and_gain(root: jax.Array, gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The Gauss-Newton step for this `_inverse_root`, and by how much it should lower the cost."""
-    whitened = jnp.sum(root * gradient[:, None], axis=0)
-    return -jnp.sum(root * whitened[None], axis=1), jnp.sum(whitened**2)
-
-
-def _inverse_root(products: jax.Array, is_free: jax.Array, damping: jax.Array | float) -> jax.Array:
+def _inverse_root(products: jax.Array, is_free: jax.Array, damping: jax.Array) -> jax.Array:
     """`root @ root.T` is the inverse of the damped `products` of the free entries.
 
     This is Cholesky's elimination, written out. For a batch of tiny matrices, LAPACK would spend
@@ -236,7 +200,7 @@ def _inverse_root(products: jax.Array, is_free: jax.Array, damping: jax.Array | 
     diagonal = _diagonal(products)
     units = jnp.where(is_free & (diagonal != 0), 1 / jnp.sqrt(diagonal), 0)
     is_diagonal = np.eye(size, dtype=bool)
-    scaled = jnp.where(is_diagonal, 1 + damping, products * units[:, None] * units[None])
+    scaled = jnp.where(is_diagonal, 1 + damping[None], products * units[:, None] * units[None])
     rows = jnp.arange(size)[:, None]
 
     def eliminate(pivot: jax.Array, table: jax.Array) -> jax.Array:

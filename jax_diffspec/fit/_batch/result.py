@@ -2,36 +2,64 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, NoReturn, TypeVar
 
 import jax
 import numpy as np
 
 import jax_diffspec as jds
 
-from .._model import as_one_vector, numbers_in, split_like
+from .._candidate import Candidate
+from .._differences import slopes_or_nan
+from .._model import Model, as_one_vector, numbers_in, split_like
 from .._result import Fit, require_same_ties
+from .._rows import rows_of
 from .._search import ConvergenceError
-from .._types import PyTree
-from .._uncertainty import Uncertainty, covariance_from_root, errors_from_root
-from .chunks import Chunked
+from .._types import PyTree, Unravel
+from .._uncertainty import Spread, Uncertainty, freedom_and_spread
+from .chunks import Chunked, first_result, whole_result
 from .job import Job
-from .marquardt import Outcome
 
 T = TypeVar("T")
 
 
-class Fits(Generic[T]):
-    """What `least_squares_batch` found. Each array has a leading axis for the fits.
-
-    `fits[i]` is the `Fit` of one of them, and raises `ConvergenceError` for one that failed. Its
-    `residuals` are computed then, and are `None` if the function or the data have changed.
+class Status(enum.IntEnum):
+    """How a fit of a batch ended. `fits.status` is an array of these numbers.
 
     Attributes:
-        converged: for each fit, whether it has an answer. The values of the others are NaN.
+        CONVERGED: it is at a minimum, and all its errors are finite.
+        UNDETERMINED: it is at a minimum, but some of its entries have infinite errors.
+        NO_DATA: its residuals are not finite at the start, or are all masked.
+        NO_MINIMUM: no point that it reached passes the test of a minimum.
+
+    Examples:
+        >>> from jax_diffspec.fit import Status
+        >>> print(np.array([0, 2, 3]) == Status.NO_DATA)
+        [False  True False]
+    """
+
+    CONVERGED = 0
+    UNDETERMINED = 1
+    NO_DATA = 2
+    NO_MINIMUM = 3
+
+
+_WORDS = ("converged", "converged with entries undetermined", "no usable data", "no minimum")
+
+
+class Fits(Generic[T]):
+    """What `least_squares_batch` found. Each array has the axes of the fits in front.
+
+    `fits[i]`, or `fits[i, j]` for two axes, is the `Fit` of one of them, and raises
+    `ConvergenceError` for one that failed. Its `residuals` are computed then. They are `None` if
+    the function or the data have changed, and after pickling, which stores neither.
+
+    Attributes:
+        status: for each fit, the `Status` with which it ended.
         names: the entries that were fitted. None is tied.
         covariance: that of those entries, in natural units.
         chi_square: as for one fit.
@@ -47,14 +75,20 @@ class Fits(Generic[T]):
     """
 
     def __init__(self, job: Job) -> None:
-        self._job = job
-        count = job.inputs.count
         problem = job.problem
+        self._job: Job | None = job
+        self._starts = job.inputs.without_args()
+        self._example = job.example
+        self._unravel = problem.unravel
+        self._selection = problem.selection
+        self._start = problem.start.astype(problem.model.dtype)
+
+        shape, count, size = job.inputs.shape, job.inputs.count, len(problem.start)
         self.names: list[str] = problem.unravel.linearize(problem.start).names
-        self.converged = np.zeros(count, bool)
-        self.covariance = np.full((count, len(self.names), len(self.names)), np.nan)
-        self.chi_square = np.full(count, np.nan)
-        self.degrees_of_freedom = np.zeros(count, int)
+        self.status = np.full(shape, Status.NO_MINIMUM, np.int8)
+        self.covariance = np.full((*shape, len(self.names), len(self.names)), np.nan)
+        self.chi_square = np.full(shape, np.nan)
+        self.degrees_of_freedom = np.zeros(shape, int)
 
         # `_values` and `_errors` have each number of each tangent buffer, tied ones too.
         self._buffers = jds.split(job.example, wrt=job.wrt)[0]
@@ -64,69 +98,93 @@ class Fits(Generic[T]):
         self._values = np.full((count, len(all_names)), np.nan)
         self._errors = np.full((count, len(all_names)), np.nan)
 
-        # The fits from the compiled loop are kept as arrays, and the few others as they are.
-        self._vectors = np.full((count, len(problem.start)), np.nan, problem.model.dtype)
-        self._roots = np.full((count, len(problem.start), len(problem.start)), np.nan)
+        # The fits from the compiled loop are kept as arrays, and any others as they are.
+        self._vectors = np.full((count, size), np.nan)
+        shapes = (size, size), (size, size), (size,), (1,)
+        self._spread = Spread(*(np.zeros((count, *shape)) for shape in shapes))
         self._roundings = np.zeros(count)
         self._singles: dict[int, Fit[T]] = {}
-        self._causes: dict[int, str] = {}
+        self._causes = np.full(count, "", object)
 
-    def _add_from_the_loop(self, numbers: np.ndarray, outcome: Outcome) -> None:
-        point = outcome.point
-        problem = self._job.problem
-        freedom = np.maximum(point.data_count.astype(int) - problem.count, 0)
-        variance = problem.loss.variance(
-            point.cost, freedom, self._job.absolute_sigma, outcome.residuals, outcome.is_datum
-        )
-        roots = outcome.plain_root * np.sqrt(variance.astype(float))[:, None, None]
-
-        self.converged[numbers] = True
-        self.chi_square[numbers] = point.cost
-        self.degrees_of_freedom[numbers] = freedom
-        self.covariance[numbers] = covariance_from_root(
-            outcome.value_slopes[:, self._named] @ roots
-        )
-        self._values[numbers] = outcome.values
-        self._errors[numbers] = errors_from_root(outcome.value_slopes, roots)
+    def _add_answers(self, answer: Candidate, job: Job) -> None:
+        numbers, point = answer.stack.numbers, answer.point
+        freedom, spread = freedom_and_spread(answer, job.absolute_sigma)
+        uncertainty = Uncertainty(*spread)
+        self._values[numbers], slopes = job.solver.values(numbers, point.vector)
         self._vectors[numbers] = point.vector
-        self._roots[numbers] = roots
-        self._roundings[numbers] = outcome.rounding
-
-        # With no scatter to go by, nothing is determined. One fit at a time knows how to say so.
-        for number in numbers[np.isinf(variance)].tolist():
-            self._add_single(number, self._job.fit_alone(number))
+        self._roundings[numbers] = answer.rounding
+        for whole, part in zip(self._spread, spread, strict=True):
+            whole[numbers] = part
+        covariance = uncertainty.covariance_of(slopes.take(self._named, axis=1))
+        self._add(numbers, point.cost, freedom, covariance, uncertainty.errors_of(slopes))
 
     def _add_single(self, number: int, fit: Fit[T]) -> None:
-        self.converged[number] = True
-        self.chi_square[number] = fit.chi_square
-        self.degrees_of_freedom[number] = fit.degrees_of_freedom
-        self.covariance[number] = fit.covariance
-        self._errors[number] = numbers_in(fit.errors.values())
         self._singles[number] = fit
+        errors = numbers_in(fit.errors.values())
+        self._add(number, fit.chi_square, fit.degrees_of_freedom, fit.covariance, errors)
 
-    def _add_failure(self, number: int, cause: str) -> None:
-        self._causes[number] = cause
+    def _add(self, numbers: Any, cost: Any, freedom: Any, covariance: Any, errors: Any) -> None:
+        index = np.unravel_index(numbers, self.shape)
+        is_undetermined = np.isinf(errors).any(axis=-1)
+        self.status[index] = np.where(is_undetermined, Status.UNDETERMINED, Status.CONVERGED)
+        self.chi_square[index] = cost
+        self.degrees_of_freedom[index] = freedom
+        self.covariance[index] = covariance
+        self._errors[numbers] = errors
+
+    def _add_failures(self, numbers: Any, status: Any, causes: Any) -> None:
+        self.status.flat[numbers] = status
+        self._causes[numbers] = causes
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the axes of the fits."""
+        return self._starts.shape
+
+    @functools.cached_property
+    def converged(self) -> np.ndarray:
+        """For each fit, whether it has an answer. The values of the others are NaN."""
+        return self.status <= Status.UNDETERMINED
 
     @functools.cached_property
     def params(self) -> T:
         """The best trees, as one. What all the fits share is broadcast, and takes no memory."""
-        leaves, treedef = jax.tree.flatten(self._job.inputs.all_starts())
-        buffers = split_like(self._values, self._buffers.values())
-        for position, buffer in self._job.buffer_numbers().items():
+        leaves, treedef = jax.tree.flatten(self._starts.all_starts())
+        buffers = split_like(self._starts.in_shape(self._values), self._buffers.values())
+        for position, buffer in self._buffer_numbers().items():
             like = list(self._buffers.values())[buffer] if buffer is not None else leaves[position]
             if buffer is None:  # a point of a tangent space, which only single fits have
                 leaves[position] = np.full(like.shape, np.nan, like.dtype)
             else:
                 leaves[position] = buffers[buffer].astype(like.dtype)
             for number, fit in self._singles.items():
-                leaves[position][number] = jax.tree.leaves(fit.params)[position]
+                index = np.unravel_index(number, self.shape)
+                leaves[position][index] = jax.tree.leaves(fit.params)[position]
         params: T = jax.tree.unflatten(treedef, leaves)
         return params
+
+    def _buffer_numbers(self) -> dict[int, int | None]:
+        """For each leaf that a fit moves, by position, its number among the tangent buffers.
+
+        The leaf of a point in a tangent space is no buffer itself, and has `None`.
+        """
+        buffers, rebuild = jds.split(self._example, wrt=self._selection["wrt"])
+        found: dict[int, int | None] = {}
+
+        def look(arrays: list[jax.Array]) -> None:
+            number_of = {id(array): number for number, array in enumerate(arrays)}
+            moved = rebuild(dict(zip(buffers, arrays, strict=True)))
+            for position, leaf in enumerate(jax.tree.leaves(moved)):
+                if isinstance(leaf, jax.core.Tracer):
+                    found[position] = number_of.get(id(leaf))
+
+        jax.eval_shape(look, list(buffers.values()))
+        return found
 
     @functools.cached_property
     def errors(self) -> dict[str, np.ndarray]:
         """The standard error of each buffer, tied ones too, by path."""
-        errors = split_like(self._errors, self._buffers.values())
+        errors = split_like(self._starts.in_shape(self._errors), self._buffers.values())
         return dict(zip(self._buffers, errors, strict=True))
 
     def error_of(self, fn: Callable[[T], Any]) -> PyTree:
@@ -136,76 +194,123 @@ class Fits(Generic[T]):
             fn: a function, written with JAX, that gives an array or a tree of them.
 
         Returns:
-            The errors, in the form of its result, with a leading axis.
+            The errors, in the form of its result, with the axes of the fits in front.
         """
-        job = self._job
-        form = jax.eval_shape(lambda: fn(job.problem.unravel(job.problem.start)))
-        likes, treedef = jax.tree.flatten(form)
-        size = jax.eval_shape(lambda tree: as_one_vector(tree, float), form).size
-        errors = np.full((len(self), size), np.nan)
+        model = Model(fn, self._unravel, self._start)
+        errors = np.full((self.status.size, model.size), np.nan)
+        for number, fit in self._singles.items():
+            errors[number] = numbers_in(jax.tree.leaves(fit.error_of(fn)))
 
-        def slopes_of(params: PyTree, args: Sequence[PyTree], vector: jax.Array) -> jax.Array:
-            unravel = job.solver.unravel_of(params)
-            jacobian = jax.jacfwd if size > len(vector) else jax.jacrev
-            slopes: jax.Array = jacobian(lambda x: as_one_vector(fn(unravel(x)), x.dtype))(vector)
-            return slopes
+        def evaluate(params: PyTree, args: Sequence[PyTree], vector: jax.Array) -> Any:
+            def flat(vector: jax.Array) -> jax.Array:
+                return as_one_vector(fn(unravel(vector)), vector.dtype)
 
-        from_the_loop = np.setdiff1d(np.flatnonzero(self.converged), list(self._singles))
+            unravel = self._unravel_of(params)
+            jacobian = jax.jacfwd if model.size > len(vector) else jax.jacrev
+            return flat(vector), jacobian(flat)(vector).T
+
+        def errors_at(numbers: np.ndarray) -> np.ndarray:
+            def results_at(rows: np.ndarray, vectors: np.ndarray) -> Any:
+                return program(first_result, numbers[rows], vectors.astype(model.dtype))
+
+            vectors = self._vectors[numbers]
+            found = program(whole_result, numbers, vectors.astype(model.dtype))
+            slopes = slopes_or_nan(results_at, vectors, *found, self._unravel.bounds, model.eps)
+            return Uncertainty(*rows_of(self._spread, numbers)).errors_of(slopes.swapaxes(1, 2))
+
+        from_the_loop = np.flatnonzero(~np.isnan(self._vectors[:, 0]))
         if len(from_the_loop):
-            self._require_same_ties(int(from_the_loop[0]))
-            program = Chunked(job.inputs, slopes_of, job.solver.chunk_size, self._vectors[0])
-            for numbers in job.blocks(from_the_loop):
-                slopes = program(numbers, self._vectors[numbers])
-                errors[numbers] = errors_from_root(slopes, self._roots[numbers])
-        # One fit at a time takes a difference where autodiff gives NaN.
-        for number in np.flatnonzero(self.converged & np.isnan(errors).any(axis=1)).tolist():
-            errors[number] = numbers_in(jax.tree.leaves(self[number].error_of(fn)))
-        return jax.tree.unflatten(treedef, split_like(errors, likes))
+            self._checked_unravel(int(from_the_loop[0]))
+            program = Chunked(self._starts, evaluate, self._start, model.widest * len(self._start))
+            for first in range(0, len(from_the_loop), program.size):
+                numbers = from_the_loop[first : first + program.size]
+                with np.errstate(all="ignore"):
+                    errors[numbers] = errors_at(numbers)
+        return model.in_its_form(self._starts.in_shape(errors))
 
-    def __len__(self) -> int:
-        return len(self.converged)
-
-    def __getitem__(self, number: int) -> Fit[T]:
-        number = range(len(self))[operator.index(number)]
+    def __getitem__(self, index: int | tuple[int, ...]) -> Fit[T]:
+        given = index if isinstance(index, tuple) else (index,)
+        if len(given) != len(self.shape) or not all(hasattr(n, "__index__") for n in given):
+            raise TypeError(
+                f"the fits have shape {self.shape}, and take one integer for each axis, not "
+                f"{index!r}. For several fits, index their arrays, such as fits.chi_square."
+            )
+        index = tuple(
+            range(size)[operator.index(n)] for size, n in zip(self.shape, given, strict=True)
+        )
+        number = int(np.ravel_multi_index(index, self.shape))
+        if not self.converged[index]:
+            raise ConvergenceError(
+                f"fit {', '.join(map(str, index))} failed: {self._causes[number]}"
+            )
         if number in self._singles:
             return self._singles[number]
-        if not self.converged[number]:
-            cause = self._causes.get(number, "its residuals are NaN or infinite at the start.")
-            raise ConvergenceError(f"fit {number} failed: {cause}")
-        return self._fit_from_the_loop(number)
-
-    def _fit_from_the_loop(self, number: int) -> Fit[T]:
-        """From what was kept, since the user's function or data may have changed by now."""
-        self._require_same_ties(number)
-        vector = self._vectors[number].astype(float)
-        chi_square = float(self.chi_square[number])
-        problem = self._job.problem_of(number)
-        residuals = problem.model(vector)
-        change = abs(np.sqrt(problem.loss.cost(residuals)) - np.sqrt(chi_square))
-        noise = np.sqrt(problem.model.eps * chi_square) + 10 * self._roundings[number]
+        # It is made from what was kept, since the user's function or data may have changed by now.
         return Fit(
-            problem.unravel,
-            vector,
-            problem.selection,
-            residuals=problem.model.in_its_form(residuals) if change <= noise else None,
-            chi_square=chi_square,
-            degrees_of_freedom=int(self.degrees_of_freedom[number]),
-            uncertainty=Uncertainty.of_root(self._roots[number]),
+            self._checked_unravel(number),
+            self._vectors[number],
+            self._selection,
+            residuals=self._residuals(number, self.chi_square[index]),
+            chi_square=float(self.chi_square[index]),
+            degrees_of_freedom=int(self.degrees_of_freedom[index]),
+            uncertainty=Uncertainty(*rows_of(self._spread, number)),
         )
 
-    def _require_same_ties(self, number: int) -> None:
-        if self._job.problem.unravel.tied:
-            unravel = self._job.problem_of(number).unravel
+    def _residuals(self, number: int, chi_square: float) -> PyTree:
+        if self._job is None:
+            return None
+        problem = self._job.problem_of(number)
+        residuals = problem.model(self._vectors[number])
+        change = abs(np.sqrt(problem.loss.cost(residuals)) - np.sqrt(chi_square))
+        noise = np.sqrt(problem.model.eps * chi_square) + 10 * self._roundings[number]
+        return problem.model.in_its_form(residuals) if change <= noise else None
+
+    def _unravel_of(self, params: PyTree) -> Unravel:
+        """For the start of one fit, whose fixed buffers may be its own."""
+        if not self._starts.has_many_starts:
+            return self._unravel
+        return jds.ravel(params, bounds="all", **self._selection)[1]
+
+    def _checked_unravel(self, number: int) -> Unravel:
+        unravel = self._unravel_of(self._starts.one(number)[0])
+        if unravel.tied:
             values = split_like(self._values[number], self._buffers.values())
-            require_same_ties(
-                unravel, self._vectors[number], dict(zip(self._buffers, values, strict=True))
+            before = dict(zip(self._buffers, values, strict=True))
+            require_same_ties(unravel, self._vectors[number], before)
+        return unravel
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Fit[T]]:
+        if len(self.shape) > 1:
+            raise TypeError(
+                f"the fits have shape {self.shape}, so a loop over them has no one meaning. Write "
+                "for index in np.ndindex(fits.shape), and read fits[index]."
             )
+        return map(self.__getitem__, range(len(self)))
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a batch of fits is neither true nor false. Write fits.converged.all().")
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Fits | Fit | int):
+            return NotImplemented
+        raise TypeError("== does not compare fits. Compare their arrays, such as fits.status.")
+
+    __hash__ = object.__hash__
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The job holds the function, the data and the compiled programs.
+        return vars(self) | {"_job": None}
 
     def __repr__(self) -> str:
-        failed = np.flatnonzero(~self.converged)
-        lines = [f"{len(self):,} fits of {len(self.names)} parameters; {len(failed):,} failed"]
+        failed = np.argwhere(~self.converged)
+        count = " by ".join(f"{size:,}" for size in self.shape)
+        lines = [f"{count} fits of {len(self.names)} parameters; {len(failed):,} failed"]
         if len(failed):
-            lines[0] += f", the first being fits[{failed[0]}]"
+            lines[0] += f", the first being fits{failed[0].tolist()}"
+        lines += [f"  {_WORDS[kind]}: {np.sum(self.status == kind):,}" for kind in Status]
         if self.converged.any():
             lines.append(f"median chi-square {np.median(self.chi_square[self.converged]):.6g}")
         return "\n".join(lines)
