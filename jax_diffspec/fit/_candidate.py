@@ -84,13 +84,13 @@ class Candidate:
         vectors[np.arange(len(rows)), entries] += np.where(np.isfinite(steps), steps, 0)
         return self.stack[rows].within_bounds(vectors)
 
-    def change_along(self, rows: np.ndarray, entries: Any, steps: np.ndarray) -> np.ndarray:
-        """The change of the residuals on such a move, with no weights."""
-        after = self.stack[rows].residuals(
-            self.moved(rows, entries, steps), self.point.vector[rows]
-        )
-        change: np.ndarray = after - self.point.residuals[rows]
-        return change
+    def changes_along(self, rows: np.ndarray, entries: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """The change of the residuals on such moves, with no weights. `steps` may have more axes."""
+        rows, entries = (np.broadcast_to(x, steps.shape).ravel() for x in (rows, entries))
+        moved = self.moved(rows, entries, steps.ravel())
+        after = self.stack[rows].residuals(moved, self.point.vector[rows])
+        changes: np.ndarray = after - self.point.residuals[rows]
+        return changes.reshape((*steps.shape, after.shape[1]))
 
     def _measure_rounding(self) -> np.ndarray:
         """From the sizes of the parameters' terms, and from a step too small to be curved.

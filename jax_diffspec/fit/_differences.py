@@ -35,6 +35,7 @@ def fill_in_slopes(
     slopes: np.ndarray,
     bounds: tuple[np.ndarray, np.ndarray],
     eps: float,
+    checks_both_sides: bool = True,
 ) -> Flaw:
     """Mends `slopes` in place, at each point whose results are finite.
 
@@ -46,52 +47,46 @@ def fill_in_slopes(
     if np.isfinite(slopes.sum()):
         return flaw
     is_missing = ~np.isfinite(slopes).all(axis=2) & np.isfinite(results).all(axis=1)[:, None]
-    low, high = bounds
 
-    def quotient(rows: np.ndarray, entry: int, step: np.ndarray) -> np.ndarray:
-        moved = vectors[rows]
-        moved[:, entry] += step
-        return (evaluate(rows, moved) - results[rows]) / step[:, None]
-
-    def step_within_bounds(rows: np.ndarray, entry: int, sizes: np.ndarray) -> np.ndarray:
+    def quotients(rows: np.ndarray, entries: np.ndarray, factor: float, turns: bool) -> np.ndarray:
+        """Those for a step; and for the step back, if it `turns` and can, or else for twice it."""
+        value, low, high = vectors[rows, entries], bounds[0][entries], bounds[1][entries]
         # A power of 2 is added to the entry with no rounding.
-        step = 2 ** np.round(np.log2(np.sqrt(eps) * np.where(sizes > 0, sizes, 1)))
-        return np.where(vectors[rows, entry] + 2 * step > high[entry], -step, step)
+        sizes = np.where(factor * value != 0, factor * abs(value), 1)
+        step = 2 ** np.round(np.log2(np.sqrt(eps) * sizes))
+        step = np.where(value + 2 * step > high, -step, step)
+        goes_back = turns & (low <= value - step) & (value - step <= high)
+        steps = np.concatenate([step, np.where(goes_back, -step, 2 * step)])
+        rows = np.tile(rows, 2)
+        moved = vectors[rows]
+        moved[np.arange(len(rows)), np.tile(entries, 2)] += steps
+        found: np.ndarray = (evaluate(rows, moved) - results[rows]) / steps[:, None]
+        return found.reshape(2, len(entries), -1)
 
-    for entry in np.flatnonzero(is_missing.any(axis=0)).tolist():
-        rows = np.flatnonzero(is_missing[:, entry])
-        # An entry's value may be far from the scale on which it acts. A factor of 0 stands for 1.
-        for factor in (1, 1e3, 1e-3, 0):
-            value = vectors[rows, entry]
-            step = step_within_bounds(rows, entry, factor * abs(value))
-            has_room = (low[entry] <= value - step) & (value - step <= high[entry])
-            one = quotient(rows, entry, step)
-            other = quotient(rows, entry, np.where(has_room, -step, 2 * step))
+    # An entry's value may be far from the scale on which it acts. With a factor of 0, that is 1.
+    for factor in (1, 1e3, 1e-3, 0) if checks_both_sides else ():
+        rows, entries = np.nonzero(is_missing)
+        if not len(rows):
+            return flaw
+        one, other = quotients(rows, entries, factor, turns=True)
+        known = slopes[rows, entries]
+        is_known = np.isfinite(known)
+        # The slopes that autodiff did give show whether the step suits.
+        miss = np.where(is_known, np.fmin(abs(one - known), abs(other - known)), abs(one - other))
+        allowed = max(1e-3, 30 * np.sqrt(eps)) * _largest(one)
+        is_settled = (miss.max(axis=1) <= allowed) & ((allowed > 0) | (factor == 0))
+        slopes[rows, entries] = np.where(is_known | ~is_settled[:, None], known, (one + other) / 2)
+        is_missing[rows, entries] = ~is_settled
 
-            known = slopes[rows, entry]
-            is_known = np.isfinite(known)
-            # The slopes that autodiff did give show whether the step suits.
-            miss = np.where(
-                is_known, np.fmin(abs(one - known), abs(other - known)), abs(one - other)
-            )
-            allowed = max(1e-3, 30 * np.sqrt(eps)) * _largest(one)
-            is_settled = (miss.max(axis=1) <= allowed) & ((allowed > 0) | (factor == 0))
-            mended = np.where(is_known, known, (one + other) / 2)
-            slopes[rows[is_settled], entry] = mended[is_settled]
-            rows = rows[~is_settled]
-            if not len(rows):
-                break
-        else:
-            known = slopes[rows, entry]
-            step = step_within_bounds(rows, entry, abs(vectors[rows, entry]))
-            short, long = quotient(rows, entry, step), quotient(rows, entry, 2 * step)
-            is_straight = abs(long - short) <= _largest(short)[:, None] / 10
-            slopes[rows, entry] = np.where(is_straight & ~np.isfinite(known), short, known)
-
-            doubt = (~np.isfinite(known)).astype(int) + ~np.isfinite(slopes[rows, entry])
-            worst = doubt.argmax(axis=1)
-            flaw.entry[rows], flaw.row[rows] = entry, worst
-            flaw.slope[rows] = known[np.arange(len(rows)), worst]
+    rows, entries = np.nonzero(is_missing)
+    if len(rows):
+        short, long = quotients(rows, entries, 1, turns=False)
+        known = slopes[rows, entries]
+        is_straight = abs(long - short) <= _largest(short)[:, None] / 10
+        slopes[rows, entries] = np.where(is_straight & ~np.isfinite(known), short, known)
+        worst = np.argmax(~np.isfinite(known) * (2 - is_straight), axis=1)
+        flaw.entry[rows], flaw.row[rows] = entries, worst
+        flaw.slope[rows] = known[np.arange(len(rows)), worst]
     return flaw
 
 

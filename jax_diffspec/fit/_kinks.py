@@ -8,6 +8,8 @@ from ._candidate import SLIGHT, Candidate
 from ._rows import dots, lengths
 from ._stack import Stack
 
+_SIGNS = np.array([[1], [-1]])
+
 
 def sides_of_kinks(stuck: Candidate) -> tuple[np.ndarray, list[Stack]]:
     """Which fits have an entry on a kink; and those fits, with that entry bounded to each side.
@@ -20,14 +22,18 @@ def sides_of_kinks(stuck: Candidate) -> tuple[np.ndarray, list[Stack]]:
     gap = np.maximum(SLIGHT * np.sqrt(stuck.point.share), 4 * stuck.rounding)
     distances = gap[:, None] / stuck.point.quadratic.norms
     is_inside = (stack.low < vector - distances) & (vector + distances < stack.high)
-    bends = np.zeros(vector.shape)
-    for entry in range(vector.shape[1]):
-        rows = np.flatnonzero(is_inside[:, entry])
-        up, down = (stuck.change_along(rows, entry, s * distances[rows, entry]) for s in (1, -1))
-        bend = lengths(up + down) / lengths(up - down)
-        sizes = np.stack([lengths(up), lengths(down)]) / gap[rows]
+    rows, entries = np.nonzero(is_inside)
+
+    def bend_at(factor: float) -> np.ndarray:
+        up, down = stuck.changes_along(rows, entries, factor * _SIGNS * distances[rows, entries])
+        sizes = np.stack([lengths(up), lengths(down)]) / (factor * gap[rows])
         is_short = np.all((sizes > 1 / 4) & (sizes < 4), axis=0)
-        bends[rows, entry] = np.where(is_short & np.isfinite(bend), bend, 0)
+        return np.where(is_short, lengths(up + down) / lengths(up - down), np.nan)
+
+    # The bend of a smooth curve grows with the distance, and that of a kink does not.
+    near, far = bend_at(1), bend_at(4)
+    bends = np.zeros(vector.shape)
+    bends[rows, entries] = np.where(np.isfinite(near) & (far < 2.5 * near), near, 0)
 
     is_on_a_kink = bends.max(axis=1) >= 1e-3
     is_entry = np.arange(vector.shape[1]) == bends.argmax(axis=1)[:, None]
@@ -45,18 +51,15 @@ def is_at_a_vertex(candidate: Candidate, rows: np.ndarray, entries: np.ndarray) 
     """
     point = candidate.point
     pulls = point.root_weights[rows] ** 2 * point.residuals[rows]
-    has_a_side = np.zeros(len(rows), bool)
-    rises_on_each = np.ones(len(rows), bool)
-    for sign in (1, -1):
-        # This finds the exponent of 2 at which a step begins to change the residuals slightly.
-        exponent = np.full(len(rows), 100.0)
-        for width in 100 / 2 ** np.arange(9):
-            change = candidate.change_along(rows, entries, sign * 2 ** (exponent - width))
-            exponent -= np.where(lengths(change) < candidate.slight[rows], 0, width)
-        change = candidate.change_along(rows, entries, sign * 2**exponent)
-        ratio = lengths(change) / lengths(
-            candidate.change_along(rows, entries, sign * 2**exponent / 2)
-        )
-        has_a_side |= exponent < 100
-        rises_on_each &= (exponent == 100) | ((ratio > 3) & (ratio < 5) & (dots(change, pulls) > 0))
-    return has_a_side & rises_on_each
+    # For each side, this finds the exponent of 2 at which a step changes the residuals slightly.
+    exponents = np.full((2, len(rows)), 100.0)
+    for width in 100 / 2 ** np.arange(9):
+        changes = candidate.changes_along(rows, entries, _SIGNS * 2 ** (exponents - width))
+        exponents -= np.where(lengths(changes) < candidate.slight[rows], 0, width)
+    steps = _SIGNS * 2**exponents
+    changes, halves = candidate.changes_along(rows, entries, np.stack([steps, steps / 2]))
+    ratios = lengths(changes) / lengths(halves)
+    rises = (ratios > 3) & (ratios < 5) & (dots(changes, pulls) > 0)
+    can_go = exponents < 100
+    is_vertex: np.ndarray = can_go.any(axis=0) & (rises | ~can_go).all(axis=0)
+    return is_vertex

@@ -103,7 +103,7 @@ class Model:
 
     def results(self, numbers: np.ndarray, vectors: np.ndarray) -> np.ndarray:
         """This and the next make it the `Source` of a stack of one fit."""
-        return self(vectors[0])[None]
+        return np.stack([self(vector) for vector in vectors])
 
     def results_and_slopes(
         self, numbers: np.ndarray, vectors: np.ndarray

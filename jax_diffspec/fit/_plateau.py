@@ -135,7 +135,7 @@ def _a_direction_comes_back(
 ) -> np.ndarray:
     """The Jacobian has a higher rank, as when a time constant comes back from infinity."""
     stack = candidate.stack[rows]
-    trial = stack.point(vectors, Loss())
+    trial = stack.point(vectors, Loss(), is_trial=True)
     # Only directions that are beyond all doubt about rounding count.
     doubt = np.sqrt(stack.eps)
     effects = stack.problem.sizes(vectors) * trial.quadratic.norms
@@ -173,7 +173,7 @@ def _a_free_move_gains(
     is_free = stack.cost(vectors) <= cost + share
     if is_free.any():
         stack, vectors = stack[is_free], vectors[is_free]
-        gain[is_free] = stack.step(stack.point(vectors).quadratic, vectors).gain
+        gain[is_free] = stack.step(stack.point(vectors, is_trial=True).quadratic, vectors).gain
     return np.where(gain > SIGNIFICANT * share + candidate.slight[rows] ** 2, cost - gain, np.inf)
 
 

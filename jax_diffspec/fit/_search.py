@@ -17,7 +17,7 @@ from ._losses import Loss
 from ._rows import lengths
 from ._stack import Stack
 
-_MAX_FULL_STEPS = 30
+_MAX_REWEIGHTINGS = 30
 
 
 class Solver(Protocol):
@@ -25,14 +25,16 @@ class Solver(Protocol):
 
     Attributes:
         max_runs: for each way from the start.
+        max_full_steps: how many Gauss-Newton steps may follow a run.
         worth_a_run: the least gain, in shares, for which it is run again before the test.
-        worth_a_step: the same for a full Gauss-Newton step.
+        worth_a_step: the same for such a step.
         first_trials: among how many trials a way out of a plateau is chosen.
         ftol: the caller's tolerance.
         stopped: why the caller's options allow no further run, with the cure; or `None`.
     """
 
     max_runs: int
+    max_full_steps: int
     worth_a_run: float
     worth_a_step: float
     first_trials: int
@@ -219,7 +221,7 @@ def _with_linear_entries_solved(stack: Stack) -> np.ndarray:
 
     vectors = start
     point = stack.point(start) if stack.problem.loss.is_robust else plain
-    for _ in range(_MAX_FULL_STEPS if stack.problem.loss.is_robust else 1):
+    for _ in range(_MAX_REWEIGHTINGS if stack.problem.loss.is_robust else 1):
         end = stack.step(point.quadratic.without(~is_linear), vectors).end
         end = stack.within_bounds(np.where(is_linear, end, start))
         point = stack.point(end)
@@ -245,7 +247,7 @@ def _after_full_steps(candidate: Candidate, solver: Solver) -> Candidate:
     These steps land on a bound, and go by the slopes, which rounding blurs far less.
     """
     moving, rows = candidate, np.arange(len(candidate))
-    for _ in range(_MAX_FULL_STEPS):
+    for _ in range(solver.max_full_steps):
         stack, point = moving.stack, moving.point
         end = _end_of_the_step(moving)
         lands = ((end != point.vector) & ((end == stack.low) | (end == stack.high))).any(axis=1)

@@ -36,6 +36,7 @@ class SciPySolver:
     """The `Solver` of one fit, with the caller's options. `max_nfev` holds for all runs together."""
 
     max_runs = 6
+    max_full_steps = 30
     worth_a_run = 1e-6
     worth_a_step = 1e-14
     first_trials = MAX_TRIALS

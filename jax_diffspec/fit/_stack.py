@@ -157,27 +157,31 @@ class Stack:
         cost: np.ndarray = self.probe(vectors, lambda _, r: self.problem.loss.cost(r), origin)
         return cost
 
-    def point(self, vectors: np.ndarray, loss: Loss | None = None) -> Point:
-        """Evaluates the residuals and their Jacobian, under this loss or the problem's own."""
-        chosen = loss or self.problem.loss
+    def point(self, vectors: np.ndarray, loss: Loss | None = None, is_trial: bool = False) -> Point:
+        """Evaluates the residuals and their Jacobian, under this loss or the problem's own.
+
+        A trial is never an answer, so differences on one side are enough for it.
+        """
+        options = loss or self.problem.loss, is_trial
         if len(self) != 1:
-            return self.in_pieces(lambda piece: self[piece]._evaluate(vectors[piece], chosen))
-        key = int(self.numbers[0]), vectors.tobytes(), chosen
+            return self.in_pieces(lambda piece: self[piece]._evaluate(vectors[piece], *options))
+        key = int(self.numbers[0]), vectors.tobytes(), options
         if key not in self._latest:
             self._latest.clear()
-            self._latest[key] = self._evaluate(vectors.copy(), chosen)
+            self._latest[key] = self._evaluate(vectors.copy(), *options)
         return self._latest[key]
 
-    def _evaluate(self, vectors: np.ndarray, loss: Loss) -> Point:
+    def _evaluate(self, vectors: np.ndarray, loss: Loss, is_trial: bool) -> Point:
         problem = self.problem
         residuals, slopes = self.source.results_and_slopes(self.numbers, vectors)
         flaw = fill_in_slopes(
-            lambda rows, moved: self.source.results(self.numbers[rows], moved),
+            lambda rows, moved: self[rows].residuals(moved),
             vectors,
             residuals,
             slopes,
             (problem.low, problem.high),
             self.eps,
+            checks_both_sides=not is_trial,
         )
 
         is_datum = residuals != 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ from .._stack import Stack
 from .._types import Constraints, PyTree, Residuals, Selector
 from .inputs import Inputs
 from .job import Job
+from .lists import refuse_ambiguous_lists
 from .result import Fits, Status
 
 T = TypeVar("T")
@@ -66,7 +68,9 @@ def least_squares_batch(
     """
     _refuse_scipys_options(others, loss)
     refuse_tracers(params, args)
-    inputs = Inputs(params, args, in_axes, batch_ndim, wrt)
+    read = functools.partial(Inputs, in_axes=in_axes, ndim=batch_ndim, wrt=wrt)
+    inputs = read(params, args)
+    refuse_ambiguous_lists(residuals, inputs, (params, args), read)
     with np.errstate(all="ignore"):  # a fit that fails has NaN and infinities on its way
         job = Job(
             residuals, inputs, wrt, constraints, Loss(loss, f_scale), absolute_sigma, allow_float32

@@ -55,7 +55,7 @@ class _Tree:
         self.mapped: dict[int, _Mapped] = {}
         label = "args" if is_data else "params"
         pairs = jax.tree.leaves_with_path(tree, self._is_leaf)
-        for position, axis in enumerate(axis_of_each_leaf(tree, axes, self._is_leaf, label)):
+        for position, axis in enumerate(_axis_of_each_leaf(tree, axes, self._is_leaf, label)):
             path, leaf = pairs[position]
             if axis is not None and _is_numeric(leaf):
                 place = f"{label} at {jax.tree_util.keystr(path, simple=True, separator='.')!r}"
@@ -141,7 +141,7 @@ class Inputs:
         """The start with the axes of the fits in front, in each of its numbers and arrays."""
 
         def repeated(leaf: Any) -> Any:
-            if _is_key(leaf):
+            if is_key(leaf):
                 return jnp.broadcast_to(leaf, (*self.shape, *leaf.shape))
             if _is_numeric(leaf):
                 return np.broadcast_to(leaf, (*self.shape, *np.shape(leaf)))
@@ -160,7 +160,7 @@ class Inputs:
         """For each fit. A start that was guessed from data with NaN in them is not."""
         is_finite = np.ones(self.count, bool)
         for _, values, _, _ in self._params.mapped.values():
-            if not _is_key(values):
+            if not is_key(values):
                 is_finite &= np.isfinite(values).all(axis=tuple(range(1, values.ndim)))
         return is_finite
 
@@ -184,15 +184,18 @@ def _is_numeric(leaf: Any) -> bool:
     return is_array or isinstance(leaf, list | int | float | complex)
 
 
-def _is_key(leaf: Any) -> bool:
+def is_key(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def axis_of_each_leaf(tree: PyTree, axes: PyTree, is_leaf: Any, label: str) -> list[Any]:
-    def spread(axis: Any, subtree: PyTree) -> list[Any]:
-        return [axis] * len(jax.tree.leaves(subtree, is_leaf))
+def _axis_of_each_leaf(tree: PyTree, axes: PyTree, is_leaf: Any, label: str) -> list[Any]:
+    triples, _ = axes_and_subtrees(tree, axes, label)
+    return [axis for _, axis, subtree in triples for _ in jax.tree.leaves(subtree, is_leaf)]
 
-    prefix, treedef = jax.tree.flatten(axes, lambda axis: axis is None)
+
+def axes_and_subtrees(tree: PyTree, axes: PyTree, label: str) -> tuple[list[Any], Any]:
+    """For each axis in a prefix of the tree, its path, itself and its subtree; and the treedef."""
+    prefix, treedef = jax.tree.flatten_with_path(axes, lambda axis: axis is None)
     try:
         try:
             subtrees = treedef.flatten_up_to(tree)  # type: ignore[attr-defined]
@@ -203,16 +206,15 @@ def axis_of_each_leaf(tree: PyTree, axes: PyTree, is_leaf: Any, label: str) -> l
             f"in_axes does not match {label}. Give an int or None for each whole argument, or a "
             "prefix of its tree with those as leaves."
         ) from error
-    pairs = zip(prefix, subtrees, strict=True)
-    return [each for axis, subtree in pairs for each in spread(axis, subtree)]
+    return [(*pair, subtree) for pair, subtree in zip(prefix, subtrees, strict=True)], treedef
 
 
 def _with_the_fits_first(
     leaf: Any, axis: Any, ndim: int, place: str
 ) -> tuple[Array, tuple[int, ...]]:
     """The leaf with the axes of the fits in front and made into one, and the shape that they had."""
-    is_key = _is_key(leaf)
-    array = leaf if is_key else np.asanyarray(leaf)
+    holds_keys = is_key(leaf)
+    array = leaf if holds_keys else np.asanyarray(leaf)
     is_axis = isinstance(axis, int | np.integer) and -array.ndim <= axis < array.ndim
     if not is_axis or axis % array.ndim + ndim > array.ndim:
         wanted = "one of its axes" if ndim == 1 else f"the first of {ndim} axes that hold the fits"
@@ -220,7 +222,7 @@ def _with_the_fits_first(
             f"in_axes gives {axis!r} for {place}, which has shape {array.shape}. Give {wanted}, "
             "or None if all the fits share it."
         )
-    array = (jnp if is_key else np).moveaxis(array, range(axis, axis + ndim), range(ndim))
+    array = (jnp if holds_keys else np).moveaxis(array, range(axis, axis + ndim), range(ndim))
     shape = array.shape[:ndim]
     return array.reshape((math.prod(shape), *array.shape[ndim:])), shape
 

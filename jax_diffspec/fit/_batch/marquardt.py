@@ -81,10 +81,15 @@ class _State(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Marquardt:
-    """The loop, as a task for a group of fits. It gives each one's vector, damping and `has_ended`."""
+    """The loop, as a task for a group of fits.
+
+    For each it gives the vector, the damping, whether it has ended, and whether it could not begin
+    for want of slopes. Few models need differences for those, so that is a loop of its own.
+    """
 
     loss: Loss
     eps: float
+    takes_differences: bool
 
     def __call__(self, evaluate: Callable[[jax.Array], Evaluation], request: Request) -> Any:
         def goes_on(counted: tuple[jax.Array, _State]) -> Array:
@@ -95,18 +100,10 @@ class Marquardt:
             count, state = counted
             vectors = state.next_vector
             residuals, slopes, _, _ = evaluate(vectors)
-            summarize = jax.vmap(self._summarize)
-            trials = summarize(request, vectors, residuals, slopes)
-
-            def with_differences() -> _Summary:
-                residuals, slopes, _, _ = evaluate(vectors)
+            if self.takes_differences:
                 rough = self._differences(evaluate, request, vectors, residuals)
-                mended = jnp.where(jnp.isfinite(slopes), slopes, rough)
-                again = summarize(request, vectors, residuals, mended)
-                return jax.vmap(_either)(lacks_slopes, again, trials)
-
-            lacks_slopes = jnp.isfinite(trials.cost) & jnp.isnan(trials.gradient).any(axis=1)
-            trials = jax.lax.cond(lacks_slopes.any(), with_differences, lambda: trials)
+                slopes = jnp.where(jnp.isfinite(slopes), slopes, rough)
+            trials = jax.vmap(self._summarize)(request, vectors, residuals, slopes)
             advance = jax.vmap(self._advance, (0, 0, 0, None))
             return count + 1, advance(request, state, trials, count == 0)
 
@@ -117,7 +114,8 @@ class Marquardt:
         nothing = _Summary(start, zeros, zeros, start[:, :, None] * start[:, None], start)
         first = _State(nothing, request.damping, jnp.zeros(len(start), bool), start)
         _, last = jax.lax.while_loop(goes_on, iterate, (jnp.int32(0), first))
-        return last.best.vector, last.damping, last.has_ended
+        lacks_slopes = jnp.isfinite(last.best.cost) & jnp.isnan(last.best.gradient).any(axis=1)
+        return last.best.vector, last.damping, last.has_ended, lacks_slopes
 
     def _differences(
         self, evaluate: Any, request: Request, vectors: jax.Array, residuals: jax.Array
@@ -152,7 +150,7 @@ class Marquardt:
         """Takes or rejects a trial, and chooses the next."""
         is_lower = (trial.cost < state.best.cost) & jnp.isfinite(trial.gradient).all()
         is_better = is_start | (is_lower & ~state.has_ended)
-        best = _either(is_better, trial, state.best)
+        best = jax.tree.map(lambda new, old: jnp.where(is_better, new, old), trial, state.best)
         damping = state.damping * jnp.where(is_start, 1, jnp.where(is_better, 0.1, 10))
 
         is_held = (best.vector <= request.low) & (best.gradient > 0)
@@ -175,10 +173,6 @@ class Marquardt:
 
         next_vector = jnp.clip(best.vector + step, request.low, request.high)
         return _State(best, damping, has_ended, jnp.where(has_ended, best.vector, next_vector))
-
-
-def _either(is_first: Array, first: _Summary, second: _Summary) -> _Summary:
-    return _Summary(*(jnp.where(is_first, *pair) for pair in zip(first, second, strict=True)))
 
 
 def _scales(vector: jax.Array) -> jax.Array:

@@ -30,7 +30,8 @@ _ROUNDS = (10, 22, 48)
 class BatchSolver:
     """`problem` is that of any one fit. The others have its bounds, loss and precision."""
 
-    max_runs = 3
+    max_runs = 2
+    max_full_steps = 1
     worth_a_run = worth_a_step = 2.5e-5  # a two-hundredth of a standard error
     first_trials = 8
     ftol = 0.0
@@ -61,7 +62,6 @@ class BatchSolver:
     def run(self, stack: Stack, vectors: np.ndarray, way: int) -> np.ndarray:
         """After the first way, the loop is wary of steps that are long beside an entry's value."""
         loss = self._problem.loss
-        loop = Marquardt(Loss(loss.function), stack.eps)
         ones = np.ones(len(stack))
         unit = ones * (loss.scale if loss.is_robust else 1)
         if self._dtype != np.float64 and not loss.is_robust:  # the squares must stay in its range
@@ -72,14 +72,20 @@ class BatchSolver:
         )
         request = jax.tree.map(lambda array: array.astype(self._dtype), request)
 
-        rows = np.arange(len(stack))
-        for evaluations in _ROUNDS:
-            request.evaluations[:] = evaluations
-            outcome = self._program(loop, stack.numbers[rows], rows_of(request, rows))
-            request.vector[rows], request.damping[rows], has_ended = outcome
-            rows = rows[~has_ended]
-            if not len(rows):
-                break
+        def run_rounds(rows: np.ndarray, takes_differences: bool) -> None:
+            loop = Marquardt(Loss(loss.function), stack.eps, takes_differences)
+            for evaluations in _ROUNDS:
+                if not len(rows):
+                    return
+                request.evaluations[:] = evaluations
+                outcome = self._program(loop, stack.numbers[rows], rows_of(request, rows))
+                request.vector[rows], request.damping[rows], has_ended, lacks_slopes[rows] = outcome
+                rows = rows[~has_ended]
+
+        lacks_slopes = np.zeros(len(stack), bool)
+        run_rounds(np.arange(len(stack)), takes_differences=False)
+        request.damping[:] = FIRST_DAMPING
+        run_rounds(np.flatnonzero(lacks_slopes), takes_differences=True)
         return np.asarray(request.vector, float)
 
     def _traced(self) -> Chunked:
