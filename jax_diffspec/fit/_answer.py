@@ -117,7 +117,7 @@ def _of_a_ridge(candidate: Candidate) -> Faults:
     """The slopes are zero at a maximum or a saddle too, so each entry is moved a little.
 
     It goes a third of its standard error, with the others following. At a minimum that costs a
-    ninth of a share. No descent leads to a ridge, so a large fit tries the entries that moved least.
+    ninth of a share. No descent leads to a ridge, so a large fit tries those that moved least.
     """
     stack, point, root = candidate.stack, candidate.point, candidate.axes.root
     unit_errors = lengths(root)
@@ -154,7 +154,7 @@ def _hides_a_gain(candidate: Candidate) -> np.ndarray:
     point = candidate.point
     is_blind = ~candidate.axes.is_seen
     # An entry with no slope is for the test of a plateau to judge.
-    hides: np.ndarray = is_blind.any(axis=1) & point.quadratic.norms.all(axis=1)
+    hides = np.asarray(is_blind.any(axis=1) & point.quadratic.norms.all(axis=1))
     rows = np.flatnonzero(hides)
     gain = dots(candidate.axes.pulls[rows] ** 2, is_blind[rows])
     # For a direction with no effect at all, the factorisation may pick out any one residual.

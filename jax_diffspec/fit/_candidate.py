@@ -85,7 +85,7 @@ class Candidate:
         return self.stack[rows].within_bounds(vectors)
 
     def changes_along(self, rows: np.ndarray, entries: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        """The change of the residuals on such moves, with no weights. `steps` may have more axes."""
+        """The unweighted change of the residuals on such moves. `steps` may have more axes."""
         rows, entries = (np.broadcast_to(x, steps.shape).ravel() for x in (rows, entries))
         moved = self.moved(rows, entries, steps.ravel())
         after = self.stack[rows].residuals(moved, self.point.vector[rows])
@@ -131,7 +131,8 @@ class Candidate:
         def miss(part: float) -> np.ndarray:
             moved = self.moved(rows, entries, part * reach[rows, entries])
             expected = lengths((moved - point.vector[rows]) * norms[rows])
-            return abs(self.distance_to(rows, moved) / expected - 1)
+            ratio: np.ndarray = self.distance_to(rows, moved) / expected
+            return abs(ratio - 1)
 
         long = self.stack.eps**-0.4
         rows = rows[(miss(1 / 4) > 1 / 4) & (np.fmax(miss(long), miss(-long)) < 100 / long)]

@@ -58,7 +58,7 @@ class Problem:
         return np.where(self.has_tangent_space & (self.start == 0), 1.0, abs(vector))
 
     def gauge(self, vectors: np.ndarray, norms: np.ndarray) -> np.ndarray:
-        """For each vector, a row for each direction that moves no parameter, as along a unit vector.
+        """At each point, a row for each direction that moves nothing, as along a unit vector.
 
         It holds that direction still, and is as stiff as the other entries of its buffer are.
         """

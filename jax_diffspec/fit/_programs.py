@@ -48,7 +48,7 @@ class Program:
         self._key: Hashable = None
 
     def __call__(self, *args: Any, driver: Driver | None = None) -> Any:
-        """With a `driver`, this gives `driver(function, *args)`, such as a loop around the function.
+        """With a `driver`, such as a loop, this gives `driver(function, *args)`.
 
         The driver is not traced to look a program up, so it must be hashable, and equal to another
         only if it does the same. Each call with one driver has arguments of the same shapes.

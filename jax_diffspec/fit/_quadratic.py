@@ -6,7 +6,7 @@ Each array has a first axis for the points.
 from __future__ import annotations
 
 import contextlib
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -175,7 +175,7 @@ def triangle_of(
 
     hard = np.flatnonzero(~(inflation < _MAX_INFLATION))
     if len(hard):
-        table = np.zeros((len(hard), count + 1, count + 1))
+        table: Any = np.zeros((len(hard), count + 1, count + 1))
         step = max(_BLOCK_ROWS, 4 * count)
         for first in range(0, size, step):
             block = slice(first, first + step)
@@ -188,12 +188,10 @@ def triangle_of(
 
 def _products(slopes: np.ndarray) -> np.ndarray:
     """`J.T @ J`. In a global fit, a block of rows reads few parameters."""
+    products: np.ndarray
     if slopes.shape[2] <= _BLOCK_ROWS:
-        return (
-            np.einsum("bik,bjk->bij", slopes, slopes)
-            if slopes.shape[1] < 8
-            else slopes @ slopes.swapaxes(1, 2)
-        )
+        products = slopes @ slopes.swapaxes(1, 2)
+        return products
     products = np.zeros((*slopes.shape[:2], slopes.shape[1]))
     for own_slopes, own_products in zip(slopes, products, strict=True):
         for first in range(0, slopes.shape[2], _BLOCK_ROWS):

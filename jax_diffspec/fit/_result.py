@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -119,6 +120,21 @@ class Fit(Generic[T]):
                 model.results, vectors, *found, self._unravel.bounds, model.eps
             )
             return model.in_its_form(self._uncertainty.errors_of(slopes.T))
+
+    def __eq__(self, other: object) -> bool:
+        """Whether both have the same entries, values, chi-square and covariance."""
+        if not isinstance(other, Fit):
+            return NotImplemented
+        mine, theirs = ((x.names, x.chi_square, x.degrees_of_freedom) for x in (self, other))
+        if mine != theirs or not np.array_equal(self.covariance, other.covariance):
+            return False
+        leaves, other_leaves = jax.tree.leaves(self.params), jax.tree.leaves(other.params)
+        return len(leaves) == len(other_leaves) and all(
+            a is b or np.array_equal(a, b) for a, b in zip(leaves, other_leaves, strict=True)
+        )
+
+    def __hash__(self) -> int:
+        return hash(self.chi_square)
 
     def __repr__(self) -> str:
         bounds = _report.bounds_notes(self._unravel, self._vector, self._entries)

@@ -87,7 +87,7 @@ class Search:
         self._latest = stack.start.copy()
 
     def answers(self) -> Iterator[Candidate]:
-        """For each fit, the first point that passes the test, on any of three ways from its start."""
+        """For each fit, the first point that passes the test, on any of three ways."""
         for way in range(3):
             stack = self._stack[self.is_open & ~self.is_void]
             if not len(stack) or self._solver.stopped:

@@ -33,7 +33,7 @@ class _NoSlopes(Exception):
 
 
 class SciPySolver:
-    """The `Solver` of one fit, with the caller's options. `max_nfev` holds for all runs together."""
+    """The `Solver` of one fit, with the caller's options. `max_nfev` counts all its runs."""
 
     max_runs = 6
     max_full_steps = 30

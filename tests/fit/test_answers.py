@@ -302,3 +302,39 @@ def test_an_ode_solver_is_not_probed_with_wild_rates():
 
     fit = least_squares(residuals, [1.0, 0.3, 0.3])
     assert_allclose([fit.params[0], fit.params[1] + fit.params[2]], [2, 1], 0.02)
+
+
+@in_double
+def test_an_exact_fit_whose_answer_is_zero():
+    t = np.linspace(0, 1, 20)
+    assert abs(least_squares(lambda d: (1 + d) * 0.1 * t * 3 - 0.3 * t, 0.3).params) < 1e-14
+
+
+@in_double
+def test_a_tiny_answer_is_not_taken_for_zero():
+    fit = least_squares(lambda a: a * T - 1e-19 * (T + NOISE), 1.0)
+    assert_allclose(fit.params, 1e-19 * (T + NOISE) @ T / (T @ T))
+
+
+@in_double
+def test_a_repeated_eigenvalue_has_no_slope():
+    def levels(p):
+        """The eigenvalues of `[[p[0], p[1]], [p[1], -p[0]]]`."""
+        return jnp.sqrt(p[0] ** 2 + p[1] ** 2) * np.array([-1, 1])
+
+    def residuals(p, split):
+        return [levels(p) - split * np.array([-1, 1]), p]
+
+    with pytest.raises(ConvergenceError, match=r"is nan.*repeated eigenvalue") as caught:
+        least_squares(residuals, np.zeros(2), np.array(0.0))
+    assert "root" not in str(caught.value)
+    apart = least_squares(residuals, np.zeros(2), np.array(3.0))
+    assert_allclose(np.linalg.norm(apart.params), 2, 1e-6)
+    at_zero = least_squares(lambda p: p, np.zeros(2), absolute_sigma=True)
+    assert np.isnan(at_zero.error_of(levels)).all()
+
+
+@in_double
+def test_verbose_prints_the_real_cost(capsys):
+    least_squares(lambda p: p - np.array([1.0, 3.0]), 0.0, verbose=1)
+    assert "initial cost 5.0000e+00, final cost 1.0000e+00" in capsys.readouterr().out

@@ -183,7 +183,7 @@ def test_frozen_buffers_complex_residuals_and_masks_that_differ(options):
 
 
 @in_double
-def test_what_the_loop_leaves_to_single_fits():
+def test_a_simplex_a_tangent_space_and_two_offsets():
     data = np.random.default_rng(0).normal([[0.3, 0.7, 0.3], [0.6, 0.4, 0.6]], 0.01)
     fractions = least_squares_batch(
         lambda p, y: p["f"][np.array([0, 1, 0])] - y,

@@ -50,7 +50,7 @@ class Chunked:
     def __init__(
         self, inputs: Inputs, function: OfOneFit, vector: np.ndarray, entries: int
     ) -> None:
-        """`vector` gives only a shape and a dtype. `entries` is the size of one fit's largest array."""
+        """`vector` gives only a form. `entries` is the size of one fit's largest array."""
         if jax.default_backend() == "cpu":
             self._group = _power_of_two(min(_ENTRIES_IN_A_GROUP // entries, _MAX_GROUP))
             self.size = self._group * (_GROUPS_IN_A_CHUNK if entries < 2**17 else 1)

@@ -194,7 +194,7 @@ def _axis_of_each_leaf(tree: PyTree, axes: PyTree, is_leaf: Any, label: str) -> 
 
 
 def axes_and_subtrees(tree: PyTree, axes: PyTree, label: str) -> tuple[list[Any], Any]:
-    """For each axis in a prefix of the tree, its path, itself and its subtree; and the treedef."""
+    """The path, the axis and the subtree for each leaf of `axes`; and the treedef of `axes`."""
     prefix, treedef = jax.tree.flatten_with_path(axes, lambda axis: axis is None)
     try:
         try:
@@ -212,7 +212,7 @@ def axes_and_subtrees(tree: PyTree, axes: PyTree, label: str) -> tuple[list[Any]
 def _with_the_fits_first(
     leaf: Any, axis: Any, ndim: int, place: str
 ) -> tuple[Array, tuple[int, ...]]:
-    """The leaf with the axes of the fits in front and made into one, and the shape that they had."""
+    """The leaf with the axes of the fits in front and made into one, and their shape."""
     holds_keys = is_key(leaf)
     array = leaf if holds_keys else np.asanyarray(leaf)
     is_axis = isinstance(axis, int | np.integer) and -array.ndim <= axis < array.ndim
@@ -239,6 +239,6 @@ def _common_shape(mapped: list[_Mapped]) -> tuple[int, ...]:
             one, another = (" by ".join(map(str, leaf.shape)) for leaf in (first, other))
             raise ValueError(
                 f"{first.place} has {one} fits where it is mapped, but {other.place} has "
-                f"{another}. Give them as many, or give None in in_axes for what all the fits share."
+                f"{another}. Give them as many, or give None in in_axes for what the fits share."
             )
     return first.shape

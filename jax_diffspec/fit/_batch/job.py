@@ -62,9 +62,8 @@ class Job:
 
     @property
     def suits_the_loop(self) -> bool:
-        """The loop cannot handle a tangent space, or a spare coordinate, as a unit vector has."""
-        problem = self.problem
-        return not problem.has_tangent_space and problem.count == len(problem.start)
+        """A tangent space needs a new origin, and so a new model, for each fit."""
+        return not self.problem.has_tangent_space
 
     def blocks(self) -> Iterator[np.ndarray]:
         """The numbers of the fits."""

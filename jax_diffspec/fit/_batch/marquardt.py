@@ -119,12 +119,12 @@ class Marquardt:
 
     def _differences(
         self, evaluate: Any, request: Request, vectors: jax.Array, residuals: jax.Array
-    ) -> jax.Array:
+    ) -> Array:
         """Slopes from one side. They are good enough for a path, and the test takes its own."""
         steps = self.eps**0.5 * _scales(vectors)
         steps = jnp.where(vectors + steps > request.high, -steps, steps)
 
-        def along(direction: jax.Array) -> jax.Array:
+        def along(direction: Array) -> Array:
             move = steps * direction[None]
             return (evaluate(vectors + move)[0] - residuals) / move.sum(axis=1, keepdims=True)
 

@@ -214,8 +214,10 @@ class Fits(Generic[T]):
                 return program(first_result, numbers[rows], vectors.astype(model.dtype))
 
             vectors = self._vectors[numbers]
-            found = program(whole_result, numbers, vectors.astype(model.dtype))
-            slopes = slopes_or_nan(results_at, vectors, *found, self._unravel.bounds, model.eps)
+            results, slopes = program(whole_result, numbers, vectors.astype(model.dtype))
+            slopes = slopes_or_nan(
+                results_at, vectors, results, slopes, self._unravel.bounds, model.eps
+            )
             return Uncertainty(*rows_of(self._spread, numbers)).errors_of(slopes.swapaxes(1, 2))
 
         from_the_loop = np.flatnonzero(~np.isnan(self._vectors[:, 0]))

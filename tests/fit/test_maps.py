@@ -1,0 +1,188 @@
+"""Batches as instruments give them: with empty and dead pixels, on two axes, and saved."""
+
+import pickle
+import sys
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.optimize
+from numpy.testing import assert_allclose, assert_array_equal
+
+from jax_diffspec.fit import ConvergenceError, Status, least_squares, least_squares_batch
+
+pytestmark = pytest.mark.usefixtures("double_precision")
+
+T = np.linspace(0, 6, 24)
+START = [30.0, 1.5, 2.0]
+CUBE = np.random.default_rng(0).normal(3, 1, (2, 3, 4))
+
+
+def decay(p, y, xp=jnp):
+    return p[0] * xp.exp(-T / p[1]) + p[2] - y
+
+
+def decays(count):
+    """Every other pixel has only noise. Pixel 1 is dead, and pixel 3 has a gap."""
+    sizes = np.resize([40.0, 0], (count, 1))
+    data = np.random.default_rng(0).normal(sizes * np.exp(-T / 2) + 3)
+    data[1] = 0
+    data[3, 5] = np.nan
+    return data
+
+
+def fit_decays(data):
+    return least_squares_batch(decay, START, data, in_axes=(None, 0))
+
+
+def means(data=CUBE, **options):
+    options = {"in_axes": (None, 0), "batch_ndim": 2} | options
+    return least_squares_batch(lambda p, y: p - y, 0.0, data, **options)
+
+
+@pytest.mark.slow
+def test_a_map_with_empty_and_dead_pixels(monkeypatch):
+    data = decays(80)
+    with monkeypatch.context() as patch:
+        patch.setattr(scipy.optimize, "least_squares", None)  # no fit may go one at a time
+        fits = fit_decays(data)
+    assert fits.status[[0, 1, 3]].tolist() == [0, Status.UNDETERMINED, Status.NO_DATA]
+    assert [fits.params[0][1], fits.params[2][1], fits.errors["1"][1]] == [0, 0, np.inf]
+    failed = np.flatnonzero(fits.status == Status.NO_MINIMUM)
+    assert f"no usable data: 1\n  no minimum: {len(failed)}\n" in str(fits)
+    with pytest.raises(ConvergenceError, match=f"fit {failed[0]} failed.*Give"):
+        fits[failed[0]]
+
+    values, errors = np.transpose(fits.params), np.transpose([*fits.errors.values()])
+    assert fits.converged[::2].all()
+    for number in np.flatnonzero(fits.status == Status.CONVERGED):
+        theirs = scipy.optimize.least_squares(decay, values[number], args=(data[number], np))
+        assert fits.chi_square[number] < 2 * theirs.cost * (1 + 0.05 / len(T))
+    for number in np.flatnonzero(fits.converged)[:8]:
+        alone = least_squares(decay, values[number].tolist(), data[number])
+        assert_allclose([*alone.errors.values()], errors[number], 0.02)
+
+
+@pytest.mark.slow
+def test_a_fit_does_not_depend_on_the_others():
+    data = decays(600)
+    whole = fit_decays(data)
+    for rows in (np.arange(599, 0, -7), np.flatnonzero(~whole.converged)[-1:], [5], [0]):
+        part = fit_decays(data[rows])
+        assert_array_equal(part.status, whole.status[rows])
+        assert_array_equal(part.params, np.array(whole.params)[:, rows])
+        assert_array_equal(part.covariance, whole.covariance[rows])
+
+
+@pytest.mark.slow
+def test_slopes_that_autodiff_gives_as_nan():
+    doses = np.append(0, np.geomspace(0.1, 10, 9))
+
+    def response(x, top, half, power):
+        return top / (1 + (x / half) ** power)
+
+    data = np.random.default_rng(0).normal(response(doses, 50, 1, 0.7), 1, (3, 10))
+    fits = least_squares_batch(
+        lambda p, y: response(jnp.asarray(doses), *p) - y, [40.0, 2.0, 0.8], data, in_axes=(None, 0)
+    )
+    at_zero = fits.error_of(lambda p: response(jnp.asarray(doses), *p))[:, 0]
+    assert_allclose(at_zero, fits.errors["0"], 1e-5)
+    for number, y in enumerate(data):
+        values, covariance = scipy.optimize.curve_fit(response, doses, y, [40, 2, 0.8])
+        assert_allclose(np.array(fits.params)[:, number], values, 1e-3)
+        assert_allclose(fits.covariance[number], covariance, 1e-2)
+
+
+@pytest.mark.slow
+def test_minima_on_a_kink():
+    x = np.arange(12.0)
+    data = np.random.default_rng(0).normal(x / 2 + 2 * np.maximum(x - 4, 0), 0.3, (60, 12))
+    fits = least_squares_batch(
+        lambda p, y: p[0] + p[1] * x + p[2] * jnp.maximum(x - p[3], 0) - y,
+        [1.0, 0.5, 2.0, 4.2],
+        data,
+        in_axes=(None, 0),
+    )
+    assert fits.converged.all() and np.any(abs(fits.params[3] - 4) < 1e-3)
+    for y, at, chi_square in zip(data, fits.params[3], fits.chi_square, strict=True):
+        nearby = at + np.linspace(-0.01, 0.01, 5)
+        designs = (np.c_[np.ones(12), x, np.maximum(x - each, 0)] for each in nearby)
+        assert chi_square < min(np.linalg.lstsq(a, y)[1][0] for a in designs) * (1 + 0.05 / 12)
+
+
+@pytest.mark.slow
+def test_residuals_whose_squares_underflow_are_no_exact_fit():
+    fits = fit_decays(np.outer([1, 1e-200], 3 * np.exp(-T / 1.2)))
+    assert fits.converged.tolist() == [True, False]
+    with pytest.raises(ConvergenceError, match=r"too small to square.*Divide"):
+        least_squares(lambda p: p - 1e-200 * T, 1e-200)
+    assert_allclose(least_squares(lambda p: (p - 1e-200 * T) / 1e-100, 1e-200).params, 3e-200)
+
+
+@pytest.mark.slow
+def test_two_axes_of_fits():
+    errors = CUBE.std(axis=2, ddof=1) / 2
+    for fits in (means(), means(np.moveaxis(CUBE, 2, 0), in_axes=(None, -2))):
+        assert_allclose(fits.params, CUBE.mean(axis=2), 1e-3)
+        assert_allclose([fits.errors[""], fits.covariance[..., 0, 0] ** 0.5], [errors] * 2, 1e-3)
+        assert fits.shape == fits.status.shape == fits.chi_square.shape == (2, 3)
+        assert_allclose(fits[1, -3].residuals, fits.params[1, 0] - CUBE[1, 0])
+    with pytest.raises(ValueError, match="the first of 2 axes"):
+        means(in_axes=(None, 2))
+    with pytest.raises(ValueError, match="batch_ndim is 0"):
+        means(batch_ndim=0)
+    with pytest.raises(ValueError, match=r"3 by 2 fits.*has 2 by 3"):
+        least_squares_batch(lambda p, y: p - y, np.ones((3, 2)), CUBE, batch_ndim=2)
+
+
+def test_pythons_operators():
+    fits = means()
+    assert len(fits) == 2 and fits[0, 1] == fits[0, 1] != fits[1, 1]
+    for misuse in (bool, list, lambda x: x == means(), lambda x: x[0], lambda x: x[0, :]):
+        with pytest.raises(TypeError, match="fits"):
+            misuse(fits)
+    assert [fit.chi_square for fit in means(CUBE[0], batch_ndim=1)] == list(fits.chi_square[0])
+
+
+@pytest.mark.slow
+def test_a_batch_is_pickled_without_its_function():
+    data = CUBE.copy()
+    data[1, 2] = np.nan
+    start = {"mean": data[..., 0]}
+    fits = least_squares_batch(lambda p, y: p["mean"] - y, start, data, batch_ndim=2)
+    again = pickle.loads(pickle.dumps(fits))
+    assert_allclose(again.params["mean"], data.mean(axis=2), 1e-3)
+    assert_allclose(again.error_of(lambda p: 2 * p["mean"]), data.std(axis=2, ddof=1), 1e-3)
+    assert again[0, 1] == fits[0, 1] and again[0, 1].residuals is None and str(again) == str(fits)
+    with pytest.raises(ConvergenceError, match=r"fit 1, 2 failed.*NaN"):
+        again[1, 2]
+
+
+@pytest.mark.parametrize("kind", [list, tuple])
+def test_a_mapped_list_with_two_readings_is_refused(kind):
+    with pytest.raises(ValueError, match=r"args at '0.y' is a list.*np.stack.*an axis for each"):
+        least_squares_batch(
+            lambda p, d: p - jnp.asarray(d["y"]), 0.0, {"y": kind(CUBE[0])}, in_axes=(None, 0)
+        )
+
+
+@pytest.mark.slow
+def test_a_mapped_list_with_one_reading():
+    rows = list(CUBE[0])
+    by_columns = least_squares_batch(
+        lambda p, y: p - jnp.asarray(y), 0.0, rows, in_axes=(None, [0, 0, 0])
+    )
+    assert_allclose(by_columns.params, CUBE[0].mean(axis=0), 1e-3)
+    assert_allclose(means(np.stack(rows), batch_ndim=1).params, CUBE[0].mean(axis=1), 1e-3)
+
+    def of_a_pair(p, pair):
+        y, offset = pair
+        return p - y - offset
+
+    pair = least_squares_batch(of_a_pair, 0.0, tuple(CUBE), in_axes=(None, 0))
+    assert_allclose(pair.params, CUBE.sum(axis=0).mean(axis=1), 1e-3)
+
+
+def test_with_no_stderr(monkeypatch):
+    monkeypatch.setattr(sys, "stderr", None)
+    assert means().converged.all()
