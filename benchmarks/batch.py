@@ -1,9 +1,13 @@
-"""10,000 fits of a peak at once, with their errors, beside loops of `curve_fit` and of lmfit."""
+"""Many fits at once, with their errors, beside loops of SciPy and of lmfit.
+
+It fits clean peaks, and then maps as instruments give them. `--only-maps` skips the first.
+"""
 
 import itertools
 import resource
 import sys
 import time
+import warnings
 from typing import Any
 
 import jax
@@ -120,6 +124,53 @@ def speeds() -> None:
         )
 
 
+def fading(xp: Any, x: Any, size: Any, rate: Any, level: Any) -> Any:
+    return size * xp.exp(-rate * x) + level
+
+
+def binding(xp: Any, dose: Any, top: Any, half: Any, steepness: Any) -> Any:
+    """Autodiff gives NaN for its slopes at the control well, whose dose is zero."""
+    return top - top / (1 + (dose / half) ** steepness)
+
+
+# Each has a model, its x, and its usual values. The first value is zero where there is no signal.
+MAPS = {
+    "decays": (fading, np.linspace(0, 8, 80), [150.0, 0.6, 10.0]),
+    "a plate of doses": (binding, np.append(0, np.geomspace(0.03, 30, 15)), [80.0, 1.0, 0.9]),
+    "peaks": (peak, X, [40.0, 5.0, 1.0, 2.0]),
+}
+
+
+def real_map(name: str, count: int, empty_part: float) -> None:
+    """Beside the pixels that hold only noise, 2% are all zeros and 1% have a NaN."""
+    model, x, usual = MAPS[name]
+    random = np.random.default_rng(0)
+    truth = random.uniform(0.95, 1.05, (count, len(usual))) * usual
+    truth[random.random(count) < empty_part, 0] = 0
+    data = random.normal(model(np, x, *truth.T[:, :, None]))
+    data[::50] = 0
+    data[1::100, 2] = np.nan
+
+    def batch() -> Any:
+        return least_squares_batch(
+            lambda p, y: model(jnp, x, *p) - y, usual, data, in_axes=(None, 0), progress=False
+        ).status
+
+    def loop() -> None:
+        with warnings.catch_warnings(action="ignore"):
+            for y in data:
+                scipy.optimize.leastsq(
+                    lambda p, y: model(np, x, *p) - y, usual, y, full_output=True
+                )
+
+    seconds = race({"ours": batch, "loop": loop}, 3)
+    print(
+        f"{name}, {empty_part:.0%} empty: {seconds['loop'] / seconds['ours']:.1f} times as fast as "
+        f"leastsq ({seconds['ours']:.2f} s and {seconds['loop']:.2f} s); "
+        f"of each status {np.bincount(batch(), minlength=4)}"
+    )
+
+
 def a_million() -> None:
     data = spectra(100 * COUNT)
     few = race({"few": lambda: ours(data[:COUNT])}, 5)["few"]
@@ -137,6 +188,11 @@ def a_million() -> None:
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
     print_machine()
+    if "--only-maps" not in sys.argv:
+        if "--only-speeds" not in sys.argv:
+            a_million()
+        speeds()
     if "--only-speeds" not in sys.argv:
-        a_million()
-    speeds()
+        for name in MAPS:
+            real_map(name, 5000, empty_part=0.2)
+            real_map(name, 1000, empty_part=1)
