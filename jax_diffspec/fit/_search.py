@@ -24,7 +24,8 @@ class Solver(Protocol):
     """What moves the fits, and how much effort it is worth. None of this changes the test.
 
     Attributes:
-        max_runs: for each way from the start.
+        ways: how many times it may begin from the start.
+        max_runs: for each of those ways.
         max_full_steps: how many Gauss-Newton steps may follow a run.
         worth_a_run: the least gain, in shares, for which it is run again before the test.
         worth_a_step: the same for such a step.
@@ -33,6 +34,7 @@ class Solver(Protocol):
         stopped: why the caller's options allow no further run, with the cure; or `None`.
     """
 
+    ways: int
     max_runs: int
     max_full_steps: int
     worth_a_run: float
@@ -87,8 +89,8 @@ class Search:
         self._latest = stack.start.copy()
 
     def answers(self) -> Iterator[Candidate]:
-        """For each fit, the first point that passes the test, on any of three ways."""
-        for way in range(3):
+        """For each fit, the first point that passes the test, on any way from its start."""
+        for way in range(self._solver.ways):
             stack = self._stack[self.is_open & ~self.is_void]
             if not len(stack) or self._solver.stopped:
                 return
@@ -96,7 +98,9 @@ class Search:
             if way == 1:
                 solved = _with_linear_entries_solved(stack)
                 is_lower = stack.cost(solved) < stack.cost(stack.start)
-                stack, vectors = stack[is_lower], solved[is_lower]
+                vectors = np.where(is_lower[:, None], solved, vectors)
+                if self._solver.ways > 2:  # the next way serves those that this does not help
+                    stack, vectors = stack[is_lower], vectors[is_lower]
             for answers in (self._run_on(stack, vectors, way), self._beside_kinks(stack)):
                 for answer in answers:
                     self.is_open[self._rows_of(answer.stack)] = False

@@ -35,6 +35,7 @@ class _NoSlopes(Exception):
 class SciPySolver:
     """The `Solver` of one fit, with the caller's options. `max_nfev` counts all its runs."""
 
+    ways = 3
     max_runs = 6
     max_full_steps = 30
     worth_a_run = 1e-6

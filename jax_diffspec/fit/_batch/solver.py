@@ -30,6 +30,7 @@ _ROUNDS = (10, 22, 48)
 class BatchSolver:
     """`problem` is that of any one fit. The others have its bounds, loss and precision."""
 
+    ways = 2
     max_runs = 2
     max_full_steps = 1
     worth_a_run = worth_a_step = 2.5e-5  # a two-hundredth of a standard error
