@@ -131,8 +131,7 @@ class Candidate:
         def miss(part: float) -> np.ndarray:
             moved = self.moved(rows, entries, part * reach[rows, entries])
             expected = lengths((moved - point.vector[rows]) * norms[rows])
-            ratio: np.ndarray = self.distance_to(rows, moved) / expected
-            return abs(ratio - 1)
+            return np.asarray(abs(self.distance_to(rows, moved) / expected - 1))
 
         long = self.stack.eps**-0.4
         rows = rows[(miss(1 / 4) > 1 / 4) & (np.fmax(miss(long), miss(-long)) < 100 / long)]

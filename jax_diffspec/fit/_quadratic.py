@@ -188,10 +188,8 @@ def triangle_of(
 
 def _products(slopes: np.ndarray) -> np.ndarray:
     """`J.T @ J`. In a global fit, a block of rows reads few parameters."""
-    products: np.ndarray
     if slopes.shape[2] <= _BLOCK_ROWS:
-        products = slopes @ slopes.swapaxes(1, 2)
-        return products
+        return np.asarray(slopes @ slopes.swapaxes(1, 2))
     products = np.zeros((*slopes.shape[:2], slopes.shape[1]))
     for own_slopes, own_products in zip(slopes, products, strict=True):
         for first in range(0, slopes.shape[2], _BLOCK_ROWS):
