@@ -102,6 +102,25 @@ def __getattr__(name: str) -> Any:
     return importlib.import_module("._stored", __package__).class_of_a_treedef
 
 
+class _PublicModule(str):
+    """The `__module__` of a public class, which has to name two modules.
+
+    `pickle` writes its text, which is the public module. `inspect` and `typing` look it up in
+    `sys.modules`, and need the module that defines the class. As a key it finds that one, `home`.
+    """
+
+    home: str
+
+    def __eq__(self, other: object) -> bool:
+        return other in (str(self), self.home)
+
+    def __hash__(self) -> int:
+        return hash(self.home)
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return str, (str(self),)
+
+
 def name_after_their_modules(*public_modules: types.ModuleType) -> None:
     """Makes `pickle` look for each object in the module that lists it, and not in its own file."""
     for name in __all__:
@@ -109,8 +128,21 @@ def name_after_their_modules(*public_modules: types.ModuleType) -> None:
     for module in public_modules:
         for name in module.__all__:
             thing = getattr(module, name)
-            if inspect.isclass(thing) or inspect.isfunction(thing):
+            if inspect.isclass(thing):
+                _rename_a_public_class(thing, module.__name__)
+            elif inspect.isfunction(thing):
                 _rename(thing, module.__name__, thing.__name__)
+
+
+def _rename_a_public_class(cls: Any, module: str) -> None:
+    public = _PublicModule(module)
+    public.home = cls.__module__
+    # From Python 3.13 on, `inspect` needs this attribute, which a change of `__module__` deletes.
+    first_line = vars(cls).get("__firstlineno__")
+    _rename(cls, module, cls.__name__)
+    cls.__module__ = public
+    if first_line is not None:
+        cls.__firstlineno__ = first_line
 
 
 def _rename(thing: Any, module: str, name: str) -> None:

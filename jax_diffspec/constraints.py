@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from ._constraints import bounds, matrices, vectors
 from ._constraints.base import Constraint
+from ._constraints.bounds import Bound
 from ._constraints.numpyro import TheirConstraint
 from ._constraints.only import Index, Only
 from ._declare.types import Buffer, PyTree
@@ -31,7 +32,7 @@ __all__ = [
 ]
 
 
-def between(low: bounds.Bound, high: bounds.Bound) -> Constraint:
+def between(low: Bound, high: Bound) -> Constraint:
     """Keeps each entry strictly between two bounds.
 
     The free coordinate is a logit, or with one bound the logarithm of the distance to it.

@@ -1,7 +1,9 @@
 """A pickle names only modules that will not move, whatever release wrote the object before."""
 
+import inspect
 import io
 import pickle
+import typing
 
 import cloudpickle
 import jax
@@ -12,6 +14,7 @@ from support import ROOT
 
 import jax_diffspec as jds
 from jax_diffspec import constraints as c
+from jax_diffspec import fit, sparse
 from jax_diffspec.fit import least_squares
 
 FIXED = {
@@ -19,6 +22,12 @@ FIXED = {
     *(f"jax_diffspec.{x}" for x in ("constraints", "tree", "sparse", "fit", "_pickled", "_stored")),
 }
 RELEASED = ROOT / "tests" / "released"
+PUBLIC = {
+    f"{module.__name__}.{name}": thing
+    for module in (jds, jds.tree, c, sparse, fit)
+    for name in module.__all__
+    if inspect.isclass(thing := getattr(module, name)) or inspect.isfunction(thing)
+}
 
 
 def modules_named(data):
@@ -57,3 +66,17 @@ def test_what_is_new():
     modules = modules_named(cloudpickle.dumps(things))
     modules |= modules_named(pickle.dumps(jax.tree.structure(step)))
     assert "jax_diffspec._pickled" in modules and modules <= FIXED
+
+
+@pytest.mark.every_jax
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_public_name_shows_its_source_and_its_types_and_is_pickled_as_it_is_imported(name):
+    thing = PUBLIC[name]
+    module, source = name.rpartition(".")[0], inspect.getsource(thing)
+    assert f"{'class' if inspect.isclass(thing) else 'def'} {thing.__name__}" in source
+    assert typing.get_type_hints(thing).keys() >= inspect.get_annotations(thing).keys()
+    assert thing.__module__ == module
+    for protocol in (2, pickle.HIGHEST_PROTOCOL):
+        for data in (pickle.dumps(thing, protocol), cloudpickle.dumps(thing, protocol)):
+            assert modules_named(data) == {module}
+            assert pickle.loads(data) is thing

@@ -9,7 +9,7 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,7 @@ from .._tree.training import parameters
 from . import hyperparameters, nnx_optimizer
 from .changes import Change, Fate, Past, Unrecorded
 from .known_optimizers import refuse_unless_known
+from .lazy import optax
 from .moves import Move
 from .nnx_view import refuse_hidden_buffers
 from .optax_facts import (
@@ -40,9 +41,6 @@ from .optax_facts import (
 from .patterns import AFRESH, compare_patterns
 from .state import ConstrainedState
 from .wrapper import Wrapper
-
-if TYPE_CHECKING:
-    import optax
 
 _NAME_THE_OPTIMIZER = (
     "Give the optimizer that trained old as made_by=, which is optimizer itself if that has not "

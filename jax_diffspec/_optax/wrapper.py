@@ -18,7 +18,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import jax
 
@@ -34,6 +34,7 @@ from .._tree.training import parameters
 from . import nnx_optimizer, optax_facts
 from .abstract_params import coordinates_at, copy_of, start_of
 from .gradient_shapes import check_state_kept_its_shapes, fits_only_by_example, shapes
+from .lazy import optax
 from .lost_axes import refuse_lost_axes
 from .masks import AS_A_FUNCTION, refuse_unfit_masks
 from .nnx_view import refuse_a_misleading_state
@@ -49,9 +50,6 @@ from .state import (
     refuse_a_foreign_state,
 )
 from .step_by_rows import update_by_rows
-
-if TYPE_CHECKING:
-    import optax
 
 
 def wrap_optimizer(

@@ -11,6 +11,8 @@ Its files use these words:
   *held* if the data keep it at a bound or at zero.
 """
 
+from typing import Any
+
 from ._batch.api import least_squares_batch
 from ._batch.result import Fits
 from ._least_squares import least_squares
@@ -20,9 +22,38 @@ from ._uncertainty import Uncertainty
 
 __all__ = ["ConvergenceError", "Fit", "Fits", "least_squares", "least_squares_batch"]
 
+
+class _PublicModule(str):
+    """This package's name, which as a key of `sys.modules` finds `home`, as `inspect` needs."""
+
+    home: str
+
+    def __eq__(self, other: object) -> bool:
+        return other in (str(self), self.home)
+
+    def __hash__(self) -> int:
+        return hash(self.home)
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return str, (str(self),)
+
+
+def _rename(thing: Any) -> None:
+    if not isinstance(thing, type):
+        thing.__module__ = __name__
+        return
+    public = _PublicModule(__name__)
+    public.home = thing.__module__
+    # From Python 3.13 on, `inspect` needs this attribute, which a change of `__module__` deletes.
+    first_line = vars(thing).get("__firstlineno__")
+    thing.__module__ = public
+    if first_line is not None:
+        type.__setattr__(thing, "__firstlineno__", first_line)
+
+
 # Pickles name these after this package, so that its files are free to move.
 for _thing in (*(globals()[name] for name in __all__), Uncertainty):
-    _thing.__module__ = __name__
+    _rename(_thing)
 
 
 def __dir__() -> list[str]:
