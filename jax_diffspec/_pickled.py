@@ -39,7 +39,7 @@ from ._optax.stamps import Stamp, stamped, stamped_class
 from ._optax.state import ConstrainedState
 from ._optax.wrapper import Wrapper
 from ._tree.frozen_keys import FrozenBytes, FrozenFloat, FrozenName, FrozenNumber, FrozenTuple
-from ._tree.marks import marked_class, with_marks
+from ._tree.marked_classes import marked_class, with_marks
 from ._tree.parts import take_apart_again
 
 __all__ = [

@@ -35,6 +35,7 @@ from ._optax.stamps import Stamp, stamped
 from ._optax.state import ConstrainedState
 from ._tree import marks
 from ._tree.freeze import freeze
+from ._tree.marked_classes import marked_class, namespace_for, with_marks
 from ._tree.parts import Parts, take_apart
 from ._tree.plans import Branch, stands_for_a_buffer
 
@@ -115,7 +116,7 @@ def class_of_a_treedef(base: type, names: tuple[str, ...]) -> type:
     Those releases derived it in the usual way. So JAX took it for a namedtuple, or the base's own
     hooks registered it, and the stored static data have the form that this gave.
     """
-    todays = marks.marked_class(base, names)
+    todays = marked_class(base, names)
     if not is_namedtuple(base) and not subclasses.has_unknown_hooks(base):
         return todays
     if subclasses.is_flattened_by_us(base):
@@ -129,7 +130,7 @@ def class_of_a_treedef(base: type, names: tuple[str, ...]) -> type:
 
     metaclass = type("FrozenType", (type(base),), {"__call__": new_instance})
     copyreg.pickle(metaclass, lambda _: (class_of_a_treedef, (base, names)))
-    cls: type = metaclass(todays.__name__, (base,), marks.namespace_for(base, names))
+    cls: type = metaclass(todays.__name__, (base,), namespace_for(base, names))
     if not is_namedtuple(base):
         subclasses.register_as_pytree(cls, convert)
     return cls
@@ -161,7 +162,7 @@ def marked_type(base: type, names: tuple[str, ...]) -> type:
     if _is_a_stamp(base, names):
         return base if is_namedtuple(base) else _StampedNode
     cls = class_of_a_treedef(base, names)
-    marks.CLASSES_OF_OLD_TREEDEFS.update([cls, marks.marked_class(base, names)])
+    marks.CLASSES_OF_OLD_TREEDEFS.update([cls, marked_class(base, names)])
     return cls
 
 
@@ -178,7 +179,7 @@ def marked(node: PyTree, names: tuple[str, ...]) -> PyTree:
     if is_leaf(node):  # its class is not registered yet
         return recast(node, marked_type(type(node), names))
 
-    as_stored = marks.with_marks(node, names)
+    as_stored = with_marks(node, names)
     plan = take_apart(as_stored, "the stored tree").plan
     if not isinstance(plan.root, Branch):
         return as_stored
@@ -198,7 +199,7 @@ def marked(node: PyTree, names: tuple[str, ...]) -> PyTree:
     for own, copy in zip(own_leaves, moved_leaves, strict=True):
         if nnx.is_variable(own):
             object.__setattr__(own, "__class__", type(copy))
-    return marks.with_marks(node, frozen_names(type(moved)))
+    return with_marks(node, frozen_names(type(moved)))
 
 
 class _OutdatedState:

@@ -3,7 +3,7 @@
 Start with `parts.py`, which does that, and `plans.py`, which says what is known of a tree.
 """
 
-from . import marked_containers, marks
+from . import marked_classes, marked_containers
 
-# The methods of marked containers make marked classes themselves, so `marks` cannot import them.
-marks.CONTAINER_METHODS.update(marked_containers.METHODS)
+# The methods of marked containers make marked classes themselves.
+marked_classes.CONTAINER_METHODS.update(marked_containers.METHODS)

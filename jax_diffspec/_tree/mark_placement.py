@@ -13,7 +13,8 @@ from .._declare import exporting
 from .._declare.libraries import equinox
 from .._declare.nodes import one_level
 from .._declare.types import PyTree
-from .marks import THAWED, WAS_A_FLOAT, WHOLE_FIELD, unmarked, with_marks, with_plain_keys
+from .marked_classes import with_marks
+from .marks import THAWED, WAS_A_FLOAT, WHOLE_FIELD, unmarked, with_plain_keys
 from .nnx_copies import sharing_state
 from .parts import Parts
 from .plans import Branch, Leaf, Node, stands_for_a_buffer

@@ -12,14 +12,13 @@ from typing import Any, NamedTuple, NoReturn
 from .._declare.subclasses import frozen_names, original_type
 from .._declare.types import PyTree
 from .frozen_keys import was_frozen
+from .marked_classes import marked_class, with_marks
 from .marks import (
     WHOLE_FIELD,
     Methods,
     copy_as,
     fields_named,
-    marked_class,
     unmarked,
-    with_marks,
 )
 
 

@@ -23,7 +23,7 @@ from .._declare.no_tangent import NoTangent
 from .._declare.types import AnyLeaf, Buffer, PyTree, PyTreeDef, Shape
 from .._jax_tools.varying import without_value
 from .levels import Levels, levels_of
-from .marks import with_marks
+from .marked_classes import with_marks
 from .plan_cache import flatten
 from .plans import Branch, Ignored, Leaf, Node, Plan, own_span
 from .spaces.space import Chart
