@@ -62,6 +62,10 @@ class LayoutTest(parameterized.TestCase):
                 graph.add(module, name if name in imports else name.rpartition(".")[0])
         self.assertContainsSubset(["_tree.parts", "sparse._matrix"], graph.static_order())
 
+    def test_no_inner_package_joins_its_files_on_import(self):
+        for path in (ROOT / "jax_diffspec").rglob("_*/__init__.py"):
+            self.assertLen(ast.parse(path.read_text()).body, 1, path)  # its docstring
+
     def test_jaxs_internals_stand_in_few_files(self):
         inner = ("jax._src", "jax.extend", "jax.interpreters")
         found = {

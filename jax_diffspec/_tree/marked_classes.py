@@ -14,11 +14,8 @@ from .._declare.attributes import declared_fields
 from .._declare.libraries import flax_serialization
 from .._declare.subclasses import FROZEN_NAMES, frozen_names
 from .._declare.types import Names, PyTree
-from . import class_calls
-from .marks import DOUBTED, THAWED, Methods, copy_as, fields_named, fields_thawed, unmarked
-
-# What the marked subclasses of `dict`, `list` and `tuple` override. `__init__.py` fills it in.
-CONTAINER_METHODS: dict[type, Methods] = {}
+from . import class_calls, marked_containers
+from .marks import DOUBTED, THAWED, copy_as, fields_named, fields_thawed, unmarked
 
 _marked_classes: dict[tuple[type, Names], type] = {}
 
@@ -86,16 +83,17 @@ def namespace_for(base: type, names: Names) -> dict[str, Any]:
         "__doc__": base.__doc__,
         "__slots__": (),
         "__reduce_ex__": reduce_instance,
+        "__jds_marked_class__": staticmethod(marked_class),  # for an edit that changes the marks
         FROZEN_NAMES: names,
     }
 
 
-def _overrides(base: type) -> Methods:
+def _overrides(base: type) -> marked_containers.Methods:
     """The methods in which a marked class differs from its base."""
     if issubclass(base, dict):
-        return CONTAINER_METHODS[dict]
+        return marked_containers.METHODS[dict]
     if base is list or base is tuple:
-        return CONTAINER_METHODS[base]
+        return marked_containers.METHODS[base]
     has_fields = subclasses.is_flattened_by_us(base) or declared_fields(base) is not None
     if has_fields and inspect.isfunction(base.__eq__):
         # The `__eq__` of a dataclass compares types too, so it would tell a frozen copy apart.

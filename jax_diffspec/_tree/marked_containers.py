@@ -7,23 +7,24 @@ every mark with its buffer, or is refused.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from .._declare.subclasses import frozen_names, original_type
 from .._declare.types import PyTree
 from .frozen_keys import was_frozen
-from .marked_classes import marked_class, with_marks
-from .marks import (
-    WHOLE_FIELD,
-    Methods,
-    copy_as,
-    fields_named,
-    unmarked,
-)
+from .marks import WHOLE_FIELD, copy_as, fields_named, unmarked
+
+Methods: TypeAlias = dict[str, Callable[..., Any]]
 
 
 def _frozen_fields(container: PyTree) -> list[str]:
     return fields_named(frozen_names(type(container)))
+
+
+def _with_marks(own: PyTree, plain: PyTree, marks: Iterable[str]) -> PyTree:
+    """The result of a method of the marked container `own`: a plain one, with these marks."""
+    names = tuple(sorted(marks))
+    return copy_as(plain, own.__jds_marked_class__(type(plain), names)) if names else plain
 
 
 def _text(container: PyTree) -> str:
@@ -87,32 +88,32 @@ def _items_of(sequence: PyTree) -> list[_Item]:
     return [_Item(value, endings.get(str(position))) for position, value in enumerate(sequence)]
 
 
-def _sequence_of(base: type, items: list[_Item]) -> PyTree:
-    """A list or tuple of these items, with marks for their new positions."""
+def _sequence_like(own: PyTree, items: list[_Item]) -> PyTree:
+    """A list or tuple, as `own` is, of these items, with marks for their new positions."""
     marks = []
     for position, item in enumerate(items):
         if item.mark_ending is not None:
             marks.append(f"{position}{item.mark_ending}")
-    plain = base(item.value for item in items)
-    return with_marks(plain, tuple(sorted(marks)))
+    plain = original_type(type(own))(item.value for item in items)
+    return _with_marks(own, plain, marks)
 
 
 def _get_item(sequence: PyTree, index: int | slice) -> PyTree:
     base: Any = original_type(type(sequence))
     if isinstance(index, slice):
-        return _sequence_of(base, _items_of(sequence)[index])
+        return _sequence_like(sequence, _items_of(sequence)[index])
     return base.__getitem__(sequence, index)
 
 
-def _join(first: PyTree, second: PyTree) -> PyTree:
-    base = list if isinstance(first, list) else tuple
+def _join(own: PyTree, first: PyTree, second: PyTree) -> PyTree:
+    base = original_type(type(own))
     if not isinstance(first, base) or not isinstance(second, base):
         return NotImplemented
-    return _sequence_of(base, _items_of(first) + _items_of(second))
+    return _sequence_like(own, _items_of(first) + _items_of(second))
 
 
 def _repeat(sequence: PyTree, count: int) -> PyTree:
-    return _sequence_of(original_type(type(sequence)), _items_of(sequence) * count)
+    return _sequence_like(sequence, _items_of(sequence) * count)
 
 
 def _refuse_to_shift(sequence: PyTree, *args: object, **kwargs: object) -> NoReturn:
@@ -133,7 +134,7 @@ def _set_item(sequence: list[PyTree], index: int | slice, value: PyTree) -> None
 
 
 def _extend(sequence: list[PyTree], values: Iterable[PyTree]) -> None:
-    joined = _join(sequence, _sequence_of(list, _items_of(values)))
+    joined = _sequence_like(sequence, _items_of(sequence) + _items_of(values))
     list.__setitem__(sequence, slice(None), joined)
     sequence.__class__ = type(joined)  # The new values may have brought marks.
 
@@ -141,8 +142,8 @@ def _extend(sequence: list[PyTree], values: Iterable[PyTree]) -> None:
 _SEQUENCE_METHODS: Methods = {
     "__repr__": _text,
     "__getitem__": _get_item,
-    "__add__": _join,
-    "__radd__": lambda second, first: _join(first, second),
+    "__add__": lambda own, other: _join(own, own, other),
+    "__radd__": lambda own, other: _join(own, other, own),
     "__mul__": _repeat,
     "__rmul__": _repeat,
 }
@@ -165,14 +166,14 @@ def _check_entry(mapping: dict[Hashable, PyTree], key: Hashable, value: PyTree) 
         _refuse_a_move(mapping, key, value, mapping.items())
 
 
-def _set_entry(mapping: dict[Hashable, PyTree], key: Hashable, value: PyTree) -> None:
+def _set_entry(mapping: PyTree, key: Hashable, value: PyTree) -> None:
     base: Any = original_type(type(mapping))
     _check_entry(mapping, key, value)
     base.__setitem__(mapping, key, value)
     # A frozen key comes from another marked dict, and brings its mark along.
     if was_frozen(key) and str(key) not in _frozen_fields(mapping):
         marks = {*frozen_names(type(mapping)), str(key)}
-        mapping.__class__ = marked_class(base, tuple(sorted(marks)))
+        mapping.__class__ = mapping.__jds_marked_class__(base, tuple(sorted(marks)))
 
 
 def _update(mapping: dict[Hashable, PyTree], other: PyTree = (), /, **entries: PyTree) -> None:
@@ -184,7 +185,7 @@ def _update(mapping: dict[Hashable, PyTree], other: PyTree = (), /, **entries: P
         _set_entry(mapping, key, value)
 
 
-def _union(first: PyTree, second: PyTree) -> PyTree:
+def _union(own: PyTree, first: PyTree, second: PyTree) -> PyTree:
     if not isinstance(first, dict) or not isinstance(second, dict):
         return NotImplemented
     marks = {*frozen_names(type(first)), *frozen_names(type(second))}
@@ -194,7 +195,7 @@ def _union(first: PyTree, second: PyTree) -> PyTree:
         _check_entry(first, key, value)
     # A field that is frozen as a whole needs no second mark for its frozen key.
     needed = [mark for mark in marks if mark + WHOLE_FIELD not in marks]
-    return with_marks(joined, tuple(sorted(needed)))
+    return _with_marks(own, joined, needed)
 
 
 _DICT_METHODS: Methods = {
@@ -203,8 +204,8 @@ _DICT_METHODS: Methods = {
     "__setitem__": _set_entry,
     "update": _update,
     "__ior__": _in_place(_update),
-    "__or__": _union,
-    "__ror__": lambda second, first: _union(first, second),
+    "__or__": lambda own, other: _union(own, own, other),
+    "__ror__": lambda own, other: _union(own, other, own),
     "copy": lambda mapping: copy_as(mapping, type(mapping)),
 }
 

@@ -8,14 +8,11 @@ makes those subclasses.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, TypeAlias
 
 from .._declare.attributes import recast
 from .._declare.subclasses import FROZEN_NAMES, frozen_names
 from .._declare.types import Names, PyTree
 from .frozen_keys import frozen_key, plain_key, was_frozen
-
-Methods: TypeAlias = dict[str, Callable[..., Any]]
 
 # A mark is the name of a field. This ending follows it if the field is a subtree that is frozen as
 # a whole, because nothing in it can hold a mark. Pickles hold the marks in this form.
