@@ -9,7 +9,6 @@ Pickles hold the names in this file, so none of them may change.
 
 from __future__ import annotations
 
-import copyreg
 import functools
 import importlib.abc
 import importlib.machinery
@@ -28,7 +27,7 @@ from ._declare.attributes import assemble, is_namedtuple, recast
 from ._declare.leaf_kinds import is_complex, shape_of
 from ._declare.libraries import nnx
 from ._declare.nodes import is_leaf
-from ._declare.subclasses import frozen_names
+from ._declare.subclasses import frozen_names, picklable_metaclass
 from ._declare.types import AnyLeaf, Buffer, PyTree
 from ._free import rest, unravel
 from ._optax.stamps import Stamp, stamped
@@ -128,9 +127,9 @@ def class_of_a_treedef(base: type, names: tuple[str, ...]) -> type:
     def convert(node: PyTree, wanted: type) -> PyTree:
         return marks.copy_as(node, base if wanted is base else todays)
 
-    metaclass = type("FrozenType", (type(base),), {"__call__": new_instance})
-    copyreg.pickle(metaclass, lambda _: (class_of_a_treedef, (base, names)))
-    cls: type = metaclass(todays.__name__, (base,), namespace_for(base, names))
+    metaclass = picklable_metaclass("FrozenType", type(base), __call__=new_instance)
+    namespace = namespace_for(base, names) | {"__jds_reduce__": (class_of_a_treedef, (base, names))}
+    cls: type = metaclass(todays.__name__, (base,), namespace)
     if not is_namedtuple(base):
         subclasses.register_as_pytree(cls, convert)
     return cls

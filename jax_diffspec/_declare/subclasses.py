@@ -150,12 +150,17 @@ def _register_like_its_base(subclass: type, base: type, convert: Convert) -> Non
 
 @functools.cache
 def _metaclass_for(base_metaclass: type) -> type:
-    """The metaclass of marked subclasses. It says how they are called, and how they are pickled.
+    """The metaclass of marked subclasses. It says how they are called, and how they are pickled."""
+    return picklable_metaclass("FrozenType", base_metaclass, __call__=_new_instance)
 
-    A pickled treedef holds the class of each node. `pickle` cannot find a marked subclass by its
-    name, and only a metaclass can give it another way to store a class.
+
+def picklable_metaclass(name: str, base: type = type, **methods: Callable[..., Any]) -> type:
+    """A metaclass whose classes are pickled as the function and arguments in `__jds_reduce__`.
+
+    A pickled treedef holds the class of each node. `pickle` cannot find a class that was made on
+    demand by its name, and only a metaclass can give it another way to store a class.
     """
-    metaclass = type("FrozenType", (base_metaclass,), {"__call__": _new_instance})
+    metaclass = type(name, (base,), methods)
     copyreg.pickle(metaclass, lambda cls: vars(cls)["__jds_reduce__"])
     return metaclass
 

@@ -6,7 +6,6 @@ the stamp into the treedef. So key paths and leaves, which checkpoints hold, sta
 
 from __future__ import annotations
 
-import copyreg
 import dataclasses
 import functools
 from collections.abc import Iterable, Mapping
@@ -18,6 +17,7 @@ from .._constraints.only import Only
 from .._declare import exporting, static_json
 from .._declare.attributes import recast
 from .._declare.libraries import flax_serialization
+from .._declare.subclasses import picklable_metaclass
 from .._declare.types import PyTree, PyTreeDef
 from .optax_facts import OptState
 
@@ -98,8 +98,7 @@ class AlwaysStamped:
     _stamp = UNKNOWN
 
 
-class _StampedType(type):
-    """The metaclass of stamped states. A treedef pickles their class, and only this can say how."""
+_StampedType = picklable_metaclass("_StampedType")
 
 
 def stamped(state: OptState, stamp: Stamp | None) -> OptState:
@@ -132,6 +131,7 @@ def stamped_class(base: type) -> Any:
         "_stamp": UNKNOWN,  # for a copy that the base's own methods make
         "__module__": base.__module__,
         "__reduce_ex__": lambda state, _: (stamped, unstamped(state)),
+        "__jds_reduce__": (stamped_class, (base,)),
     }
     cls = _StampedType(base.__name__, (base,), namespace)
     jax.tree_util.register_pytree_with_keys(cls, _flatten_with_keys, _unflatten)
@@ -157,9 +157,6 @@ def _allow_export(cls: type, base: Any) -> None:
     # JAX quotes the name of a class that it does not know, so the name has the cure.
     name = f"{base.__qualname__} with constraints (to deserialize it, first call optimizer.init)"
     exporting.allow_with(cls, name, encode, lambda data: data, rebuilt)
-
-
-copyreg.pickle(_StampedType, lambda cls: (stamped_class, (cls.__base__,)))
 
 
 def _plain(state: OptState) -> OptState:
