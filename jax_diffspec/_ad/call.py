@@ -98,12 +98,9 @@ def transform_of(
     options: Options,
 ) -> Function:
     """`jax_transform(fun)`, such as `jax.grad(fun)`, on the tangent buffers alone."""
-    refuse_diff_state(argnums)
     is_forward_mode = jax_transform in (jax.jacfwd, jax.hessian)
-    # This is never called. Making it has JAX check the options now, and gives a name and docstring.
-    jaxs_own = jax_transform(fun, argnums, has_aux=has_aux, **options)
 
-    @functools.wraps(jaxs_own, updated=())
+    @like_jaxs_own(jax_transform, fun, argnums, has_aux, options)
     def transformed(*args: PyTree, **kwargs: PyTree) -> PyTree:
         inputs = take_arguments_apart(args, argnums, wrt)
         call = Call(args, kwargs, inputs, mode, has_aux)
@@ -115,6 +112,15 @@ def transform_of(
             return call.put_back(result, keep_structure)
 
     return transformed
+
+
+def like_jaxs_own(
+    jax_transform: JaxTransform, fun: Function, argnums: Argnums, has_aux: bool, options: Options
+) -> Callable[[Function], Function]:
+    """Checks the options now, and gives a decorator that copies JAX's name and docstring."""
+    refuse_diff_state(argnums)
+    never_called = jax_transform(fun, argnums, has_aux=has_aux, **options)
+    return functools.wraps(never_called, updated=())
 
 
 def take_arguments_apart(

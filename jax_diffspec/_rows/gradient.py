@@ -6,7 +6,6 @@ build the dense gradient of a table. What those steps would have added up become
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Iterable
 
@@ -22,9 +21,9 @@ from .._ad.call import (
     Mode,
     Options,
     is_several,
+    like_jaxs_own,
     take_arguments_apart,
 )
-from .._ad.nnx_changes import refuse_diff_state
 from .._declare.leaf_kinds import shape_of
 from .._declare.types import PyTree, Selector
 from .._jax_tools.program import Program
@@ -49,12 +48,10 @@ def transform_by_rows(
     options: Options,
 ) -> Function:
     """As `transform_of` in `_ad/call.py`, with a `Rows` for each buffer that `rows` chooses."""
-    refuse_diff_state(argnums)
-    # This is never called. Making it has JAX check the options now, and gives a name and docstring.
-    jaxs_own = jax_transform(fun, argnums, has_aux=has_aux, **options)
+    with_jaxs_name = like_jaxs_own(jax_transform, fun, argnums, has_aux, options)
     _refuse_unknown_options(jax_transform, options)
 
-    @functools.wraps(jaxs_own, updated=())
+    @with_jaxs_name
     def transformed(*args: PyTree, **kwargs: PyTree) -> PyTree:
         inputs = take_arguments_apart(args, argnums, wrt)
         call = Call(args, kwargs, inputs, mode, has_aux, may_pass_as_is=False)
