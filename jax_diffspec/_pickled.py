@@ -20,7 +20,7 @@ from ._constraints.vectors import Ordered, Simplex, UnitNorm
 from ._declare.cached_properties import NotingProperty
 from ._declare.declarations import declare_on_arrival
 from ._declare.field_roles import FieldRoles, Reason, Role
-from ._declare.generated_flatten import Layout
+from ._declare.generated_flatten import Layout as FieldLayout
 from ._declare.leaf_kinds import Kind, shape_of
 from ._declare.libraries.jax_sparse import (
     _bcoo_coordinates,
@@ -49,6 +49,7 @@ __all__ = [
     "ConstrainedState",
     "Derived",
     "ExactUpdate",
+    "FieldLayout",
     "FieldRoles",
     "Fields",
     "Formula",
@@ -58,7 +59,6 @@ __all__ = [
     "FrozenNumber",
     "FrozenTuple",
     "Kind",
-    "Layout",
     "Linearization",
     "NoTangentType",
     "NotingProperty",
@@ -96,10 +96,11 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """A name that only format 5 wrote here, and that leads to a migration."""
-    if name != "class_with_marks":
+    """A name that only earlier releases wrote here, and that leads to a migration."""
+    migrations = {"class_with_marks": "class_of_a_treedef", "Layout": "Layout"}
+    if name not in migrations:
         raise AttributeError(name)
-    return importlib.import_module("._stored", __package__).class_of_a_treedef
+    return getattr(importlib.import_module("._stored", __package__), migrations[name])
 
 
 class _PublicModule(str):

@@ -9,6 +9,8 @@ Pickles hold the names in this file, so none of them may change.
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import functools
 import importlib.abc
 import importlib.machinery
@@ -23,11 +25,12 @@ import jax
 import jax.numpy as jnp
 
 from ._declare import generated_flatten, subclasses
-from ._declare.attributes import assemble, is_namedtuple, recast
-from ._declare.leaf_kinds import is_complex, shape_of
+from ._declare.attributes import assemble, is_namedtuple, stored
+from ._declare.field_roles import Role
+from ._declare.leaf_kinds import Kind, is_complex, kind_of, shape_of
 from ._declare.libraries import nnx
-from ._declare.nodes import is_leaf
-from ._declare.subclasses import frozen_names, picklable_metaclass
+from ._declare.nodes import is_leaf, one_level
+from ._declare.subclasses import FROZEN_NAMES, frozen_names, picklable_metaclass
 from ._declare.types import AnyLeaf, Buffer, PyTree
 from ._free import rest, unravel
 from ._optax.stamps import Stamp, stamped
@@ -154,15 +157,76 @@ jax.tree_util.register_pytree_node(_StampedNode, lambda _: ((), None), jax.tree.
 
 
 def marked_type(base: type, names: tuple[str, ...]) -> type:
-    """The class for a marked node in a stored treedef.
-
-    A treedef does not show what the fields will hold, so the marks cannot be moved down yet.
-    """
+    """The class for a marked node in a stored treedef."""
     if _is_a_stamp(base, names):
         return base if is_namedtuple(base) else _StampedNode
+    return _stand_in(base, names)
+
+
+_StandInType = picklable_metaclass("_StandInType")
+
+
+@functools.cache
+def _stand_in(base: type, names: tuple[str, ...]) -> type:
+    """A class that only stored treedefs hold. It unflattens to a node with today's marks.
+
+    Those marks tell a frozen subtree from a frozen buffer, which shows only in the children.
+    """
     cls = class_of_a_treedef(base, names)
-    marks.CLASSES_OF_OLD_TREEDEFS.update([cls, marked_class(base, names)])
-    return cls
+
+    def new_instance(_: type, /, *args: Any, **kwargs: Any) -> PyTree:
+        return _with_old_marks(base(*args, **kwargs), names)  # as JAX builds a namedtuple
+
+    def unflatten(static: Any, children: Iterable[PyTree]) -> PyTree:
+        return _with_old_marks(_unflatten(cls, static, list(children)), names)
+
+    namespace = {"__new__": new_instance, "__jds_reduce__": (marked_type, (base, names))}
+    stand_in: type = _StandInType(cls.__name__, (), namespace | {FROZEN_NAMES: names})
+    jax.tree_util.register_pytree_node(stand_in, lambda _: ((), None), unflatten)
+    return stand_in
+
+
+@dataclasses.dataclass
+class _AnyNode:
+    children: list[PyTree]
+    static: Any
+
+
+jax.tree_util.register_pytree_node(
+    _AnyNode, lambda node: (node.children, node.static), lambda _, children: children
+)
+
+
+def _unflatten(cls: type, static: Any, children: list[PyTree]) -> PyTree:
+    """Runs the unflatten that JAX has for a class."""
+    # JAX 0.6 cannot make a treedef from a class and its static data, but it can copy one. The memo
+    # of `deepcopy` puts the class in its place, and leaves the static data as they are.
+    treedef = jax.tree.structure(_AnyNode([0] * len(children), static))
+    memo = {id(_AnyNode): cls, id(static): static}
+    return copy.deepcopy(treedef, memo).unflatten(children)
+
+
+def _with_old_marks(node: PyTree, names: tuple[str, ...]) -> PyTree:
+    """A node with marks that did not say whether they froze a buffer or a subtree.
+
+    They stay on this node, since the leaves that a treedef is given need not be arrays.
+    """
+    plain = marks.unmarked(node)
+    subtrees = _fields_with_subtrees(plain)
+    todays = [name + marks.WHOLE_FIELD if name in subtrees else name for name in names]
+    return with_marks(plain, tuple(sorted(todays)))
+
+
+def _fields_with_subtrees(node: PyTree) -> list[str]:
+    if is_leaf(node):  # Its class is not registered yet, and those of its fields may not be.
+        fields = stored(node).items()
+        return [name for name, value in fields if kind_of(value) is Kind.NOT_JAX_TYPE]
+    _, children, _ = one_level(node)
+    if all(map(is_leaf, children)):
+        return []
+    root = take_apart(node, "the stored tree", Role.CONSTANT).plan.root
+    assert isinstance(root, Branch)
+    return [name for name, field in root.fields if field.span and not stands_for_a_buffer(field)]
 
 
 def marked(node: PyTree, names: tuple[str, ...]) -> PyTree:
@@ -176,7 +240,7 @@ def marked(node: PyTree, names: tuple[str, ...]) -> PyTree:
             entries.append((path, checksum))
         return stamped(node, Stamp(tuple(entries), groups=None))
     if is_leaf(node):  # its class is not registered yet
-        return recast(node, marked_type(type(node), names))
+        return _with_old_marks(node, names)
 
     as_stored = with_marks(node, names)
     plan = take_apart(as_stored, "the stored tree").plan
@@ -195,9 +259,9 @@ def marked(node: PyTree, names: tuple[str, ...]) -> PyTree:
     # node's own Variables take over the classes of their copies, which carry the marks.
     own_leaves = jax.tree.leaves(node, nnx.is_variable)
     moved_leaves = jax.tree.leaves(moved, nnx.is_variable)
-    for own, copy in zip(own_leaves, moved_leaves, strict=True):
+    for own, copied in zip(own_leaves, moved_leaves, strict=True):
         if nnx.is_variable(own):
-            object.__setattr__(own, "__class__", type(copy))
+            object.__setattr__(own, "__class__", type(copied))
     return with_marks(node, frozen_names(type(moved)))
 
 
@@ -228,19 +292,28 @@ def mark(obj: PyTree, frozen: Iterable[str], guarded: object) -> PyTree:
 
 
 class Layout:
-    """The layout in a stored treedef, which held the frozen names. It gives today's layout."""
+    """The layout in a stored treedef, which had a place for frozen names."""
 
     def __new__(cls, children: Any, static: Any, frozen: Iterable[str] = ()) -> Any:
         names = _names(frozen)
-        stored_marks = _MarksInALayout(names) if names else ()
-        return generated_flatten.Layout(children, static, stored_marks)
+        if names:
+            return _MarkedLayout(children, static, names)
+        return generated_flatten.Layout(children, static)
+
+
+class _MarkedLayout(NamedTuple):
+    """Serves as today's layout does, and marks each instance that is built with it."""
+
+    children: tuple[str, ...]
+    static: tuple[str, ...]
+    frozen: tuple[str, ...]
+
+    def finish(self, obj: PyTree) -> PyTree:
+        return _with_old_marks(obj, self.frozen)
 
 
 class _MarksInALayout(tuple[str, ...]):
-    """Frozen names. Called with a class, it gives the subclass that has them as marks."""
-
-    def __call__(self, cls: type) -> type:
-        return marked_type(cls, tuple(self))
+    """The frozen names of such a layout, where a later release has stored it again."""
 
 
 class Marks(NamedTuple):
@@ -315,7 +388,7 @@ def _tree(
     if hasattr(form, "layout"):  # a class whose flatten `register` writes
         layout = form.layout
         attributes = zip(layout.children + layout.static, (*children, *static), strict=True)
-        tree = marked(assemble(form.cls, attributes), tuple(layout.frozen))
+        tree = marked(assemble(form.cls, attributes), getattr(layout, "frozen", ()))
     else:
         treedef = getattr(static, "treedef", static)
         class_with_marks = getattr(node.form, "subclass", object)
@@ -352,8 +425,8 @@ class _Parts:
         return self.parts.buffers
 
 
-def _unravel(stored: _Parts, vector: Buffer) -> PyTree:
-    return Unravel(stored.parts, {})(vector)
+def _unravel(old: _Parts, vector: Buffer) -> PyTree:
+    return Unravel(old.parts, {})(vector)
 
 
 class _Rest(rest.Rest):

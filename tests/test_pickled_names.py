@@ -80,3 +80,9 @@ def test_a_public_name_shows_its_source_and_its_types_and_is_pickled_as_it_is_im
         for data in (pickle.dumps(thing, protocol), cloudpickle.dumps(thing, protocol)):
             assert modules_named(data) == {module}
             assert pickle.loads(data) is thing
+
+
+def test_a_layout_with_an_empty_place_for_marks_opens_as_todays():
+    stored = b"cjax_diffspec._pickled\nLayout\n((Vdata\nVindices\nt(Vshape\nt(ttR."
+    _, (layout, _) = jax.tree.structure(sparse.eye(2)).node_data()
+    assert pickle.loads(stored) == layout == (("data", "indices"), ("shape",))

@@ -104,6 +104,18 @@ class FrozenTreesTest(parameterized.TestCase):
             self.assertEqual(frozen_and_free(tree), BUFFERS[name])
             self.assertEqual(layout(tree), load("frozen.json")[name])
 
+    def test_a_treedef_that_froze_a_subtree_excuses_no_other_tree(self):
+        tree, treedef = frozen_trees()["FrozenDict"], load("frozen_treedefs.pickle")["FrozenDict"]
+        opened = treedef.unflatten(jax.tree.leaves(tree))
+        stored_again = pickle.loads(pickle.dumps(treedef)).unflatten(jax.tree.leaves(tree))
+        for same in (opened, stored_again, pickle.loads(pickle.dumps(opened))):
+            self.assertEqual(frozen_and_free(same), BUFFERS["FrozenDict"])
+
+        edited = jds.freeze({"p": 1.0, "q": 2.0}, "p")  # It has the marks that the treedef names.
+        edited["p"] = (2.0, 3.0)
+        with self.assertRaisesRegex(ValueError, "'p' was a frozen buffer, and is now a tuple"):
+            jds.split(edited)
+
     def test_they_match_trees_that_are_frozen_now(self):
         stored = load("frozen.pickle")
         for name, tree in frozen_trees().items():

@@ -31,9 +31,10 @@ class Layout(NamedTuple):
 
     children: Names
     static: Names
-    # This is set only in a treedef that an early release pickled. It is then a function from the
-    # plain class to the subclass that carries the instance's frozen marks.
-    frozen: Callable[[type], type] | tuple[()] = ()
+
+    def finish(self, obj: Instance) -> Instance:
+        """The last step of an unflatten. A layout that `_stored.py` supplies has more to do."""
+        return obj
 
 
 Aux: TypeAlias = tuple[Layout, tuple[Any, ...]]
@@ -98,20 +99,18 @@ class Flattener:
 
     def unflatten(self, cls: type, aux: Aux, children: Iterable[PyTree]) -> Instance:
         # This too runs on every call of a jitted function, and is written for speed.
-        (child_names, static_names, add_frozen_marks), static = aux
-        if add_frozen_marks:
-            cls = add_frozen_marks(cls)
-        names = child_names + static_names
+        layout, static = aux
+        names = layout.children + layout.static
         values = (*children, *static)
         if self.slots:
-            return assemble(cls, zip(names, values, strict=True))
+            return layout.finish(assemble(cls, zip(names, values, strict=True)))
         obj: Instance = object.__new__(cls)
         if not names:
             return obj  # A class with empty `__slots__` has no `__dict__`.
         attributes = obj.__dict__
         for position, name in enumerate(names):  # A `zip` here would double the time.
             attributes[name] = values[position]
-        return obj
+        return layout.finish(obj)
 
     def _flatten_with_checks(self, obj: Instance) -> tuple[Sequence[PyTree], Aux]:
         """Works out the layout of an instance, checks its fields, and prepares the shortcut."""

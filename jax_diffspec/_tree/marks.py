@@ -26,10 +26,6 @@ THAWED = ".<trains>"
 # call that may have meant a copy or a new instance. Such a node can be used, but not trained.
 DOUBTED = ".<copy or new?>"
 
-# Stored treedefs of releases up to 0.4.0 have no `WHOLE_FIELD`, but may mean it. These are the
-# marked classes that such a treedef has brought.
-CLASSES_OF_OLD_TREEDEFS: set[type] = set()
-
 
 def unmarked(node: PyTree) -> PyTree:
     """A shallow copy of a marked node in its plain class; any other node as it is."""

@@ -105,7 +105,7 @@ class _Walk:
         if not branch.marks:
             self._note_lost_marks(branch, value)
         elif branch.role is Role.TANGENT:
-            self._note_stray_marks(branch, type(value))
+            self._note_stray_marks(branch)
         self._note_possible_aliases(branch)
         if branch.role is Role.TANGENT and nnx.is_object(branch.cls):
             self._note_optional_leaves(branch, is_named)
@@ -211,27 +211,27 @@ class _Walk:
             if name in once_frozen:
                 self.lost_marks.append(field)
 
-    def _note_stray_marks(self, branch: Branch, marked_class: type) -> None:
+    def _note_stray_marks(self, branch: Branch) -> None:
         """Finds the frozen buffers that were removed, or replaced by a subtree or by a method."""
         for name in branch.doubted:
             change = (
                 f"may be a copy or a new {branch.cls.__name__}: a method made it by "
                 f"type(self)(...), with another value in the marked field {name!r}"
             )
-            self.stray_marks.append(StrayMark(branch, change, None))
+            self.stray_marks.append(StrayMark(branch, change))
         fields = dict(branch.fields)
         for name in branch.frozen:
             field = fields.get(name)
             if field is None:
                 change = f"has lost its frozen buffer {name!r}, which may now train elsewhere"
-                self.stray_marks.append(StrayMark(branch, change, None))
+                self.stray_marks.append(StrayMark(branch, change))
                 continue
             was_a_buffer = name + WHOLE_FIELD not in branch.marks
             if not was_a_buffer or isinstance(field, Leaf) or stands_for_a_buffer(field):
                 continue
             if self._holds_floats(field):
                 change = f"was a frozen buffer, and is now a {field.cls.__name__}"
-                self.stray_marks.append(StrayMark(field, change, marked_class))
+                self.stray_marks.append(StrayMark(field, change))
 
     def _note_possible_aliases(self, branch: Branch) -> None:
         """Finds the classes to check again on each call, since a treedef shows no alias."""

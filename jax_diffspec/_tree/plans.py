@@ -128,7 +128,6 @@ class StrayMark(NamedTuple):
 
     node: Node
     change: str  # What has happened, in words for the user.
-    marked_class: type | None  # If a frozen buffer became a subtree, the class with the mark.
 
 
 def own_span(node: Node) -> range:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from .._declare.libraries import nnx
 from .._declare.types import PyTree, Selector
-from .marks import CLASSES_OF_OLD_TREEDEFS
 from .parts import Parts, take_apart
 from .plans import Branch, Plan
 from .selectors import select
@@ -30,9 +29,8 @@ def all_tangents(tree: PyTree, label: str) -> Parts:
 
 def refuse_lost_marks(parts: Parts) -> None:
     """Refuses a tree that was edited after `freeze` so that a frozen buffer might train."""
-    for node, change, marked_class in parts.plan.stray_marks:
-        if marked_class not in CLASSES_OF_OLD_TREEDEFS:
-            raise _stray(parts.place(node), change)
+    for node, change in parts.plan.stray_marks:
+        raise _stray(parts.place(node), change)
     for node in parts.plan.lost_marks:
         if parts.plan.positions(under=node):
             raise ValueError(
@@ -44,7 +42,7 @@ def refuse_lost_marks(parts: Parts) -> None:
 
 def refuse_doubted_marks(parts: Parts) -> None:
     """Refuses marks that may not be meant, before new ones would take them for settled."""
-    for node, change, _ in parts.plan.stray_marks:
+    for node, change in parts.plan.stray_marks:
         if isinstance(node, Branch) and node.doubted:
             raise _stray(parts.place(node), change)
 

@@ -21,12 +21,6 @@ from support import neighbour
 import jax_diffspec as jds
 
 
-@pytest.fixture(autouse=True)
-def _no_old_treedefs(monkeypatch):
-    """Other tests open treedefs of old releases, which lifts one refusal: see docs/limits.md."""
-    monkeypatch.setattr("jax_diffspec._tree.training.CLASSES_OF_OLD_TREEDEFS", set())
-
-
 @jds.register
 @dataclasses.dataclass(frozen=True)
 class Record:
