@@ -23,6 +23,12 @@ import jax.numpy as jnp
 from .._declare.field_roles import Role
 from .._declare.leaf_kinds import Kind, is_complex, shape_of
 from .._declare.libraries import nnx
+from .._declare.libraries.nnx_changes import (
+    Arguments,
+    Changes,
+    refuse_diff_state,
+    refuse_shared_parameters,
+)
 from .._declare.types import Buffer, DType, PyTree, Selector, Shape
 from .._jax_tools.varying import without_value
 from .._tree.parts import Parts, take_apart
@@ -30,7 +36,6 @@ from .._tree.spaces.conversion import output_buffers
 from .._tree.training import narrow, refuse_lost_marks
 from .carrier import Carrier, carry
 from .liveness import refuse_dropped_outputs
-from .nnx_changes import Arguments, Changes, refuse_diff_state, refuse_shared_parameters
 
 Argnums: TypeAlias = int | Sequence[int]
 Function: TypeAlias = Callable[..., PyTree]

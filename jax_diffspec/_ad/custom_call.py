@@ -14,6 +14,7 @@ import jax
 from jax.custom_derivatives import zero_from_primal
 
 from .._declare.leaf_kinds import is_array, is_ref, is_tracer
+from .._declare.libraries.nnx_changes import Snapshot
 from .._declare.no_tangent import NoTangent
 from .._declare.types import AnyLeaf, Buffer, PyTree
 from .._tree.parts import Parts, take_apart
@@ -21,7 +22,6 @@ from .._tree.plans import Ignored
 from .._tree.spaces.conversion import convert, moving
 from .carrier import take_all_apart
 from .liveness import FixedLeaf, fixed_floats
-from .nnx_changes import Snapshot
 from .rule_guard import RuleGuard
 
 Passed = list[list[Buffer]]  # the passed leaves of each argument

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 from .._declare.libraries import nnx
+from .._declare.libraries.nnx_changes import Arguments, Changes
+from .._declare.libraries.nnx_copies import sharing_state, stop_statistics
 from .._declare.types import PyTree
-from .._tree.nnx_copies import sharing_state, stop_statistics
 from .._tree.training import all_tangents
 from .carrier import take_all_apart
 from .liveness import fixed_floats
-from .nnx_changes import Arguments, Changes
 
 P = ParamSpec("P")
 T = TypeVar("T")

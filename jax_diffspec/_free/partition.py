@@ -6,8 +6,8 @@ from typing import Literal
 
 import jax
 
+from .._declare.libraries.nnx_copies import with_read_only_state
 from .._declare.types import BoolTree, Buffer, Constraints, KeyPath, PyTree, Selector
-from .._tree.nnx_copies import with_read_only_state
 from .._tree.parts import Parts
 from .._tree.selectors import select
 from .._tree.training import parameters

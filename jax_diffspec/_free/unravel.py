@@ -16,8 +16,8 @@ from .._constraints import propagation
 from .._constraints.numerics import NumPyOrJaxArray, numpy_or_jax, working_dtype
 from .._constraints.only import Only
 from .._declare.leaf_kinds import common_dtype, dtype_of, is_complex, is_tracer, shape_of
+from .._declare.libraries.nnx_copies import with_read_only_state
 from .._declare.types import Buffer, Shape
-from .._tree.nnx_copies import with_read_only_state
 from .._tree.parts import Parts
 from .coordinates import Coordinates
 from .ties import NO_TIES, Ties

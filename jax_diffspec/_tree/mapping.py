@@ -11,9 +11,9 @@ from typing import TypeVar
 from .._declare.field_roles import Role
 from .._declare.leaf_kinds import Kind, same_values
 from .._declare.libraries import equinox, nnx
+from .._declare.libraries.nnx_copies import sharing_state
 from .._declare.no_tangent import NoTangent
 from .._declare.types import AnyLeaf, Buffer, PyTree
-from .nnx_copies import sharing_state
 from .parts import Parts, take_apart
 from .plans import Ignored, Plan
 from .read_tangent import align, refuse_other_patterns

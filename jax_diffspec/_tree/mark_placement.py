@@ -11,11 +11,11 @@ from typing import TypeAlias, TypeVar
 
 from .._declare import exporting
 from .._declare.libraries import equinox
+from .._declare.libraries.nnx_copies import sharing_state
 from .._declare.nodes import one_level
 from .._declare.types import PyTree
 from .marked_classes import with_marks
 from .marks import THAWED, WAS_A_FLOAT, WHOLE_FIELD, unmarked, with_plain_keys
-from .nnx_copies import sharing_state
 from .parts import Parts
 from .plans import Branch, Leaf, Node, stands_for_a_buffer
 

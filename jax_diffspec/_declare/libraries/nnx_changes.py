@@ -16,14 +16,14 @@ from typing import Any, TypeAlias
 
 import jax
 
-from .._declare.libraries.nnx import (
+from ..types import Buffer, PyTree
+from .nnx import (
     STATE_VARIABLES,
     derives_from,
     is_object,
     outermost_objects,
     variables_in,
 )
-from .._declare.types import Buffer, PyTree
 
 Arguments: TypeAlias = dict[Any, PyTree]  # by position, an int, or by keyword, a str
 Graph: TypeAlias = Any  # an `nnx.GraphDef`

@@ -13,7 +13,8 @@ from typing import TypeVar
 
 import jax
 
-from .._declare.libraries.nnx import (
+from ..types import PyTree
+from .nnx import (
     STATE_VARIABLES,
     derives_from,
     is_statistic,
@@ -21,7 +22,6 @@ from .._declare.libraries.nnx import (
     outermost_objects,
     variables_in,
 )
-from .._declare.types import PyTree
 
 T = TypeVar("T")
 
