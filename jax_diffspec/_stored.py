@@ -31,7 +31,7 @@ from ._declare.leaf_kinds import Kind, is_complex, kind_of, shape_of
 from ._declare.libraries import nnx
 from ._declare.nodes import is_leaf, one_level
 from ._declare.subclasses import FROZEN_NAMES, frozen_names, picklable_metaclass
-from ._declare.types import AnyLeaf, Buffer, PyTree
+from ._declare.types import AnyLeaf, Buffer, PyTree, PyTreeDef
 from ._free import rest, unravel
 from ._optax.stamps import Stamp, stamped
 from ._optax.state import ConstrainedState
@@ -201,7 +201,7 @@ def _unflatten(cls: type, static: Any, children: list[PyTree]) -> PyTree:
     """Runs the unflatten that JAX has for a class."""
     # JAX 0.6 cannot make a treedef from a class and its static data, but it can copy one. The memo
     # of `deepcopy` puts the class in its place, and leaves the static data as they are.
-    treedef = jax.tree.structure(_AnyNode([0] * len(children), static))
+    treedef: PyTreeDef = jax.tree.structure(_AnyNode([0] * len(children), static))
     memo = {id(_AnyNode): cls, id(static): static}
     return copy.deepcopy(treedef, memo).unflatten(children)
 
@@ -252,7 +252,7 @@ def marked(node: PyTree, names: tuple[str, ...]) -> PyTree:
 
     # Freezing nothing more writes the marks that the tree has afresh, each in its proper place.
     moved = freeze(as_stored, [])
-    if not plan.has_nnx:
+    if not plan.has_mutables:
         return moved
 
     # `moved` is a copy, but the rest of the pickle may share NNX Variables with this node. So the

@@ -2,6 +2,7 @@ import ast
 import graphlib
 import importlib.metadata
 import importlib.util
+import re
 
 from absl.testing import parameterized
 from support import ROOT, python
@@ -15,6 +16,7 @@ KERNEL = ["_declare", "_jax_tools", "_tree", "_ad"]
 FEATURES = ["_constraints", "_free", "_rows", "_optax"]
 PUBLIC = ["registry", "ad", "tree", "constraints"]
 LAYERS = [*KERNEL, *FEATURES, *PUBLIC, "_pickled", "_stored", "__init__"]
+FRAMEWORK = re.compile("nnx|flax|linen|equinox", re.IGNORECASE)
 PACKAGE = {
     path.relative_to(ROOT / "jax_diffspec").parts[0].removesuffix(".py")
     for path in (ROOT / "jax_diffspec").rglob("*.py")
@@ -61,6 +63,18 @@ class LayoutTest(parameterized.TestCase):
             for name in (x.removeprefix("jax_diffspec.") for x in names if "jax_diffspec." in x):
                 graph.add(module, name if name in imports else name.rpartition(".")[0])
         self.assertContainsSubset(["_tree.parts", "sparse._matrix"], graph.static_order())
+
+    def test_the_kernel_knows_frameworks_through_one_interface(self):
+        for layer in KERNEL:
+            for path in (ROOT / "jax_diffspec" / layer).rglob("*.py"):
+                if path.parent.name == "libraries" or path.name == "frameworks.py":
+                    continue
+                text = path.read_text()
+                # Elsewhere a comment or a message may name one, but the code may not.
+                if layer != "_ad" and path.name != "planner.py":
+                    nodes = [x for x in ast.walk(ast.parse(text)) if type(x) is not ast.Constant]
+                    text = " ".join(y for x in nodes for y in vars(x).values() if type(y) is str)
+                self.assertEqual(FRAMEWORK.findall(text), [], path)
 
     def test_no_inner_package_joins_its_files_on_import(self):
         for path in (ROOT / "jax_diffspec").rglob("_*/__init__.py"):

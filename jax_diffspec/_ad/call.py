@@ -21,14 +21,14 @@ import jax
 import jax.numpy as jnp
 
 from .._declare.field_roles import Role
-from .._declare.leaf_kinds import Kind, is_complex, shape_of
-from .._declare.libraries import nnx
-from .._declare.libraries.nnx_changes import (
+from .._declare.frameworks import (
     Arguments,
     Changes,
-    refuse_diff_state,
+    refuse_foreign_argnums,
     refuse_shared_parameters,
+    traits_of,
 )
+from .._declare.leaf_kinds import Kind, is_complex, shape_of
 from .._declare.types import Buffer, DType, PyTree, Selector, Shape
 from .._jax_tools.varying import without_value
 from .._tree.parts import Parts, take_apart
@@ -123,7 +123,7 @@ def like_jaxs_own(
     jax_transform: JaxTransform, fun: Function, argnums: Argnums, has_aux: bool, options: Options
 ) -> Callable[[Function], Function]:
     """Checks the options now, and gives a decorator that copies JAX's name and docstring."""
-    refuse_diff_state(argnums)
+    refuse_foreign_argnums(argnums)
     never_called = jax_transform(fun, argnums, has_aux=has_aux, **options)
     return functools.wraps(never_called, updated=())
 
@@ -172,9 +172,9 @@ class Call:
             so that its result and its errors are exactly those of its own transform.
         for_jax: the arguments for JAX. Each input is there as it is or as `Buffers`. Each other
             argument is `None`, and reaches the function without passing through JAX.
-        changes: what the function changes in the Flax NNX objects among the arguments.
+        changes: what the function changes in the mutable objects among the arguments.
         has_extras: whether more than a scalar comes out of the function: an aux, a tree, or
-            changed NNX Variables. JAX then gets a `Carrier` of these extras as its aux.
+            changed variables. JAX then gets a `Carrier` of these extras as its aux.
         output: the function's output, taken apart, with shapes in the place of its buffers. It is
             set by `unpack`, and only if JAX got the output as `Buffers`.
     """
@@ -205,22 +205,22 @@ class Call:
                 _refuse_undifferentiable(parts, mode.inputs)
                 self.for_jax[position] = _as_buffers(parts.buffers, position, mode)
 
-        with_nnx = self._arguments_with_nnx()
-        refuse_shared_parameters(with_nnx, inputs)
-        self.changes = Changes(with_nnx)
-        self.has_extras = bool(has_aux or not mode.has_scalar_output or with_nnx)
+        with_mutables = self._arguments_with_mutables()
+        refuse_shared_parameters(with_mutables, inputs)
+        self.changes = Changes(with_mutables)
+        self.has_extras = bool(has_aux or not mode.has_scalar_output or with_mutables)
 
-    def _arguments_with_nnx(self) -> Arguments:
-        """The inputs that hold an NNX object anywhere, and the other arguments that are one."""
-        with_nnx: Arguments = {}
+    def _arguments_with_mutables(self) -> Arguments:
+        """The inputs that hold a mutable object anywhere, and the other arguments that are one."""
+        with_mutables: Arguments = {}
         for key, argument in (*enumerate(self.args), *self.kwargs.items()):
             if key in self.inputs:
-                has_nnx = self.inputs[key].plan.has_nnx
+                has_mutables = self.inputs[key].plan.has_mutables
             else:
-                has_nnx = nnx.is_object(type(argument))
-            if has_nnx:
-                with_nnx[key] = argument
-        return with_nnx
+                has_mutables = traits_of(type(argument)).is_mutable
+            if has_mutables:
+                with_mutables[key] = argument
+        return with_mutables
 
     def wrap(self, fun: Function) -> Function:
         """The function that JAX differentiates. It takes arguments in the form of `for_jax`."""
@@ -254,10 +254,10 @@ class Call:
         result = fun(*positional, **keywords)
 
         output, aux = _split_off_aux(result, self.has_aux)
-        nnx_state = self.changes.leave()
+        changed = self.changes.leave()
         extras = [
             take_apart(aux, "the aux output", Role.CONSTANT),
-            take_apart(nnx_state, "the aux output", Role.CONSTANT),
+            take_apart(changed, "the aux output", Role.CONSTANT),
         ]
         if self.mode.has_scalar_output:
             return output, carry(*extras)
@@ -315,9 +315,9 @@ class Call:
         return parts.derivative(arrays, keep_structure, lead)
 
     def unpack(self, extras: Carrier) -> PyTree:
-        """Writes the function's changes into the NNX objects, sets `output`, and gives the aux."""
-        aux, nnx_state, *rest_of_output = extras.unpack()
-        self.changes.keep(nnx_state.whole())
+        """Writes the function's changes into the arguments, sets `output`, and gives the aux."""
+        aux, changed, *rest_of_output = extras.unpack()
+        self.changes.keep(changed.whole())
         if rest_of_output:
             self.output = rest_of_output[0]
         return aux.whole()

@@ -13,8 +13,8 @@ from collections.abc import Callable, Sequence
 import jax
 from jax.custom_derivatives import zero_from_primal
 
+from .._declare.frameworks import Snapshot
 from .._declare.leaf_kinds import is_array, is_ref, is_tracer
-from .._declare.libraries.nnx_changes import Snapshot
 from .._declare.no_tangent import NoTangent
 from .._declare.types import AnyLeaf, Buffer, PyTree
 from .._tree.parts import Parts, take_apart
@@ -160,15 +160,11 @@ class Invocation:
         return arguments
 
     def run(self, function: Callable[..., PyTree], *args: PyTree) -> PyTree:
-        """Runs the user's function or rule, and refuses any change to an NNX object."""
-        has_nnx = any(rest.plan.has_nnx for rest in self.rests)
-        snapshot = Snapshot(args if has_nnx else ())
+        """Runs the user's function or rule, and refuses any change to a mutable object."""
+        has_mutables = any(rest.plan.has_mutables for rest in self.rests)
+        snapshot = Snapshot(args if has_mutables else ())
         result = function(*args)
-        if snapshot.has_changed():
-            raise ValueError(
-                f"the custom function {self.name} changed an NNX Variable or module, which it "
-                "cannot keep. Return the new value, and assign it outside."
-            )
+        snapshot.refuse_changes(by=f"the custom function {self.name}")
         return result
 
     def pair(self, returned: PyTree, rule: str, second: str) -> tuple[PyTree, PyTree]:

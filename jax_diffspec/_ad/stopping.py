@@ -6,9 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from .._declare.libraries import nnx
-from .._declare.libraries.nnx_changes import Arguments, Changes
-from .._declare.libraries.nnx_copies import sharing_state, stop_statistics
+from .._declare.frameworks import Arguments, Changes, sharing_state, stop_statistics, traits_of
 from .._declare.types import PyTree
 from .._tree.training import all_tangents
 from .carrier import take_all_apart
@@ -53,13 +51,13 @@ def stop_constants(tree: T) -> T:
         >>> print(jax.grad(lambda A: jds.stop_constants(A).sum(), allow_int=True)(A).data)
         [0. 0.]
     """
-    # NNX's statistics, such as a batch norm's, are stopped in place and stay the caller's own
-    # Variables, so that what the function then writes to them is kept.
+    # Running statistics, such as a batch norm's, are stopped in place and stay the caller's own
+    # variables, so that what the function then writes to them is kept.
     stop_statistics(tree)
     parts = all_tangents(tree, "the tree")
     positions = set(fixed_floats(parts))
     for branch in parts.plan.branches:
-        if nnx.is_statistic(branch.cls):
+        if traits_of(branch.cls).is_running_variable:
             positions.difference_update(branch.span)
     stopped: T = sharing_state(tree, parts.stopped(positions).whole())
     return stopped
@@ -86,8 +84,8 @@ def nondifferentiable(fn: Callable[P, T]) -> Callable[P, T]:
     def stopped(*args: PyTree, **kwargs: PyTree) -> T:
         # `Changes` takes arguments by name. Here all of them go as one.
         arguments: Arguments = {"all": (args, kwargs)}
-        has_nnx = take_all_apart(arguments, "the arguments").plan.has_nnx
-        changes = Changes(arguments if has_nnx else {})
+        has_mutables = take_all_apart(arguments, "the arguments").plan.has_mutables
+        changes = Changes(arguments if has_mutables else {})
         with changes.watching():
             arguments = stop_gradient(arguments)
             arguments |= changes.enter(arguments)

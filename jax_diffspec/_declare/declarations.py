@@ -18,13 +18,13 @@ from typing import Any, NamedTuple
 
 import jax
 
-from . import exporting
+from . import exporting, frameworks
 from .attributes import declared_fields, is_pytree_class
 from .bytecode import reads_alike
 from .class_checks import check_declaration
 from .field_roles import FieldRoles, Role, has_markers, resolve, without_spaces
 from .generated_flatten import Flattener
-from .libraries import equinox, jax_sparse, nnx
+from .libraries import jax_sparse
 from .specs import Spec, TangentSpace
 from .subclasses import original_type
 from .types import Names
@@ -75,7 +75,7 @@ def _look_up(cls: type) -> tuple[Declaration | None, tuple[object, object]]:
 
 def _find(cls: type) -> Declaration | None:
     with _lock:
-        nnx.refuse_an_old_flax(cls)
+        frameworks.refuse_an_old_release(cls)
         _take_up_reloaded_declarations(cls)
         _in_use.add(cls)
         if original_type(cls) is not cls:
@@ -104,7 +104,7 @@ def declared_base(cls: type) -> type | None:
 
 def stock_spec(cls: type) -> Spec | None:
     """The declaration that a class of another library comes with."""
-    return jax_sparse.spec(cls) or equinox.spec(cls) or nnx.spec(cls)
+    return jax_sparse.spec(cls) or frameworks.spec(cls)
 
 
 def declare(cls: type, spec: Spec | TangentSpace, replace: bool) -> None:

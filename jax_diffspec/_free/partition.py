@@ -6,7 +6,7 @@ from typing import Literal
 
 import jax
 
-from .._declare.libraries.nnx_copies import with_read_only_state
+from .._declare.frameworks import with_read_only_state
 from .._declare.types import BoolTree, Buffer, Constraints, KeyPath, PyTree, Selector
 from .._tree.parts import Parts
 from .._tree.selectors import select

@@ -13,8 +13,8 @@ from jax.typing import ArrayLike
 from .._constraints.base import brief
 from .._constraints.bounds import Between
 from .._constraints.closed import CLOSED_FORMS, Closed
+from .._declare.frameworks import with_read_only_state
 from .._declare.leaf_kinds import common_dtype, dtype_of, is_tracer, shape_of
-from .._declare.libraries.nnx_copies import with_read_only_state
 from .._declare.types import Buffer, Constraints, PyTree, Selector
 from .._tree.parts import Parts
 from .._tree.training import parameters

@@ -15,8 +15,8 @@ from jax.typing import ArrayLike
 from .._constraints import propagation
 from .._constraints.numerics import NumPyOrJaxArray, numpy_or_jax, working_dtype
 from .._constraints.only import Only
+from .._declare.frameworks import with_read_only_state
 from .._declare.leaf_kinds import common_dtype, dtype_of, is_complex, is_tracer, shape_of
-from .._declare.libraries.nnx_copies import with_read_only_state
 from .._declare.types import Buffer, Shape
 from .._tree.parts import Parts
 from .coordinates import Coordinates

@@ -26,7 +26,7 @@ def as_updates(updates: PyTree, gradient: PyTree, params: Parts) -> PyTree:
     has_a_module = any(issubclass(branch.cls, module_class) for branch in params.plan.branches)
     if not has_a_module:
         all_train = len(params.chosen) == len(params.leaves)
-        if all_train or params.plan.has_nnx or nnx_optimizer.is_state(gradient):
+        if all_train or params.plan.has_mutables or nnx_optimizer.is_state(gradient):
             return updates
 
     treedef: PyTreeDef

@@ -158,7 +158,7 @@ class Wrapper:
 
         natural_updates, to_store = _after_steps(positions, free_steps, gradient)
         new_state = _outer_state(here.coordinates, inner_state, to_store)
-        if here.parts.plan.has_nnx:
+        if here.parts.plan.has_mutables:
             # NNX's `sow` and `eval` change the treedef of a model, but that of the state must stay.
             new_state = in_the_form_of(state, new_state)
         if stamp is not None and stamp.sets is None and not nnx_optimizer.is_state(gradient):
@@ -208,7 +208,7 @@ class Wrapper:
 
         # A state stores a class's fields as a plain dict, and `nnx.Optimizer` makes a `State` of
         # each dict. The inner optimizer needs the containers that its own `init` would make.
-        if here.tree.has_fields or here.parts.plan.has_nnx or nnx_optimizer.is_state(gradient):
+        if here.tree.has_fields or here.parts.plan.has_mutables or nnx_optimizer.is_state(gradient):
             state = in_the_form_of(jax.eval_shape(self._inner_init, like_params), state)
 
         # A gradient may have a leading axis of examples, if the optimizer merges it as `dpsgd`

@@ -10,8 +10,8 @@ from typing import TypeVar
 import numpy as np
 
 from .._declare.field_roles import Role
+from .._declare.frameworks import traits_of
 from .._declare.leaf_kinds import is_tracer, shape_of
-from .._declare.libraries import nnx
 from .._declare.types import PyTree, Selector
 from . import path_patterns
 from .mark_placement import marked_anew
@@ -165,7 +165,7 @@ def _constants_named(parts: Parts, selectors: tuple[Selector, ...]) -> set[Node]
     for branch in plan.branches:
         if branch.role is not Role.TANGENT or branch.first:
             continue
-        is_a_variable = nnx.is_optional_variable(branch.cls)
+        is_a_variable = traits_of(branch.cls).is_optional
         for name, field in branch.fields:
             is_constant = branch.spec and field.role is Role.CONSTANT
             if not (is_a_variable or is_constant) or not plan.holds_floats(field):

@@ -9,9 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from .._declare.field_roles import Role
+from .._declare.frameworks import sharing_state, traits_of
 from .._declare.leaf_kinds import Kind, same_values
-from .._declare.libraries import equinox, nnx
-from .._declare.libraries.nnx_copies import sharing_state
 from .._declare.no_tangent import NoTangent
 from .._declare.types import AnyLeaf, Buffer, PyTree
 from .parts import Parts, take_apart
@@ -91,7 +90,7 @@ def _take_counters(parts: Parts, last_tree: PyTree, leaves: list[AnyLeaf]) -> No
 
     Equinox corrects a running mean by its count of steps, which must not stay at the first tree's.
     """
-    states = [node for node in parts.plan.branches if equinox.is_state(node.cls)]
+    states = [node for node in parts.plan.branches if traits_of(node.cls).is_running_state]
     if not states:
         return
     last = take_apart(last_tree, "the tree", Role.CONSTANT)
@@ -187,8 +186,9 @@ def _statistics_and_settings(plan: Plan) -> tuple[set[int], set[int]]:
     statistics: set[int] = set()
     settings: set[int] = set()
     for node in plan.branches:
-        if nnx.is_statistic(node.cls) or equinox.is_state(node.cls):
+        traits = traits_of(node.cls)
+        if traits.is_running_variable or traits.is_running_state:
             statistics.update(node.span)
-        elif equinox.is_layer_with_settings(node.cls):
+        elif traits.has_settings:
             settings.update(node.span)
     return statistics, settings

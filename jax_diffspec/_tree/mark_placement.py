@@ -10,8 +10,7 @@ from collections.abc import Container
 from typing import TypeAlias, TypeVar
 
 from .._declare import exporting
-from .._declare.libraries import equinox
-from .._declare.libraries.nnx_copies import sharing_state
+from .._declare.frameworks import sharing_state, traits_of
 from .._declare.nodes import one_level
 from .._declare.types import PyTree
 from .marked_classes import with_marks
@@ -32,7 +31,8 @@ def marked_anew(tree: T, parts: Parts, frozen: set[int], to_thaw: Container[Node
     `to_thaw` will train, as will those that train now, unless all their buffers are to be frozen.
     """
     for branch in parts.plan.branches:
-        if equinox.is_module(branch.cls):  # A frozen tree can be exported whole.
+        # Equinox tells `jax.export` of none of its modules. A frozen tree can be exported whole.
+        if traits_of(branch.cls).trains_only_arrays:
             exporting.allow(branch.cls)
     thawed, constant_again = _thawed_fields(parts, frozen, to_thaw)
     refusals: Refusals = {}

@@ -9,9 +9,8 @@ import inspect
 from types import FrameType
 from typing import Any
 
-from .._declare import exporting, subclasses
+from .._declare import exporting, frameworks, subclasses
 from .._declare.attributes import declared_fields
-from .._declare.libraries import flax_serialization
 from .._declare.subclasses import FROZEN_NAMES, frozen_names
 from .._declare.types import Names, PyTree
 from . import class_calls, marked_containers
@@ -34,7 +33,7 @@ def marked_class(base: type, names: Names) -> type:
             _marked_classes[base, names] = _make_class(base, names)
         cls = _marked_classes[base, names]
         # This is tried each time, since Flax may have been imported after the class was made.
-        flax_serialization.register_like(cls, base, unmarked, lambda node, _: copy_as(node, cls))
+        frameworks.serialize_like(cls, base, unmarked, lambda node, _: copy_as(node, cls))
         return cls
 
 

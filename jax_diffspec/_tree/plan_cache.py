@@ -15,9 +15,10 @@ import jax
 from .._declare.attributes import is_namedtuple, stored
 from .._declare.declarations import PLANS, declaration_of, notice_reloads
 from .._declare.field_roles import FieldRoles, Role
+from .._declare.frameworks import traits_of
 from .._declare.generated_flatten import refuse_aliases
 from .._declare.leaf_kinds import is_array_type
-from .._declare.libraries import jax_sparse, nnx
+from .._declare.libraries import jax_sparse
 from .._declare.nodes import OUR_LEAVES, is_leaf
 from .._declare.subclasses import is_flattened_by_us, original_type
 from .._declare.types import AnyLeaf, PyTree, PyTreeDef
@@ -74,19 +75,19 @@ def _kinds_of(leaves: list[AnyLeaf]) -> tuple[object, ...]:
 def _beyond_the_treedef(tree: PyTree, classes: set[type]) -> tuple[Hashable, ...]:
     """What a plan depends on, but a treedef does not show.
 
-    That is which NNX objects are the same one, which fields each `tangent=` function chooses, and
+    That is which mutable objects are the same, which fields each `tangent=` function chooses, and
     what tells equal dict keys apart: `1` and `True` give other paths, and a key may be frozen.
     """
-    nnx_classes = set(filter(nnx.is_object, classes))
+    mutable_classes = {cls for cls in classes if traits_of(cls).is_mutable}
     mapping_classes = set(filter(_is_mapping, classes))
     choosing_roles = _roles_with_choosers(classes)
-    if not nnx_classes and not mapping_classes and not choosing_roles:
+    if not mutable_classes and not mapping_classes and not choosing_roles:
         return ()
     facts: list[Hashable] = []
     first_numbers: dict[int, int] = {}
     for number, node in enumerate(_all_nodes(tree)):
         cls = type(node)
-        if cls in nnx_classes:
+        if cls in mutable_classes:
             facts.append(first_numbers.setdefault(id(node), number))
         elif cls in mapping_classes:
             for key in node:

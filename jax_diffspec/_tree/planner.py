@@ -9,12 +9,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from .._declare import errors
+from .._declare import errors, frameworks
 from .._declare.declarations import Declaration, declaration_of, declared_base
 from .._declare.field_roles import Reason, Role
+from .._declare.frameworks import traits_of
 from .._declare.generated_flatten import refuse_aliases
 from .._declare.leaf_kinds import Kind
-from .._declare.libraries import equinox, nnx
 from .._declare.nodes import is_leaf, one_level
 from .._declare.own_flatten import own_names
 from .._declare.specs import TangentSpace
@@ -25,7 +25,7 @@ from .marks import WHOLE_FIELD, unmarked
 from .plans import Branch, Ignored, Leaf, Node, Plan, StrayMark, stands_for_a_buffer
 from .spaces.space import Chart, Space
 from .unflatten_check import changed_children
-from .unknown_leaves import NNX_MODULE_THAT_IS_NO_PYTREE, kind_with_refusals, subclass_refusal
+from .unknown_leaves import kind_with_refusals, subclass_refusal
 
 _FROZEN = Reason(Role.CONSTANT, "frozen")
 _THAWED = Reason(Role.TANGENT, "unfrozen in this instance")
@@ -61,8 +61,8 @@ class _Walk:
         self.stray_marks: list[StrayMark] = []
         self.may_hold_aliases: set[type] = set()
         self.unclear: list[int] = []
-        # Each NNX object by its id, with its first node. It is held so that no other gets that id.
-        self._nnx_objects: dict[int, tuple[object, Branch]] = {}
+        # Each mutable object by its id, with its first node. Holding it keeps that id its own.
+        self._mutable_objects: dict[int, tuple[object, Branch]] = {}
 
     def visit(
         self, value: PyTree, path: str, reason: Reason, is_named: bool, inside: tuple[type, ...]
@@ -107,9 +107,9 @@ class _Walk:
         elif branch.role is Role.TANGENT:
             self._note_stray_marks(branch)
         self._note_possible_aliases(branch)
-        if branch.role is Role.TANGENT and nnx.is_object(branch.cls):
+        if branch.role is Role.TANGENT and traits_of(branch.cls).is_mutable:
             self._note_optional_leaves(branch, is_named)
-            if not any(map(nnx.is_module, inside[:-1])):
+            if not any(traits_of(cls).is_mutable_module for cls in inside[:-1]):
                 self._note_unseen_parameters(branch, value)
         return branch
 
@@ -123,14 +123,14 @@ class _Walk:
             role = Role.CONSTANT
             why = ""
         elif role is Role.TANGENT and not is_named:
-            why_its_library_fixes_it = equinox.why_fixed(value, inside) or nnx.why_fixed(inside)
+            why_its_library_fixes_it = frameworks.why_fixed(value, inside)
             if why_its_library_fixes_it:
                 role = Role.CONSTANT
                 why = why_its_library_fixes_it
 
         position = len(self.leaves)
         is_a_bare_number = type(value) in (float, complex) and why != _THAWED.why
-        if role is Role.TANGENT and is_a_bare_number and _is_left_to_equinox(inside):
+        if role is Role.TANGENT and is_a_bare_number and _trains_only_arrays(inside):
             self.unclear.append(position)
             why = "Python float: freeze it, or give wrt="
         span = range(position, position + 1)
@@ -149,8 +149,8 @@ class _Walk:
         declaration = declaration_of(cls)
         branch = Branch(path, role, cls, treedef, names, frozen_names(type(value)), declaration)
         self.branches.append(branch)
-        if nnx.is_object(cls):
-            _, first = self._nnx_objects.setdefault(id(value), (value, branch))
+        if traits_of(cls).is_mutable:
+            _, first = self._mutable_objects.setdefault(id(value), (value, branch))
             if first is not branch:
                 branch.first = first
 
@@ -245,7 +245,7 @@ class _Walk:
     def _note_optional_leaves(self, branch: Branch, is_named: bool) -> None:
         """Finds the leaves of a Variable that is no `Param`, unless it was said to train."""
         is_said_to_train = is_named or branch.is_declared_by_user or branch.thawed
-        if is_said_to_train or not nnx.is_optional_variable(branch.cls):
+        if is_said_to_train or not traits_of(branch.cls).is_optional:
             return
         for leaf in self.leaves[branch.span.start : branch.span.stop]:
             if leaf.role is Role.TANGENT:
@@ -253,12 +253,12 @@ class _Walk:
                 leaf.why = "no Param, so only wrt= trains it"
 
     def _note_unseen_parameters(self, branch: Branch, module: PyTree) -> None:
-        """Finds a `Param` that NNX reaches through an attribute which JAX takes for static."""
-        if not nnx.is_module(branch.cls):
+        """Finds a `Param` that a module reaches through an attribute which JAX takes for static."""
+        if not traits_of(branch.cls).is_mutable_module:
             return
-        for key, path in nnx.paths_of_parameters(module).items():
-            if key not in self._nnx_objects:
-                cause = f"holds the Param {path!r} in an object {NNX_MODULE_THAT_IS_NO_PYTREE}"
+        for key, path in frameworks.paths_of_parameters(module).items():
+            if key not in self._mutable_objects:
+                cause = f"holds the Param {path!r} in an object {frameworks.NO_PYTREE}"
                 self.faults.append((branch, cause))
                 return
 
@@ -282,13 +282,13 @@ class _Walk:
                     self.leaves[position].why = f"shared with {first.path}"
 
 
-def _is_left_to_equinox(inside: tuple[type, ...]) -> bool:
-    """Whether an Equinox module is nearer to a leaf than any class that the user declared."""
+def _trains_only_arrays(inside: tuple[type, ...]) -> bool:
+    """Whether a class with that trait is nearer to a leaf than any that the user declared."""
     for cls in reversed(inside):
         declaration = declaration_of(cls)
         if declaration is not None and not declaration.is_stock_layer:
             return False
-        if equinox.is_module(cls):
+        if traits_of(cls).trains_only_arrays:
             return True
     return False
 
@@ -334,5 +334,5 @@ def _changed_by_unflatten(branch: Branch, name: str) -> str:
 def _both_fixed_and_trained(first: Branch) -> str:
     return (
         f"is the same {first.cls.__name__} as at {first.path!r}, but is fixed in only one of the "
-        "two places. Hold it fixed in both, or put an nnx.clone of it in one."
+        f"two places. Hold it fixed in both, or put {frameworks.A_COPY} of it in one."
     )

@@ -24,8 +24,9 @@ from typing import ClassVar, NamedTuple
 
 from .._declare.declarations import Declaration
 from .._declare.field_roles import Role
+from .._declare.frameworks import traits_of
 from .._declare.leaf_kinds import Kind
-from .._declare.libraries import jax_sparse, linen, nnx
+from .._declare.libraries import jax_sparse
 from .._declare.specs import Spec, TangentSpace
 from .._declare.types import Names, PyTreeDef
 from .marks import fields_doubted, fields_named, fields_thawed
@@ -146,7 +147,7 @@ def stands_for_a_buffer(node: Node) -> bool:
     if isinstance(node, Leaf):
         return True
     is_point = node.declaration is not None and isinstance(node.declaration.spec, TangentSpace)
-    return is_point or jax_sparse.spec(node.cls) is not None or linen.is_box(node.cls)
+    return is_point or jax_sparse.spec(node.cls) is not None or traits_of(node.cls).is_box
 
 
 class Plan:
@@ -172,7 +173,7 @@ class Plan:
         repeats: the later appearances of NNX objects that are shared.
         padded: JAX's sparse matrices whose padding would get a derivative unless it is masked.
         has_own_unflatten: whether a class that the user declared is rebuilt by its own code.
-        has_nnx: whether the tree holds an NNX object.
+        has_mutables: whether the tree holds a mutable object, such as a module of NNX.
         is_plain: whether nothing of ours is in the tree, so that it may follow JAX's own rules.
     """
 
@@ -208,7 +209,7 @@ class Plan:
         self.repeats = [branch for branch in branches if branch.first]
         self.padded = [branch for branch in branches if jax_sparse.has_live_padding(branch.cls)]
         self.has_own_unflatten = any(branch.has_own_unflatten for branch in branches)
-        self.has_nnx = any(nnx.is_object(branch.cls) for branch in branches)
+        self.has_mutables = any(traits_of(branch.cls).is_mutable for branch in branches)
         self.is_plain = self._is_plain(role)
 
     def _is_plain(self, role: Role) -> bool:

@@ -14,6 +14,7 @@ import numpy as np
 
 from .._declare import errors
 from .._declare.field_roles import Role
+from .._declare.frameworks import traits_of
 from .._declare.generated_flatten import Layout
 from .._declare.leaf_kinds import (
     Kind,
@@ -26,7 +27,7 @@ from .._declare.leaf_kinds import (
     same_values,
     shape_of,
 )
-from .._declare.libraries import jax_sparse, nnx
+from .._declare.libraries import jax_sparse
 from .._declare.no_tangent import NoTangent
 from .._declare.nodes import is_leaf, one_level
 from .._declare.types import AnyLeaf, Buffer, Names, PyTree, PyTreeDef
@@ -109,7 +110,7 @@ def children_like(node: Branch, other: PyTree) -> list[PyTree] | None:
     other = unmarked(other)
     if type(other) is not node.cls:
         return None
-    if nnx.is_module(node.cls):
+    if traits_of(node.cls).is_mutable_module:
         return _attributes_like(node, other)
     if jax_sparse.spec(node.cls):
         if not jax_sparse.has_the_shape(node.treedef, other):

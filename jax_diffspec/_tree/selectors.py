@@ -14,10 +14,10 @@ from numbers import Number
 import jax
 import numpy as np
 
-from .._declare import errors
+from .._declare import errors, frameworks
 from .._declare.field_roles import Role
+from .._declare.frameworks import traits_of
 from .._declare.leaf_kinds import ARRAYS, Kind, is_tracer
-from .._declare.libraries import nnx
 from .._declare.no_tangent import NoTangent
 from .._declare.nodes import is_leaf, keyed_children, one_level
 from .._declare.subclasses import original_type
@@ -186,14 +186,14 @@ def _choose(parts: Parts, selector: PyTree, what: str, optional: set[int]) -> se
     Those in `optional` are not chosen along with a node above their Variable.
     """
     root = parts.plan.root
-    if nnx.is_filter(selector):
-        if what == "mask" and not parts.plan.has_nnx and nnx.reads_variables(selector):
+    if frameworks.is_filter(selector):
+        if what == "mask" and not parts.plan.has_mutables and frameworks.reads_variables(selector):
             raise ValueError(
                 f"the mask selector {selector!r} asks for Variables, but this tree has none. "
                 "nnx.Optimizer takes them out, so choose by paths there, such as '**.lora_*'."
             )
-        accepts = nnx.as_predicate(selector)
-        return set(_by_nnx_filter(root, parts.whole(), (), accepts))
+        accepts = frameworks.as_predicate(selector)
+        return set(_by_filter(root, parts.whole(), (), accepts))
     if _is_a_class_of_values(selector):
         return _of_class(parts, selector) - optional
     if isinstance(selector, type):
@@ -297,18 +297,18 @@ def _repeated_tangents(plan: Plan) -> Iterator[Leaf]:
                 yield plan.leaves[position]
 
 
-def _by_nnx_filter(
+def _by_filter(
     node: Node, value: PyTree, keys: KeyPath, accepts: Callable[[KeyPath, PyTree], object]
 ) -> Iterator[int]:
     """As `nnx.grad` does, gives a filter the keys and each Variable, and a shared one just once."""
     if isinstance(node, Branch) and node.first:
         return
-    if not isinstance(node, Branch) or node.tangent or nnx.is_variable(value):
+    if not isinstance(node, Branch) or node.tangent or traits_of(value.__class__).is_variable:
         if accepts(keys, value):
             yield from node.span
         return
     for child, (key, child_value) in zip(node.children, keyed_children(value), strict=True):
-        yield from _by_nnx_filter(child, child_value, (*keys, key), accepts)
+        yield from _by_filter(child, child_value, (*keys, key), accepts)
 
 
 def _chooses_nothing(function: Selector, what: str, leaves: list[Leaf]) -> ValueError:
@@ -333,7 +333,7 @@ def _left_out_by_mask(node: Node, mask: BoolTree, what: str, optional: set[int])
     if _is_bool(mask) or not node.span:
         if not mask:
             return list(node.span)
-        is_above_variables = isinstance(node, Branch) and not nnx.is_optional_variable(node.cls)
+        is_above_variables = isinstance(node, Branch) and not traits_of(node.cls).is_optional
         return list(optional.intersection(node.span)) if optional and is_above_variables else []
     if isinstance(node, Leaf):
         if node.role is Role.TANGENT:

@@ -5,7 +5,7 @@ By default, nothing in a class of Equinox or Flax trains that their own `grad` w
 
 from __future__ import annotations
 
-from .._declare.libraries import nnx
+from .._declare.frameworks import traits_of
 from .._declare.types import PyTree, Selector
 from .parts import Parts, take_apart
 from .plans import Branch, Plan
@@ -93,4 +93,5 @@ def without_optional(parts: Parts) -> Parts:
 
 def _holds_modules_or_params(plan: Plan) -> bool:
     """If not, its Variables were split off from a module, presumably so that they would train."""
-    return any(nnx.derives_from(branch.cls, "Pytree", "Param") for branch in plan.branches)
+    all_traits = [traits_of(branch.cls) for branch in plan.branches]
+    return any(traits.is_mutable_module or traits.is_parameter for traits in all_traits)

@@ -9,10 +9,10 @@ import logging
 import types
 from collections.abc import Callable, Iterable
 
+from .._declare import frameworks
 from .._declare.attributes import stored
 from .._declare.declarations import declared_base
 from .._declare.leaf_kinds import ARRAYS, Kind, is_ref, kind_of
-from .._declare.libraries import nnx
 from .._declare.types import AnyLeaf, Buffer
 
 # What these hold belongs to the whole program, and not to the object that refers to them.
@@ -21,10 +21,6 @@ _NUMBERS = (*ARRAYS, float, complex)
 _WARNING_OF_UNTIED_WEIGHTS = (
     "A pytree is copied for each place where it stands, which unties shared weights: if one "
     "instance stands in several places, keep it in one, and pass it to the others."
-)
-NNX_MODULE_THAT_IS_NO_PYTREE = (
-    "which is no pytree, so JAX does not see the parameters in it. Drop pytree=False from the "
-    "module's class, and hold its layers in an nnx.List, an nnx.Dict or nnx.data(...)."
 )
 
 
@@ -104,8 +100,8 @@ def refusal(leaf: AnyLeaf) -> str | None:
             f"holds a {name}, which is not a JAX or NumPy array. Convert it with jnp.asarray, or "
             "keep it in a constant field or an argument that is not differentiated."
         )
-    if nnx.is_module(type(leaf)) and nnx.paths_of_parameters(leaf):
-        return f"is a {name}, {NNX_MODULE_THAT_IS_NO_PYTREE}"
+    if frameworks.traits_of(type(leaf)).is_mutable_module and frameworks.paths_of_parameters(leaf):
+        return f"is a {name}, {frameworks.NO_PYTREE}"
     if type(leaf).__module__.startswith("penzai.") and hasattr(leaf, "freeze"):
         return (
             f"holds penzai's mutable {name}, which is no pytree. Do not register it, since that "

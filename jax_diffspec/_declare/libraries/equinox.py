@@ -53,7 +53,6 @@ def is_state(cls: type) -> bool:
     return _package_and_name(cls) == ("equinox", "State")
 
 
-@functools.lru_cache(maxsize=1024)
 def is_module(cls: type) -> bool:
     return _derives_from(cls, {("equinox", "Module")})
 

@@ -23,6 +23,11 @@ _SPECS = dict.fromkeys(STATE_VARIABLES, Spec(tangent=None, constant=("value",)))
 # A `Perturbation` derives from `Intermediate`, but `wrt=` must be able to choose it.
 _SPECS["Perturbation"] = Spec(tangent=None)
 
+A_COPY = "an nnx.clone"
+NO_PYTREE = (
+    "which is no pytree, so JAX does not see the parameters in it. Drop pytree=False from the "
+    "module's class, and hold its layers in an nnx.List, an nnx.Dict or nnx.data(...)."
+)
 
 # Earlier releases have other base classes, by which no module would be recognised here.
 OLDEST_FLAX = (0, 11, 2)

@@ -71,6 +71,13 @@ class Snapshot:
             return True
         return any(map(operator.is_not, arrays, old_arrays))
 
+    def refuse_changes(self, by: str) -> None:
+        if self.has_changed():
+            raise ValueError(
+                f"{by} changed an NNX Variable or module, which it cannot keep. Return the new "
+                "value, and assign it outside."
+            )
+
 
 class Changes:
     """Keeps what a function changes in its arguments, as NNX's own transforms do.
