@@ -150,7 +150,8 @@ def register(
         coordinates: for a sparse class, a function from an instance to the integer coordinates
             of its entries, `(*batch, entries, axes)`, negative for padding. A `custom_vjp` rule
             may then return a cotangent on another pattern.
-        replace: whether to overwrite a different declaration of the same class.
+        replace: whether to overwrite a different declaration that was registered for this class.
+            One that comes with the library, such as that of `BCSR`, gives way without it.
 
     Returns:
         The class, or with no `cls` a decorator.

@@ -5,7 +5,9 @@ from collections.abc import Iterable
 
 
 class DiffspecWarning(UserWarning):
-    """The class of any warning from this library. What may be wrong is an error instead.
+    """Never raised: this library gives no warnings of its own, but errors.
+
+    The name stays so that a warning filter which names it goes on working.
 
     Examples:
         >>> import warnings

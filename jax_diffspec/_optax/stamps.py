@@ -29,8 +29,10 @@ Texts: TypeAlias = tuple[tuple[str, str | None], ...]
 class Stamp:
     """What `init` records for `update` and `transfer_state`. It names buffers by their paths.
 
-    What a stamp does not know equals anything. So a state from an earlier release has the treedef
-    of one that `init` makes now, as `cond` and `scan` require.
+    What a stamp does not know equals anything, so equality is not transitive, and cannot be made
+    so. `optax.tree_map_params` needs the stamp that `init` makes without parameters to equal every
+    other, and `cond` and `scan` need a stored state to match a new one. But two known stamps must
+    differ, or `jit` would give one state the stamp of another.
 
     Attributes:
         entries: for each `only`, a checksum of the entries that it chooses.
@@ -64,7 +66,7 @@ class Stamp:
         return _may_be_equal(self.groups, other.groups) and _may_be_the_same(self.sets, other.sets)
 
     def __hash__(self) -> int:
-        return 0  # an unknown stamp equals every other, so all must hash alike
+        return 0  # An unknown stamp equals every other. JAX does not hash a node's static data.
 
 
 def encoded(stamp: Stamp) -> static_json.Json:
