@@ -20,7 +20,7 @@ from ._constraints.vectors import Ordered, Simplex, UnitNorm
 from ._declare.cached_properties import NotingProperty
 from ._declare.declarations import declare_on_arrival
 from ._declare.field_roles import FieldRoles, Reason, Role
-from ._declare.generated_flatten import Layout
+from ._declare.generated_flatten import Layout as FieldLayout
 from ._declare.leaf_kinds import Kind, shape_of
 from ._declare.libraries.jax_sparse import (
     _bcoo_coordinates,
@@ -39,7 +39,7 @@ from ._optax.stamps import Stamp, stamped, stamped_class
 from ._optax.state import ConstrainedState
 from ._optax.wrapper import Wrapper
 from ._tree.frozen_keys import FrozenBytes, FrozenFloat, FrozenName, FrozenNumber, FrozenTuple
-from ._tree.marks import marked_class, with_marks
+from ._tree.marked_classes import marked_class, with_marks
 from ._tree.parts import take_apart_again
 
 __all__ = [
@@ -49,6 +49,7 @@ __all__ = [
     "ConstrainedState",
     "Derived",
     "ExactUpdate",
+    "FieldLayout",
     "FieldRoles",
     "Fields",
     "Formula",
@@ -58,7 +59,6 @@ __all__ = [
     "FrozenNumber",
     "FrozenTuple",
     "Kind",
-    "Layout",
     "Linearization",
     "NoTangentType",
     "NotingProperty",
@@ -96,10 +96,30 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """A name that only format 5 wrote here, and that leads to a migration."""
-    if name != "class_with_marks":
+    """A name that only earlier releases wrote here, and that leads to a migration."""
+    migrations = {"class_with_marks": "class_of_a_treedef", "Layout": "Layout"}
+    if name not in migrations:
         raise AttributeError(name)
-    return importlib.import_module("._stored", __package__).class_of_a_treedef
+    return getattr(importlib.import_module("._stored", __package__), migrations[name])
+
+
+class _PublicModule(str):
+    """The `__module__` of a public class, which has to name two modules.
+
+    `pickle` writes its text, which is the public module. `inspect` and `typing` look it up in
+    `sys.modules`, and need the module that defines the class. As a key it finds that one, `home`.
+    """
+
+    home: str
+
+    def __eq__(self, other: object) -> bool:
+        return other in (str(self), self.home)
+
+    def __hash__(self) -> int:
+        return hash(self.home)
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return str, (str(self),)
 
 
 def name_after_their_modules(*public_modules: types.ModuleType) -> None:
@@ -109,8 +129,21 @@ def name_after_their_modules(*public_modules: types.ModuleType) -> None:
     for module in public_modules:
         for name in module.__all__:
             thing = getattr(module, name)
-            if inspect.isclass(thing) or inspect.isfunction(thing):
+            if inspect.isclass(thing):
+                _rename_a_public_class(thing, module.__name__)
+            elif inspect.isfunction(thing):
                 _rename(thing, module.__name__, thing.__name__)
+
+
+def _rename_a_public_class(cls: Any, module: str) -> None:
+    public = _PublicModule(module)
+    public.home = cls.__module__
+    # From Python 3.13 on, `inspect` needs this attribute, which a change of `__module__` deletes.
+    first_line = vars(cls).get("__firstlineno__")
+    _rename(cls, module, cls.__name__)
+    cls.__module__ = public
+    if first_line is not None:
+        cls.__firstlineno__ = first_line
 
 
 def _rename(thing: Any, module: str, name: str) -> None:

@@ -18,7 +18,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import jax
 
@@ -34,6 +34,7 @@ from .._tree.training import parameters
 from . import nnx_optimizer, optax_facts
 from .abstract_params import coordinates_at, copy_of, start_of
 from .gradient_shapes import check_state_kept_its_shapes, fits_only_by_example, shapes
+from .lazy import optax
 from .lost_axes import refuse_lost_axes
 from .masks import AS_A_FUNCTION, refuse_unfit_masks
 from .nnx_view import refuse_a_misleading_state
@@ -49,9 +50,6 @@ from .state import (
     refuse_a_foreign_state,
 )
 from .step_by_rows import update_by_rows
-
-if TYPE_CHECKING:
-    import optax
 
 
 def wrap_optimizer(
@@ -160,7 +158,7 @@ class Wrapper:
 
         natural_updates, to_store = _after_steps(positions, free_steps, gradient)
         new_state = _outer_state(here.coordinates, inner_state, to_store)
-        if here.parts.plan.has_nnx:
+        if here.parts.plan.has_mutables:
             # NNX's `sow` and `eval` change the treedef of a model, but that of the state must stay.
             new_state = in_the_form_of(state, new_state)
         if stamp is not None and stamp.sets is None and not nnx_optimizer.is_state(gradient):
@@ -210,7 +208,7 @@ class Wrapper:
 
         # A state stores a class's fields as a plain dict, and `nnx.Optimizer` makes a `State` of
         # each dict. The inner optimizer needs the containers that its own `init` would make.
-        if here.tree.has_fields or here.parts.plan.has_nnx or nnx_optimizer.is_state(gradient):
+        if here.tree.has_fields or here.parts.plan.has_mutables or nnx_optimizer.is_state(gradient):
             state = in_the_form_of(jax.eval_shape(self._inner_init, like_params), state)
 
         # A gradient may have a leading axis of examples, if the optimizer merges it as `dpsgd`

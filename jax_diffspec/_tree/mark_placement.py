@@ -10,11 +10,11 @@ from collections.abc import Container
 from typing import TypeAlias, TypeVar
 
 from .._declare import exporting
-from .._declare.libraries import equinox
+from .._declare.frameworks import sharing_state, traits_of
 from .._declare.nodes import one_level
 from .._declare.types import PyTree
-from .marks import THAWED, WAS_A_FLOAT, WHOLE_FIELD, unmarked, with_marks, with_plain_keys
-from .nnx_copies import sharing_state
+from .marked_classes import with_marks
+from .marks import THAWED, WAS_A_FLOAT, WHOLE_FIELD, unmarked, with_plain_keys
 from .parts import Parts
 from .plans import Branch, Leaf, Node, stands_for_a_buffer
 
@@ -31,7 +31,8 @@ def marked_anew(tree: T, parts: Parts, frozen: set[int], to_thaw: Container[Node
     `to_thaw` will train, as will those that train now, unless all their buffers are to be frozen.
     """
     for branch in parts.plan.branches:
-        if equinox.is_module(branch.cls):  # A frozen tree can be exported whole.
+        # Equinox tells `jax.export` of none of its modules. A frozen tree can be exported whole.
+        if traits_of(branch.cls).trains_only_arrays:
             exporting.allow(branch.cls)
     thawed, constant_again = _thawed_fields(parts, frozen, to_thaw)
     refusals: Refusals = {}

@@ -16,14 +16,14 @@ from typing import Any, TypeAlias
 
 import jax
 
-from .._declare.libraries.nnx import (
+from ..types import Buffer, PyTree
+from .nnx import (
     STATE_VARIABLES,
     derives_from,
     is_object,
     outermost_objects,
     variables_in,
 )
-from .._declare.types import Buffer, PyTree
 
 Arguments: TypeAlias = dict[Any, PyTree]  # by position, an int, or by keyword, a str
 Graph: TypeAlias = Any  # an `nnx.GraphDef`
@@ -70,6 +70,13 @@ class Snapshot:
         if graph != old_graph or len(arrays) != len(old_arrays):
             return True
         return any(map(operator.is_not, arrays, old_arrays))
+
+    def refuse_changes(self, by: str) -> None:
+        if self.has_changed():
+            raise ValueError(
+                f"{by} changed an NNX Variable or module, which it cannot keep. Return the new "
+                "value, and assign it outside."
+            )
 
 
 class Changes:
