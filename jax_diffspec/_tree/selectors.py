@@ -50,6 +50,8 @@ def select(
     forest = _Forest(trees, what, needs_asking)
     chosen: set[int] = set()
     for order, member in enumerate(members_of(selectors)):
+        if forest.names_only_blanks(member):
+            continue
         if not isinstance(member, str):
             chosen.update(forest.by_function_or_mask(member, one_mask_each))
         elif forest.is_exclusion(member):
@@ -90,7 +92,25 @@ class _Forest:
         """A key may itself start with `!`, and a pattern that matches such a key means it."""
         return pattern.startswith("!") and not self.paths.match(pattern)
 
+    def names_only_blanks(self, selector: Selector) -> bool:
+        """Whether a mask's path or class means nothing but a `None`, or the nodes above one.
+
+        A mask is often made from the tree that an optimizer sees, where `None` stands for what is
+        frozen. A selector that suits the whole model must suit each stage of its training.
+        """
+        if self.what != "mask":
+            return False
+        branches = [branch for parts in self.trees for branch in parts.plan.branches]
+        if isinstance(selector, type):
+            spans = [branch.span for branch in branches if issubclass(branch.cls, selector)]
+            return bool(spans) and not any(spans)
+        if not isinstance(selector, str) or self.paths.match(selector):
+            return False
+        return bool(PathIndex(each.path for each in branches if not each.span).match(selector))
+
     def matching(self, pattern: str) -> list[int]:
+        if self.names_only_blanks(pattern):
+            return []
         numbers = by_path(self.paths, self.leaves, pattern, self.what)
         return [self.firsts[number] for number in sorted(numbers)]
 
@@ -101,9 +121,14 @@ class _Forest:
     def by_pattern(self, pattern: str) -> list[int]:
         numbers = sorted(by_path(self.paths, self.leaves, pattern, self.what))
         asked = [self.firsts[n] for n in numbers if not self._is_unasked(self.leaves[n], pattern)]
-        if not any(self.leaves[number].role is Role.TANGENT for number in asked):
+        may_train = set(self._frozen()) if self.what == "mask" else set()
+        if not any(self.leaves[n].role is Role.TANGENT or n in may_train for n in asked):
             raise _no_tangent(self.leaves[self.firsts[numbers[0]]], pattern, self.what)
         return asked
+
+    def _frozen(self) -> Iterator[int]:
+        for parts, start in zip(self.trees, self.starts, strict=True):
+            yield from (start + position for position in parts.plan.frozen)
 
     def _is_unasked(self, leaf: Leaf, pattern: str) -> bool:
         if not self.needs_asking or leaf.variable_path is None:

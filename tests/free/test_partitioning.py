@@ -212,3 +212,16 @@ class SolversTest(parameterized.TestCase):
         expected = scipy.linalg.expm(np.block([[dense.T, np.ones((2, 2))], [0 * dense, dense.T]]))
         expected = expected[:2, 2:]
         close(jax.jit(jax.grad(final))(free)["data"], expected[dense != 0], 1e-3)
+
+
+def test_a_mask_function_may_name_what_this_stage_has_frozen():
+    model = {"norm": eqx.nn.LayerNorm(2), "weight": jnp.ones(2)}
+    params = jds.freeze(model, "norm")
+    for selectors, decay in [(["!**.bias"], 0.5), (["**.bias"], 0), ([eqx.nn.LayerNorm], 0)]:
+        inner = optax.add_decayed_weights(0.5, lambda p, each=selectors: jds.mask(p, *each))
+        optimizer = jds.wrap_optimizer(inner)
+        updates, _ = optimizer.update(jds.zero_tangent(params), optimizer.init(params), params)
+        assert updates["weight"].tolist() == [decay, decay]
+    assert jax.tree.leaves(jds.mask(params, "**.bias")) == [False]
+    with pytest.raises(ValueError, match="matches nothing"):
+        jds.mask(jds.partition(params)[0], "!**.bais")

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import pickle
 
 import jax
 import jax.numpy as jnp
