@@ -17,7 +17,7 @@ from .._declare.types import PyTree
 from .transformations import WRAPPERS, Transformation, transformations_in
 
 # The functions of optax and of its contrib that make a transformation with a state.
-# `tests/optax/test_known_optimizers.py` unfreezes a buffer under each, after a long run.
+# `tests/optimizers/test_known_optimizers.py` unfreezes a buffer under each, after a long run.
 _SAFE = """
     add_decayed_weights add_noise apply_every differentially_private_aggregate ema momo momo_adam
     reduce_on_plateau scale_by_adadelta scale_by_adam scale_by_adamax scale_by_adan
