@@ -107,7 +107,9 @@ class _PublicModule(str):
     """The `__module__` of a public class, which has to name two modules.
 
     `pickle` writes its text, which is the public module. `inspect` and `typing` look it up in
-    `sys.modules`, and need the module that defines the class. As a key it finds that one, `home`.
+    `sys.modules`, and need the module that defines the class. So this string equals both names,
+    and hashes as the second, `home`. That breaks Python's rule that equal strings hash alike, but
+    it is the only way to serve both readers without moving the class.
     """
 
     home: str

@@ -1,4 +1,8 @@
-"""Running a solver on a stack of fits, until each has a point that passes the test or no way left.
+"""Running a solver on a stack of fits, until each has a point that passes the test of a minimum.
+
+A *stack* is some fits of one problem, and the test is `find_faults`. A fit that fails it starts
+again in another *way*: way 1 first solves for the entries in which the residuals are linear, and
+the solver varies its own steps with the way's number. A fit with no way left has no answer.
 
 A fit's path depends on its own numbers alone, whichever others are in the stack.
 """
@@ -29,7 +33,7 @@ class Solver(Protocol):
         max_full_steps: how many Gauss-Newton steps may follow a run.
         worth_a_run: the least gain, in shares, for which it is run again before the test.
         worth_a_step: the same for such a step.
-        first_trials: among how many trials a way out of a plateau is chosen.
+        first_trials: how many other values are tried before the best leads off a plateau.
         ftol: the caller's tolerance.
         stopped: why the caller's options allow no further run, with the cure; or `None`.
     """
@@ -119,7 +123,7 @@ class Search:
     def _run_on(
         self, stack: Stack, vectors: np.ndarray, way: int, keeps_failures: bool = True
     ) -> Iterator[Candidate]:
-        """Each run goes on from the last, with units taken afresh."""
+        """Runs the solver again from where it stopped, for as long as the cost falls."""
         solver = self._solver
         earlier_cost = np.full(len(stack), np.inf)
         for runs_left in reversed(range(solver.max_runs)):
@@ -134,6 +138,7 @@ class Search:
             point = reached.point
             goes_on = point.cost < earlier_cost - solver.worth_a_run * point.share
             goes_on &= point.is_usable & bool(runs_left and not solver.stopped)
+            # The test is dear, so it waits while a fit still gains and could gain more.
             is_tested = ~(goes_on & reached.could_gain(solver.worth_a_run))
             tested = reached[is_tested]
             faults = find_faults(tested, solver.ftol, solver.first_trials)
@@ -192,14 +197,15 @@ class Search:
         for answer in self._run_on(side[is_asked], ends[is_asked], 0, keeps_failures=False):
             rows = np.searchsorted(side.numbers, answer.stack.numbers)
             vector = answer.point.vector
-            # The gap between the sides was slight where the solver stuck. It must be so here too.
+            # Each side ends at a bound of our own, just short of the kink. An answer on that bound
+            # stands for the kink itself only if the distance there hardly moves the residuals.
             is_on_the_new_bound = (side.low != stuck.stack.low)[rows] & (vector == side.low[rows])
             is_on_the_new_bound |= (side.high != stuck.stack.high)[rows] & (
                 vector == side.high[rows]
             )
             gaps = abs(vector - stuck.point.vector[rows]) * answer.point.quadratic.norms
             is_near = np.all(gaps * is_on_the_new_bound <= 10 * answer.slight[:, None], axis=1)
-            # With a blind direction, the made-up bound could hide that a parameter has run off.
+            # Where the data do not see some direction, our bound could hide a parameter's run-off.
             is_sound = is_near & answer.axes.is_seen.all(axis=1)
             costs[rows] = np.where(is_sound, answer.point.cost, np.nan)
             ends[rows] = vector
@@ -220,6 +226,7 @@ def _with_linear_entries_solved(stack: Stack) -> np.ndarray:
         moved = stack.within_bounds(moved)
         expected = norms * abs(moved - start)[:, entry]
         full, half = (stack.residuals(x) - plain.residuals for x in (moved, (start + moved) / 2))
+        # Linear residuals move twice as far for twice the step, and as far as their slope says.
         surprise = np.maximum(lengths(full - 2 * half), abs(lengths(full) - expected))
         is_linear[:, entry] = (norms > 0) & (surprise <= 1e-3 * expected)
 

@@ -23,7 +23,7 @@ from ._layout import keeping_concrete, over_sharded_batch, sharding_of, vary_tog
 from ._types import AnyArray, Matrix, MatrixShape
 
 # The patterns that are known to repeat no coordinate, by their `id` and the matrix's shape. So a
-# chain of operations searches once. An array never changes, and its entry goes when it does.
+# chain of operations searches once. JAX's arrays are immutable, so a note stays true.
 _distinct = weakref.WeakValueDictionary[tuple[int, MatrixShape], jax.Array]()
 
 
@@ -35,26 +35,26 @@ def known_distinct(indices: jax.Array, shape: MatrixShape) -> jax.Array:
 
 
 @memory.own_transfers()
-def added_up(A: Matrix, linear_unless_wrapped: bool = False) -> Matrix:
+def added_up(A: Matrix, only_if_they_overflow: bool = False) -> Matrix:
     """The same matrix, with the total of each coordinate in its first slot.
 
     The other slots become padding that holds zero, so the data is right on `A.indices` too. With
-    `linear_unless_wrapped`, integers whose sums cannot overflow may be left as they are.
+    `only_if_they_overflow`, duplicates whose integer sums cannot overflow may be left apart.
     """
     if A.nse == 0 or (id(A.indices), A.shape) in _distinct:
         return A
-    result = _searched(A, linear_unless_wrapped)
-    if not linear_unless_wrapped:
+    result = _searched(A, only_if_they_overflow)
+    if not only_if_they_overflow:
         known_distinct(result.indices, A.shape)
     return result
 
 
-def _searched(A: Matrix, linear_unless_wrapped: bool) -> Matrix:
+def _searched(A: Matrix, only_if_they_overflow: bool) -> Matrix:
     indices = checks.concrete(A.indices)
     if indices is None or A.batch_shape:
-        return _merged(A, _leaders_of_each(A, linear_unless_wrapped))
+        return _merged(A, _leaders_of_each(A, only_if_they_overflow))
     is_eager = eager.serves(A)
-    if is_eager and linear_unless_wrapped and _cannot_wrap(np.asarray(A.data)):
+    if is_eager and only_if_they_overflow and _cannot_wrap(np.asarray(A.data)):
         return A
     first_slots = patterns.leaders(indices, A.shape)
     if first_slots is None:
@@ -73,7 +73,7 @@ def _cannot_wrap(data: AnyArray) -> AnyArray:
     return abs(data.astype(np.float32)).sum() < float(np.iinfo(data.dtype).max // 2)
 
 
-def _leaders_of_each(A: Matrix, linear_unless_wrapped: bool) -> AnyArray:
+def _leaders_of_each(A: Matrix, only_if_they_overflow: bool) -> AnyArray:
     """As `patterns.leaders`, for a pattern that is traced or is a batch."""
 
     def unless_harmless(data: jax.Array, indices: jax.Array) -> AnyArray:
@@ -81,7 +81,7 @@ def _leaders_of_each(A: Matrix, linear_unless_wrapped: bool) -> AnyArray:
 
     # The data may spare the search, but only if the pattern is traced anyway: a concrete pattern
     # must stay concrete, and all blocks of a Jacobian must keep one pattern.
-    if linear_unless_wrapped and checks.concrete(A.indices) is None and not A._block_rank:
+    if only_if_they_overflow and checks.concrete(A.indices) is None and not A._block_rank:
         return A._each(unless_harmless)
     with keeping_concrete(A.indices):
         return over_sharded_batch(functools.partial(leaders, shape=A.shape), [A.indices], [2])
@@ -139,7 +139,7 @@ def _is_strictly_ordered(major: jax.Array, minor: jax.Array, stored: jax.Array) 
 
 
 def _scrambled(indices: jax.Array, seed: jax.Array) -> jax.Array:
-    """A hash of each coordinate. Its quality decides the number of rounds, and no result."""
+    """A hash of each coordinate. Its quality affects only the speed."""
     word = seed
     for axis in (0, 1):
         word = word + indices[:, axis].astype(jnp.uint32)

@@ -45,7 +45,7 @@ def ready_for(A: Matrix, dtype: DType) -> Matrix:
         return A
     # Wide integers seldom overflow. If they do not, and the new dtype is not bool, then converting
     # a sum gives the sum of the converted values, and nothing needs merging.
-    linear_unless_wrapped = (
+    only_if_they_overflow = (
         A.dtype in (np.int32, np.uint32, np.int64, np.uint64) and dtype != np.bool_
     )
-    return duplicates.added_up(A, linear_unless_wrapped)
+    return duplicates.added_up(A, only_if_they_overflow)

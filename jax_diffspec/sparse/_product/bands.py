@@ -1,4 +1,4 @@
-"""`A @ x` for a vector with no scatter, where the pattern is concrete and its rows are alike.
+"""Multiplying a vector without a scatter, where the pattern is concrete and its rows are alike.
 
 The entries are dealt out into a few *bands*, each with at most one entry for each row. The product
 is then a sum over the bands, which XLA makes into one loop. A band that lies along a diagonal reads
@@ -25,8 +25,10 @@ from .tuning import hide_constant
 
 _MOST_DIAGONALS = 32
 _MOST_GATHERS = 10  # more would still gain, but take too long to compile
-_MOST_LAID_OUT = 1 << 20  # values; XLA takes a second to lay out 3 million that are constant
-_SPARE = 1.5  # how many places the bands may have for each entry
+# Up to this many values are gathered into their bands ahead of the sum. If they are constants, XLA
+# does that while it compiles, at about 3 million a second.
+_MOST_LAID_OUT = 1 << 20
+_ROOM = 1.5  # the size of all bands together, with their holes, over the number of entries
 
 
 @jax.tree_util.register_dataclass
@@ -44,7 +46,8 @@ class KnownPattern:
     """Concrete indices as a parameter of a primitive. JAX's caches must not keep them alive."""
 
     def __init__(self, indices: jax.Array) -> None:
-        self._reference = weakref.ref(indices)  # Python has one such reference for each object
+        # Python returns the same reference for the same object, so its identity is the array's.
+        self._reference = weakref.ref(indices)
 
     def __hash__(self) -> int:
         return id(self._reference)
@@ -56,7 +59,7 @@ class KnownPattern:
         return "concrete"
 
     def bands(self, shape: MatrixShape, transpose: bool) -> Bands | None:
-        """Those of the matrix, or of its transpose, whichever has this shape."""
+        """As `dealt`, or `None` if the indices are gone."""
         indices = self._reference()
         return None if indices is None else dealt(np.asarray(indices), shape, transpose)
 
@@ -65,11 +68,11 @@ def dealt(indices: np.ndarray, shape: MatrixShape, transpose: bool) -> Bands | N
     """The bands of a pattern, or `None` if a scatter is quicker. `shape` is after the transpose."""
     slots = patterns.stored_slots(indices, shape[::-1] if transpose else shape)
     row_count = shape[0]
-    if not len(slots) or row_count > _SPARE * len(slots) or max(len(indices), *shape) >= 2**31:
+    if not len(slots) or row_count > _ROOM * len(slots) or max(len(indices), *shape) >= 2**31:
         return None
     rows = indices[:, int(transpose)]
     columns = indices[:, int(not transpose)]
-    most = int(_SPARE * len(slots) / row_count)
+    most = int(_ROOM * len(slots) / row_count)
     longest_row = np.bincount(rows[slots]).max()
     if longest_row > min(most, _MOST_DIAGONALS):
         return None
@@ -94,12 +97,14 @@ def _along_diagonals(
     offsets: list[int] = []
     while len(slots):
         own_rows = rows[slots]
+        # Each entry's diagonal, numbered from the bottom left so that none is negative.
         from_the_corner = columns[slots].astype(np.int64) - own_rows + row_count
         is_used = np.bincount(from_the_corner) > 0
         used = np.flatnonzero(is_used)
         offsets += (used - row_count).tolist()
         if len(offsets) > most:
             return None
+        # Its place in a flat table that has a row for each diagonal in use.
         places = (np.cumsum(is_used) - 1)[from_the_corner] * row_count + own_rows
         table, slots = _first_of_each(slots, places, len(used) * row_count)
         tables.extend(table.reshape(-1, row_count))
@@ -111,7 +116,7 @@ def _first_of_each(
 ) -> tuple[np.ndarray, np.ndarray]:
     """A table with a slot for each place, or -1; and the slots that found their place taken."""
     table = np.full(place_count, -1, np.int32)
-    table[places[::-1]] = slots[::-1]
+    table[places[::-1]] = slots[::-1]  # the last write wins, so this keeps the first slot
     return table, slots[table[places] != slots]
 
 
@@ -127,7 +132,8 @@ def product(bands: Bands, data: jax.Array, x: jax.Array) -> jax.Array:
     before = max(-min(bands.offsets, default=0), 0)
     if bands.offsets:
         x = jnp.pad(x, (before, max(max(bands.offsets) + row_count - len(x), 0)))
-    # XLA moves this out of a loop, or for constant data works it out while it compiles.
+    # XLA moves this gather out of a caller's loop. More values are gathered inside the sum, and are
+    # hidden so that XLA does not spend its compile time on them.
     laid_out = _gathered(data, bands.slots) if len(data) <= _MOST_LAID_OUT else None
     hidden_data = hide_constant(data)
 
