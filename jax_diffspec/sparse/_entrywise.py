@@ -94,7 +94,13 @@ def _of_each_entry(
 @memory.own_transfers()
 def mapped(A: Matrix, function: Callable[[jax.Array], AnyArray]) -> MatrixParts:
     checks.refuse_jacobians("A.map", A)
-    return _of_stored_values(duplicates.added_up(A), function)
+    data, indices, shape = _of_stored_values(duplicates.added_up(A), function)
+    if data.dtype != jnp.bool_:
+        return data, indices, shape
+    # A stored `False` would still be an edge for `sampled_product` and `softmax`.
+    padded = functools.partial(entries.pad_where, shape=shape)
+    pattern = over_sharded_batch(padded, [~data, indices], [1, 2], sharding_of(indices))
+    return data, duplicates.known_distinct(pattern, shape), shape
 
 
 def _of_stored_values(A: Matrix, function: Callable[[jax.Array], AnyArray]) -> MatrixParts:

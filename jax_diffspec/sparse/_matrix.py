@@ -227,7 +227,8 @@ class SparseMatrix:
 
         `function` gets all of `data` at once, and must treat each value by itself. Padding reaches
         neither the result nor a derivative, so `jnp.log` is safe. Each entry keeps its slot.
-        Duplicates add up first, in their first slot, and the others become padding.
+        Duplicates add up first, in their first slot, and the others become padding. If `function`
+        gives bools, each `False` becomes padding too, so a comparison drops edges from a graph.
         """
         return unchecked(*entrywise.mapped(self, function))
 
@@ -328,8 +329,8 @@ class SparseMatrix:
             return NotImplemented  # so that Python finds it unequal to `None`, or to a string
         raise TypeError(
             "a SparseMatrix cannot be compared, since what is not stored would be compared too. "
-            "For A != 0, write A.astype(bool); for the stored entries, A.map(lambda x: x > 0); and "
-            "for whether A equals B, abs(A - B).max() == 0."
+            "To compare the stored entries, as for A != 0, write A.map(lambda x: x != 0). For "
+            "whether A equals B, write abs(A - B).max() == 0."
         )
 
     __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _compare

@@ -52,6 +52,9 @@ def everywhere(value):
     return lambda tree: jax.tree.map(lambda _: value, tree)
 
 
+if not hasattr(optax, "measure_with_ema"):
+    pytest.skip("these lists are for the functions of a recent optax", allow_module_level=True)
+
 # The arguments of each function that needs more than a learning rate.
 ARGUMENTS = {
     "adaptive_grad_clip": [1.0],

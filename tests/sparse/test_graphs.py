@@ -155,9 +155,19 @@ def test_each_name_of_scipys_works_or_says_what_to_write():
                 getattr(A, name)
 
 
+@MODES
+def test_a_comparison_drops_edges(compile):
+    def weights(graph):
+        strong = graph.map(lambda x: x > 0.5)
+        return softmax(sampled_product(jnp.eye(2), jnp.eye(2), strong)).todense()
+
+    graph = SparseMatrix.fromdense(np.array([[0.2, 0.9], [0.1, 0]]))
+    assert compile(weights)(graph).tolist() == [[0, 1], [0, 0]]
+
+
 def test_the_cures_for_a_comparison():
     B = SparseMatrix.fromdense(np.array([[1.0, -2], [-2, 0]]))
-    assert B.astype(bool).todense().tolist() == [[True, True], [True, False]]
+    assert B.map(lambda x: x != 0).todense().tolist() == [[True, True], [True, False]]
     assert B.map(lambda x: x > 0).todense().tolist() == [[True, False], [False, False]]
     assert abs(B - B.T).max() == 0 and B.astype(bool).max()
     assert B not in (None, "auto") and B in {B} and B in [B]
