@@ -164,7 +164,7 @@ def test_a_minimum_on_a_kink():
         )
         nearby = fit.params[3] + np.linspace(-0.01, 0.01, 21)
         designs = (np.c_[np.ones(12), x, np.maximum(x - at, 0)] for at in nearby)
-        lowest = min(np.linalg.lstsq(design, y)[1][0] for design in designs)
+        lowest = min(np.linalg.lstsq(design, y, rcond=None)[1][0] for design in designs)
         assert fit.chi_square < lowest * (1 + 0.05 / 12)
         ends_on_a_sample += abs(fit.params[3] - 4) < 1e-3
     assert ends_on_a_sample

@@ -34,7 +34,7 @@ def line(p, y):
 def linear_fit(y, sigma=None):
     """The values and the errors of a slope and an offset, by the normal equations."""
     design = np.stack([X, np.ones(50)], 1)
-    values, (squares,), *_ = np.linalg.lstsq(design, y)
+    values, (squares,), *_ = np.linalg.lstsq(design, y, rcond=None)
     variance = squares / 48 if sigma is None else sigma**2
     return values, np.sqrt(variance * np.linalg.inv(design.T @ design).diagonal())
 

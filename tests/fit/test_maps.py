@@ -107,7 +107,9 @@ def test_minima_on_a_kink():
     for y, at, chi_square in zip(data, fits.params[3], fits.chi_square, strict=True):
         nearby = at + np.linspace(-0.01, 0.01, 5)
         designs = (np.c_[np.ones(12), x, np.maximum(x - each, 0)] for each in nearby)
-        assert chi_square < min(np.linalg.lstsq(a, y)[1][0] for a in designs) * (1 + 0.05 / 12)
+        assert chi_square < min(np.linalg.lstsq(a, y, rcond=None)[1][0] for a in designs) * (
+            1 + 0.05 / 12
+        )
 
 
 @pytest.mark.slow

@@ -6,11 +6,14 @@ import pickle
 import sys
 import unittest
 
+import numpy as np
+
 import jax_diffspec as jds
 
 FOLDER = pathlib.Path(__file__).parent
 needs_the_same_python = unittest.skipUnless(
-    sys.version_info[:2] == (3, 11), "cloudpickle stores bytecode"
+    sys.version_info[:2] == (3, 11) and not np.__version__.startswith("1."),
+    "cloudpickle stored bytecode, and private names of the NumPy 2 and the optax of that day",
 )
 
 

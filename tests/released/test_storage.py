@@ -3,9 +3,7 @@
 import dataclasses
 import functools
 import pickle
-import sys
 import tempfile
-import unittest
 
 import equinox as eqx
 import jax
@@ -16,6 +14,7 @@ import pytest
 import stored_model
 from absl.testing import parameterized
 from jax.experimental.sparse import BCOO
+from opening import needs_the_same_python
 from support import (
     DENSE,
     ROOT,
@@ -158,7 +157,7 @@ class ReleasedFilesTest(parameterized.TestCase):
         self.assertEqual((bcoo, matrix), (jds.spec_of(BCOO), jds.spec_of(SparseMatrix)))
         self.assertEqual(rule(2.0), 4.0)
 
-    @unittest.skipUnless(sys.version_info[:2] == (3, 11), "cloudpickle stores bytecode")
+    @needs_the_same_python
     def test_a_cloudpickled_class(self):
         local = load("class.cloudpickle")
         jds.register(type(local), tangent=("a", "b"))  # JAX's registry is not in a pickle

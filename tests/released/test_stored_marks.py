@@ -3,8 +3,6 @@
 import contextlib
 import json
 import pickle
-import sys
-import unittest
 
 import equinox as eqx
 import jax
@@ -14,6 +12,7 @@ import optax
 import pytest
 import stored_marks
 from absl.testing import parameterized
+from opening import needs_the_same_python
 from stored_marks import RUNS, WAYS, Above, layout, optimizer, run, start
 from stored_ties import readings
 from support import ROOT, close, identical, neighbour, orbax, x64
@@ -310,7 +309,7 @@ class ObjectsTest(parameterized.TestCase):
         close(unravel(2 * vector)["level"], 5)
 
     @parameterized.parameters(("custom_jvp", 10, 20), ("custom_vjp", 30, 40))
-    @unittest.skipUnless(sys.version_info[:2] == (3, 11), "cloudpickle stores bytecode")
+    @needs_the_same_python
     def test_a_cloudpickled_function_keeps_its_rule(self, name, a, b):
         function, params = load("rules.cloudpickle")[name], {"a": jnp.array(2.0), "b": 3.0}
         self.assertEqual(jds.value_and_grad(function)(params), (6, {"a": a, "b": b}))

@@ -61,6 +61,8 @@ class EarlierReleasesTest(parameterized.TestCase):
         expected = step(model, OPTIMIZER.init(model))[1]
         trees_close(jds.transfer_state(OPTIMIZER, nested, model, model), expected)
 
+
+class HeldByOthersTest(parameterized.TestCase):
     def test_stored_state_with_entries_for_what_another_library_holds(self):
         neighbour("flax.nnx")
         held = held_by_others()

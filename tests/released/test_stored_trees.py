@@ -2,8 +2,6 @@
 
 import functools
 import pickle
-import sys
-import unittest
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +10,7 @@ import opening
 import pytest
 import stored_model
 from absl.testing import parameterized
+from opening import needs_the_same_python
 from stored_trees import DENSE, OPTIMIZER, frozen_trees, partitioned, step
 from support import ROOT, close, identical, orbax, python, trees_close
 
@@ -74,7 +73,7 @@ class HalvesTest(parameterized.TestCase):
             saved = checkpointer.restore(RELEASED / "orbax", target)
         identical(jds.combine(free, saved["rest"]), tree)
 
-    @unittest.skipUnless(sys.version_info[:2] == (3, 11), "cloudpickle stores bytecode")
+    @needs_the_same_python
     def test_cloudpickled_functions(self):
         halves, (buffers, rebuild), (vector, unravel), optimizer = load("closures.cloudpickle")
         params = stored_model.start()
