@@ -299,6 +299,7 @@ class CompositionTest(parameterized.TestCase):
 
         self.assertEqual(operations(ours, x), operations(by_hand, x))
 
+    @pytest.mark.slow
     def test_with_jax_transforms_in_either_order(self):
         def scanned(f):
             return lambda x: jax.lax.scan(lambda _, __: (None, f(x)), None, length=1)[1]

@@ -49,7 +49,8 @@ def test_a_random_program_for_each_feature(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", range(100, 150, len(FEATURES)))
+@pytest.mark.parametrize("first", range(100, 190, len(FEATURES)))
+@pytest.mark.sweep
 def test_more_random_programs(first):
     for seed in range(first, first + len(FEATURES)):
         check(draw(seed))

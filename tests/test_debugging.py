@@ -41,6 +41,7 @@ def train(params):
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.slow
 def test_a_step_gives_the_same_numbers(setting):
     expected = train(start())
     with SETTINGS[setting]():

@@ -162,6 +162,7 @@ class DeclarationTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "already registered"):
             jds.register(other, tangent=lambda x: "b")
 
+    @pytest.mark.slow
     def test_replace_reaches_functions_that_were_compiled(self):
         cls = jds.register(new_class(), tangent="a")
         gradient = jax.jit(jds.grad(lambda x: x.a * x.b))

@@ -45,6 +45,7 @@ def check_gradient(gradient):
     assert jax.tree.structure(gradient) == jax.tree.structure(jds.zero_tangent(shipped.model()))
 
 
+@pytest.mark.slow
 def test_an_exported_gradient_runs_in_a_second_process(tmp_path):
     stored = tmp_path / "function"
     stored.write_bytes(serialized(jds.grad(shipped.loss), shipped.model()))
@@ -197,6 +198,7 @@ def local_classes():
     return Spring, Pendulum, Log
 
 
+@pytest.mark.slow
 def test_a_frozen_model_and_its_gradient_go_to_a_worker_and_back():
     Spring, Pendulum, Log = local_classes()
 

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from support import DENSE, Frozen, Pair, sample, sample_loss, sparse_loss, x64
 
@@ -34,6 +35,7 @@ class CheckGradsTest(parameterized.TestCase):
         (lambda x: jnp.tanh(1e6 * x), 1e-6),
         (lambda x: jnp.sin(x) ** 2 + jnp.cos(x) ** 2 - 1, 0.3),
     )
+    @pytest.mark.slow
     def test_right_derivatives_pass_and_wrong_ones_fail(self, f, x):
         jds.check_grads(jax.jit(f), (x,), order=2)
         wrong = jds.custom_jvp(lambda x: f(x))

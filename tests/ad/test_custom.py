@@ -65,6 +65,7 @@ def with_backward(backward):
 
 class RulesTest(parameterized.TestCase):
     @parameterized.parameters(with_jvp, with_vjp, functools.partial(with_vjp, optimize_remat=True))
+    @pytest.mark.slow
     def test_under_jax_transforms(self, make):
         f, box = make(), sample(Frozen)
 

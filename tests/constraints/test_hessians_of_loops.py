@@ -29,6 +29,7 @@ def _double_precision():
         (c.positive_definite, SQUARE @ SQUARE.T),
     ],
 )
+@pytest.mark.slow
 def test_a_hessian_through_a_map(constraint, start):
     vector, unravel = jds.ravel({"x": jnp.array(start)}, constraints={"x": constraint})
     random = np.random.default_rng(1)

@@ -42,6 +42,7 @@ def agrees_with_differences(function, at):
 
 
 @pytest.mark.parametrize("name", CURVES)
+@pytest.mark.slow
 def test_by_the_parameters_with_a_state_from_an_earlier_step(name):
     constraint, curve = CURVES[name]
     optimizer = jds.wrap_optimizer(optax.sgd(0.1, momentum=0.5), constraints={"**": constraint})
@@ -87,6 +88,7 @@ def test_a_start_outside_the_set_has_no_finite_derivative():
     assert np.isnan(jax.jit(jax.grad(free))(jnp.array([0.5, 0.9]))).all()
 
 
+@pytest.mark.slow
 def test_through_many_steps_that_the_stored_value_hardly_shows():
     constraint, dtype, rate, slope = c.between(0, 1), jnp.bfloat16, 0.1, -1.0
     optimizer = jds.wrap_optimizer(optax.sgd(rate), constraints={"**": constraint})

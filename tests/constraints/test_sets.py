@@ -131,6 +131,7 @@ class SetsTest(parameterized.TestCase):
                 self.assertGreater(np.abs(x - start).max(), 0.1)
 
     @parameterized.parameters(*SETS)
+    @pytest.mark.slow
     def test_a_traced_start_outside_is_nan(self, name):
         constraint, start, _ = SETS[name]
         outside = jnp.full(np.shape(start), -7.0)

@@ -73,6 +73,7 @@ def wrapped(inner=ADAMW):
 class TrainingTest(parameterized.TestCase):
     @parameterized.parameters([optax.apply_updates], [eqx.apply_updates], [jds.apply_updates])
     @pytest.mark.every_jax
+    @pytest.mark.slow
     def test_each_way_to_apply_updates_with_donation(self, apply):
         step, params = stepper(wrapped(), loss, apply, donate_argnums=(0, 1)), start()
         trees_close(run(step, params, wrapped().init(params))[0], by_hand(ADAMW))
@@ -83,6 +84,7 @@ class TrainingTest(parameterized.TestCase):
         ("mask", optax.adamw(0.1, weight_decay=1.0, mask=jds.mask(start(), "rate"))),
         ("clipped", optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(0.1, 0.9))),
     )
+    @pytest.mark.slow
     def test_optimizers(self, inner):
         with lenient():
             params, _ = run(stepper(wrapped(inner), loss), start(), wrapped(inner).init(start()))
@@ -112,6 +114,7 @@ class TrainingTest(parameterized.TestCase):
             theirs, _ = inner.update(each(lambda x: loss(natural(x)), free), inner.init(free))
         trees_close(optax.apply_updates(start(), ours), natural(optax.apply_updates(free, theirs)))
 
+    @pytest.mark.slow
     def test_a_gradient_read_back_from_the_state_is_in_natural_units(self):
         def fit(optimizer, loss, params):
             @jax.jit
@@ -241,6 +244,7 @@ class TrainingTest(parameterized.TestCase):
 
     @parameterized.parameters(("adam", 1500), ("lbfgs", 100))
     @pytest.mark.slow
+    @pytest.mark.sweep
     def test_procrustes_problems(self, name, steps):
         inner = optax.lbfgs() if name == "lbfgs" else optax.adam(0.02)
         optimizer = jds.wrap_optimizer(inner, constraints={"**": orthogonal})
@@ -260,6 +264,7 @@ class TrainingTest(parameterized.TestCase):
 
     @parameterized.parameters([orthogonal], [unit_norm], [simplex])
     @pytest.mark.every_jax
+    @pytest.mark.slow
     def test_long_vectors_stay_finite(self, constraint):
         random, size = np.random.default_rng(0), 200_000
         rows = np.linalg.qr(np.c_[np.ones(size), random.normal(size=(size, 2))])[0].T
@@ -315,6 +320,7 @@ class TrainingTest(parameterized.TestCase):
         identical(moved.indices, A.indices)
 
     @parameterized.product(dtype=["float32", "bfloat16"], high=[1, None], pull=[1, -1])
+    @pytest.mark.slow
     def test_a_value_driven_against_a_bound_comes_back(self, dtype, high, pull):
         inner = optax.chain(optax.scale_by_sign(), optax.sgd(0.1))
         optimizer = jds.wrap_optimizer(inner, constraints={"**": between(0, high)})
@@ -368,6 +374,7 @@ class TrainingTest(parameterized.TestCase):
 
 
 class SomeEntriesTest(parameterized.TestCase):
+    @pytest.mark.slow
     def test_three_new_rows_of_a_table(self):
         size = 50_257
         old = np.random.default_rng(0).standard_normal((size, 768), "float32")

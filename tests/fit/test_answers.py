@@ -41,11 +41,13 @@ def check_careless_fits(count, seed):
 
 
 @in_double
+@pytest.mark.slow
 def test_careless_fits():
     check_careless_fits(48, seed=0)
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_many_careless_fits_in_either_precision():
     check_careless_fits(160, seed=1)
     with x64():
@@ -117,6 +119,7 @@ def test_a_start_with_no_slope_finds_its_way_off():
     ],
     ids=["to zero", "down a valley", "to infinity"],
 )
+@pytest.mark.slow
 def test_a_parameter_that_runs_off_is_an_error(residuals, start):
     within = {"t": c.between(0, None)} if "a" in start else None
     with pytest.raises(ConvergenceError, match=r"'[at]'.*Give") as caught:
@@ -296,6 +299,7 @@ def test_data_sets_in_units_far_apart():
 
 @in_double
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_an_ode_solver_is_not_probed_with_wild_rates():
     def residuals(p):
         return odeint(lambda y, t: -(p[1] + p[2]) * y, p[0], T) - 2 * np.exp(-T) - NOISE / 100

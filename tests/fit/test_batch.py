@@ -241,6 +241,7 @@ def careless_outcomes(count, seed):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_careless_starts():
     with x64():
         together, alone = careless_outcomes(25 * len(CURVES), seed=0)

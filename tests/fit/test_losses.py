@@ -39,6 +39,7 @@ def test_the_minimum_and_its_cost(loss):
 
 @pytest.mark.parametrize("outliers", [0, 0.1])
 @pytest.mark.parametrize(("loss", "scale"), [*((loss, 2) for loss in ROBUST), ("huber", 0.02)])
+@pytest.mark.slow
 def test_the_errors_are_the_scatter_of_many_fits(loss, scale, outliers):
     data, options = samples(200, outliers), {"loss": loss, "f_scale": scale}
     slopes = [scipy.optimize.least_squares(line, [2, 0], args=(y,), **options).x[0] for y in data]

@@ -109,6 +109,7 @@ class OptaxTest(parameterized.TestCase):
 
     @parameterized.parameters(*OPTIMIZERS)
     @pytest.mark.slow
+    @pytest.mark.sweep
     def test_on_a_flat_tangent_space_it_is_the_same_or_refused(self, name):
         def loss(x):
             return jnp.sum(jnp.arange(1.0, 4) * (x - 1) ** 2) / 10

@@ -57,6 +57,7 @@ def train(optimizer, params, loss, value_and_grad, apply, steps=5, **extra):
 
 class OptimizerTest(parameterized.TestCase):
     @parameterized.parameters(*OPTIMIZERS)
+    @pytest.mark.slow
     def test_equals_optax_on_the_bare_buffers(self, name):
         A, make = SparseMatrix.fromdense(DENSE), OPTIMIZERS[name]
 

@@ -93,6 +93,7 @@ def zeros_like(tree):
 
 class UnfreezingTest(parameterized.TestCase):
     @parameterized.product(stacked=[False, True], store=["pickle", "orbax", "no target"])
+    @pytest.mark.slow
     def test_by_our_loop(self, stacked, store):
         layers = jnp.array(WEIGHTS) if stacked else list(jnp.array(WEIGHTS))
         params = frozen_below({"layers": layers}, stacked, DEPTH - 1)

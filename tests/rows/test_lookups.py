@@ -93,6 +93,7 @@ class LookupsTest(parameterized.TestCase):
         (lambda x: x[2] if x[0, 0] > 0 else x[3], 1),
         (lambda x: jnp.ones(2), 0),
     )
+    @pytest.mark.slow
     def test_eagerly(self, lookup, count):
         self.check(lambda x: score(lookup(x)), count=count)
 
@@ -126,6 +127,7 @@ class LookupsTest(parameterized.TestCase):
         leaves_close(rows.todense(), dense["layers"][0]["embedding"][...], tol=1e-4)
         leaves_close(model.layers[1].mean[...], twin.layers[1].mean[...])
 
+    @pytest.mark.slow
     def test_complex_values_and_other_transforms_around_it(self):
         ids, table = IDS["three_axes"][0], jnp.asarray(TABLE)
 

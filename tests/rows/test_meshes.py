@@ -74,6 +74,7 @@ class MeshesTest(parameterized.TestCase):
         self.assertLess(most_entries_sent(compiled), 100)
 
     @parameterized.product(axis_type=[AxisType.Explicit, AxisType.Auto], spec=[P(), P("i")])
+    @pytest.mark.slow
     def test_a_step_by_rows(self, axis_type, spec):
         inner = optax.apply_if_finite(optax.chain(optax.clip_by_global_norm(1), optax.adam(0.1)), 2)
         self.check(jds.wrap_optimizer(inner), in_microbatches, axis_type, spec)
@@ -81,6 +82,7 @@ class MeshesTest(parameterized.TestCase):
     @parameterized.parameters(
         (np.s_[995:1005],), (np.s_[1003:990:-2, 1],), (np.s_[995:1005, np.array([0, 2])],)
     )
+    @pytest.mark.slow
     def test_only_on_a_table_that_is_sharded_by_rows(self, index):
         def of_each(loss):
             return jax.grad(lambda table, ids: loss(table, ids[0]) + loss(table, ids[1]))

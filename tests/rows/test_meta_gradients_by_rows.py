@@ -42,6 +42,8 @@ def after_two_steps(make, rows, weights_and_rate):
 
 @pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd, jax.hessian])
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.slow
+@pytest.mark.sweep
 def test_by_example_weights_of_zero(name, derivative):
     with x64():
         point = jnp.array([1.0, 0.0, 0.0, 0.1])
@@ -74,6 +76,7 @@ def test_the_tangent_of_a_gradient_by_rows_names_the_way_to_its_rows():
 
 
 @pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd, jax.hessian])
+@pytest.mark.slow
 def test_the_spare_slots_of_adam_give_no_nan(derivative):
     def stepped(rows, at):
         table = at[0] * jnp.array([[1.0, 2], [3, -1]])

@@ -84,6 +84,7 @@ class RandomLossesTest(parameterized.TestCase):
 
     @parameterized.parameters(range(2, 32))
     @pytest.mark.slow
+    @pytest.mark.sweep
     def test_many(self, seed):
         self.check(seed)
 

@@ -120,6 +120,7 @@ class StepsTest(parameterized.TestCase):
         ("labels", optax.partition({"big": optax.adagrad(0.1), "small": optax.adam(0.1)}, by_size)),
         ("held", optax.partition({"big": optax.set_to_zero(), "small": optax.adam(0.1)}, by_size)),
     )
+    @pytest.mark.slow
     def test_entrywise_optimizers(self, inner):
         (model, state), (expected, its_state), first = train(inner), lazily(inner), train(inner, [])
         leaves_close(
@@ -168,6 +169,7 @@ class StepsTest(parameterized.TestCase):
         ]
         leaves_close(*runs, tol=1e-5)
 
+    @pytest.mark.slow
     def test_eagerly_with_no_parameters_and_with_no_ids(self):
         optimizer, (model, state) = jds.wrap_optimizer(optax.adam(0.1)), train(optax.adam(0.1), [])
         for ids in (BATCHES[0], BATCHES[0][:0]):

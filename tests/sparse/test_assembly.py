@@ -34,6 +34,7 @@ OPERATIONS = {
 
 class AssemblyTest(parameterized.TestCase):
     @parameterized.parameters(*range(len(KEYS)))
+    @pytest.mark.slow
     def test_selecting_is_that_of_the_dense_matrix(self, number):
         key = KEYS[number]
 
@@ -81,6 +82,7 @@ class AssemblyTest(parameterized.TestCase):
 
     @pytest.mark.every_jax
     @parameterized.parameters(*OPERATIONS)
+    @pytest.mark.slow
     def test_a_concrete_pattern_stays_concrete_under_jit(self, name):
         def run(data):
             result = OPERATIONS[name](A.with_data(data))

@@ -192,8 +192,9 @@ def compare_pair(first, second, mode, nan):
     compare(OF_TWO, mode, (A, B), (a, b), (x, PLANS[nan]))
 
 
-def row(*cell, quick):
-    return pytest.param(*cell, marks=() if quick else pytest.mark.slow)
+def row(*cell, quick, sweep=False):
+    marks = [pytest.mark.slow, pytest.mark.sweep] if sweep else [pytest.mark.slow]
+    return pytest.param(*cell, marks=() if quick else marks)
 
 
 MODES = "nothing", "values", "patterns"
@@ -221,7 +222,11 @@ def test_one_matrix(dtype, mode):
 
 @pytest.mark.parametrize(
     ("first", "second", "mode"),
-    [row(*pair, mode, quick=pair in QUICK) for pair in PAIRS for mode in modes_of(*pair)],
+    [
+        row(*pair, mode, quick=pair in QUICK, sweep="bool" not in pair)
+        for pair in PAIRS
+        for mode in modes_of(*pair)
+    ],
 )
 def test_two_operands(first, second, mode):
     compare_pair(first, second, mode, nan=True)

@@ -37,6 +37,7 @@ def everything(A, B):
 
 class EagerTest(parameterized.TestCase):
     @parameterized.parameters("float32", "bfloat16", "complex64", "int8", "bool")
+    @pytest.mark.slow
     def test_has_the_entries_of_the_traced_path(self, dtype):
         A, B = untidy(0, dtype), untidy(1, dtype)
         traced = jax.jit(lambda a, b: everything(A._with(data=a), B._with(data=b)))(A.data, B.data)
@@ -144,6 +145,7 @@ class InputTest(parameterized.TestCase):
     @parameterized.product(
         cls=[sparse.COO, sparse.CSR, sparse.CSC, sparse.BCOO, sparse.BCSR], corner=[0.0, 5.0]
     )
+    @pytest.mark.slow
     def test_padding_in_jaxs_formats_has_no_derivative(self, cls, corner):
         dense = jnp.array([[corner, 1], [2, 0]])
         A, stored = cls.fromdense(dense, nse=5), dense != 0

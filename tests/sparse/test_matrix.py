@@ -2,6 +2,7 @@ import jax
 import jax.export
 import jax.numpy as jnp
 import numpy as np
+import pytest
 import scipy.sparse
 from absl.testing import parameterized
 from jax.experimental import sparse
@@ -66,6 +67,7 @@ OPERATIONS = {
 
 class OperationsTest(parameterized.TestCase):
     @parameterized.product(name=tuple(OPERATIONS), batch=((), (2,)))
+    @pytest.mark.slow
     def test_value_and_gradient_against_dense(self, name, batch):
         A, op = awkward(batch), OPERATIONS[name]
 

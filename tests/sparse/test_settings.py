@@ -73,6 +73,7 @@ def densely(result):
         pytest.param("float32", (2,), marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_what_an_array_takes(setting, dtype, batch):
     A = matrix(dtype, batch)
     dense = A.todense()

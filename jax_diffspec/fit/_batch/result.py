@@ -38,7 +38,7 @@ class Status(enum.IntEnum):
 
     Examples:
         >>> from jax_diffspec.fit import Status
-        >>> print(np.array([0, 2, 3]) == Status.NO_DATA)
+        >>> print(jnp.array([0, 2, 3]) == Status.NO_DATA)
         [False  True False]
     """
 

@@ -4,6 +4,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
+import pytest
 from absl.testing import parameterized
 from support import close, lenient
 
@@ -78,6 +79,7 @@ class EquinoxTest(parameterized.TestCase):
         self.assertEqual(names - ABSTRACT, LAYERS.keys())
 
     @parameterized.parameters(*LAYERS)
+    @pytest.mark.slow
     def test_gives_filter_grads_gradient(self, name):
         make, call = LAYERS[name]
 

@@ -105,6 +105,7 @@ def by_nnxs_optimizer(model, wrt):
 
 @pytest.mark.parametrize("train", [by_our_loop, by_nnxs_optimizer])
 @pytest.mark.parametrize("job", ["all", "frozen base", "filter"])
+@pytest.mark.slow
 def test_the_numbers_are_those_of_plain_flax(train, job):
     base = jds.freeze(Model()) if job == "frozen base" else Model()
     ours = train(with_adapter(base), nnx.LoRAParam if job == "filter" else None)

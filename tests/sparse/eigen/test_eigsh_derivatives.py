@@ -82,6 +82,7 @@ def test_the_zero_mode_of_a_chain_with_a_zero_diagonal(size):
 
 
 @pytest.mark.every_jax
+@pytest.mark.slow
 def test_a_hessian_through_a_scan():
     def final(pairs_of, t):
         def step(t, _):

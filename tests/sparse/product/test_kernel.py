@@ -31,6 +31,7 @@ class KernelTest(parameterized.TestCase):
     @parameterized.product(
         size=((16_384, 32), (140_001, 33), (70_000, 8), (600_000, 1)), ordered=(False, True)
     )
+    @pytest.mark.slow
     def test_many_blocks_against_scipy(self, size, ordered):
         A, X = problem(*size, ordered=ordered)
         rows, cols = np.asarray(A.indices).T
@@ -105,6 +106,7 @@ class KernelTest(parameterized.TestCase):
         np.testing.assert_allclose((A + padding) @ X, A.to_scipy() @ X, rtol=1e-5)
 
     @parameterized.parameters(8, 32, 33, 200)
+    @pytest.mark.slow
     def test_scratch_memory_is_a_few_numbers_an_entry_whatever_k(self, k):
         A, X = problem(2_000_000, k)
         gradient = jds.grad(loss, (0, 1))

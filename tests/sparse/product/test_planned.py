@@ -29,6 +29,7 @@ def pattern(A):
 
 class ProductTest(parameterized.TestCase):
     @parameterized.parameters(np.float32, np.complex64)
+    @pytest.mark.slow
     def test_values_and_derivatives_are_the_dense_ones(self, dtype):
         A, B = untidy(0, (3, 4), dtype), untidy(1, (4, 5))
         plan, values = plan_product(A, B), (A.data, B.data)

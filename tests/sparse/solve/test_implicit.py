@@ -38,6 +38,7 @@ def laplacian(n, shift=0.0):
 
 class SolveTest(parameterized.TestCase):
     @parameterized.product(method=METHODS, complex_=(False, True))
+    @pytest.mark.slow
     def test_both_modes_against_dense(self, method, complex_):
         def derivatives(solver):
             def f(A, b):
@@ -104,6 +105,7 @@ class SolveTest(parameterized.TestCase):
         self.assertLess(abs(matrix @ x - b).max(), 2e-14 * (abs(matrix) @ abs(x)).max())
 
     @parameterized.parameters("float32", "float64", "complex128")
+    @pytest.mark.slow
     def test_the_route_for_accelerators(self, dtype):
         with x64(), mock.patch.object(host, "_in_place", wraps=host._on_copies) as route:
             jax.clear_caches()
@@ -127,6 +129,7 @@ class SolveTest(parameterized.TestCase):
             self.assertLess(error, 1e-7 * np.linalg.norm(expected))
 
     @parameterized.parameters("cg", "gmres")
+    @pytest.mark.slow
     def test_iterative_methods_at_any_scale(self, method):
         A, b = laplacian(200, 0.01), np.cos(np.arange(200, dtype=np.float32))
         expected = scipy.sparse.linalg.spsolve(A.to_scipy().astype(float), b)
@@ -136,6 +139,7 @@ class SolveTest(parameterized.TestCase):
             solve(A, np.ones(200) + b, method, maxiter=1)
 
     @parameterized.parameters(*METHODS)
+    @pytest.mark.slow
     def test_singular_matrices(self, method):
         with x64():
             for A in (SparseMatrix.fromdense(np.diag([1.0, 0, 1])), laplacian(30)):

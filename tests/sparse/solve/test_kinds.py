@@ -70,6 +70,7 @@ def untidy(rng, dense):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_values_and_gradients_in_any_size_scale_and_dtype(kind):
     rng = np.random.default_rng(list(KINDS).index(kind))
     for side, dtype in [(3, "complex64"), (14, "float32"), (14, "complex128"), (14, "float64")]:

@@ -85,11 +85,13 @@ class OptionsTest(parameterized.TestCase):
         expected = derivatives(lambda A, b: jnp.linalg.solve(A.todense(), b))
         jax.tree.map(lambda *xs: close(*xs, 2e-4), actual, expected)
 
+    @pytest.mark.slow
     def test_a_callback_in_a_closure_under_an_eager_gradient(self):
         A = SparseMatrix.fromdense(SYMMETRIC)
         g = jds.grad(lambda A: solve(A, B, **OPTIONS["cg_closure"](A, B)).sum())(A)
         close(g.data, jds.grad(lambda A: jnp.linalg.solve(A.todense(), B).sum())(A).data)
 
+    @pytest.mark.slow
     def test_a_good_guess_saves_steps(self):
         A, b = single(poisson(20)), jnp.ones(400)
         exact, steps = solve(A, b), []
@@ -166,12 +168,14 @@ class EndingTest(parameterized.TestCase):
         close(x / exact.max(), exact / exact.max(), 1e-8)
 
     @parameterized.product(method=("cg", "gmres"), weighted=(False, True))
+    @pytest.mark.slow
     def test_singular_systems_are_refused_in_single_precision(self, method, weighted):
         sides = np.random.default_rng(1).normal(size=(900, 12))
         sides += (np.logspace(-1.5, 1, 12) - sides.mean(0))[None]
         x = jax.jit(solve, static_argnums=2)(single(neumann(30, weighted)), sides, method)
         self.assertTrue(np.isnan(x).all())
 
+    @pytest.mark.slow
     def test_cg_gives_up_early(self):
         drift = scipy.sparse.diags_array([-0.5, 0.5], offsets=[-1, 1], shape=(6400, 6400))
         for matrix in (poisson(80) + drift, neumann(80, False)):
@@ -180,6 +184,7 @@ class EndingTest(parameterized.TestCase):
                 solve(single(matrix), np.arange(6400.0), "cg", preconditioner=identity)
             self.assertLess(len(calls), 1000)
 
+    @pytest.mark.slow
     def test_each_message_names_its_cause(self):
         A, b = single(poisson(10)), np.arange(100.0)
         shift = single(scipy.sparse.csr_array(np.roll(np.eye(100), 1, 0)))
