@@ -214,7 +214,7 @@ def values_at(A: Matrix, rows: np.ndarray, cols: np.ndarray) -> jax.Array:
     data, own_rows, own_cols = _stored_entries(A)
     if not rows.size:
         return put(np.zeros(rows.shape, A.dtype))
-    row_table, own_rows, wanted_rows = patterns.ranks(own_rows, rows.ravel())
+    row_table, own_rows, wanted_rows = patterns.ranks(own_rows, rows.flatten())
     matrix = _csr(data, own_rows, own_cols, (len(row_table), A.shape[1]))
     values = matrix[wanted_rows, cols.flatten()]
     return put(values.reshape(rows.shape), A.dtype)

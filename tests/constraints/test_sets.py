@@ -29,14 +29,14 @@ class Cubed(c.Constraint):
 
 
 def is_orthonormal(x, tol):
-    products = x.mT @ x if x.shape[-2] >= x.shape[-1] else x @ x.mT
+    products = x.swapaxes(-1, -2) @ x if x.shape[-2] >= x.shape[-1] else x @ x.swapaxes(-1, -2)
     return np.abs(products - np.eye(products.shape[-1])) < tol
 
 
 def is_definite(x, tol):
     roots = np.sqrt(np.diagonal(x, 0, -2, -1))
     correlations = x / roots[..., :, None] / roots[..., None, :]
-    return (x == x.mT).all() and (np.linalg.eigvalsh(correlations) > 0).all()
+    return (x == x.swapaxes(-1, -2)).all() and (np.linalg.eigvalsh(correlations) > 0).all()
 
 
 def batch(value):

@@ -401,7 +401,10 @@ class SomeEntriesTest(parameterized.TestCase):
         moved, state = run(stepper(optimizer, far), pruned, optimizer.init(pruned))
         kept, its_state = run(stepper(ADAMW, far), pruned[mask], ADAMW.init(pruned[mask]))
         identical(moved[~mask], pruned[~mask])
-        trees_close((moved[mask], *state), (kept, *its_state), 1e-5 if dtype == "float32" else 0.05)
+        trees_close(
+            *jax.tree.map(np.float32, ((moved[mask], *state), (kept, *its_state))),
+            1e-5 if dtype == "float32" else 0.05,
+        )
 
     @parameterized.parameters(
         [1], [(..., -1)], [(slice(None), [2, 0])], [([0, 1], [2, 0])], [(0, slice(None, None, -2))]
