@@ -43,6 +43,7 @@ MASK = DENSE != 0
 
 class SparseTest(parameterized.TestCase):
     @parameterized.named_parameters(by_name(SPARSE_TYPES))
+    @pytest.mark.slow
     def test_gradient(self, cls):
         A = cls.fromdense(DENSE)
         kept = jds.grad(sparse_loss, keep_structure=True)
@@ -113,6 +114,7 @@ class ArgumentsTest(parameterized.TestCase):
         name=("grad", "value_and_grad", "hessian", *JACOBIANS),
         argnums=(0, -1, (0,), (1, 0), (0, 2, -1), [1, 3]),
     )
+    @pytest.mark.slow
     def test_argnums_and_keywords(self, name, argnums):
         def bare(a, b, empty, c, *, power):
             return jnp.sum(a**power * b * jnp.sin(c)) + len(empty)

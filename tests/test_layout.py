@@ -100,6 +100,7 @@ class LayoutTest(parameterized.TestCase):
         for module in (jds, jds.tree, jds.constraints, jax_diffspec.fit, jax_diffspec.sparse):
             self.assertCountEqual(dir(module), module.__all__)
 
+    @pytest.mark.slow
     def test_importing_the_clients_starts_no_thread(self):
         code = "import threading, jax_diffspec.sparse, jax_diffspec.fit; "
         self.assertEqual(python("-c", code + "print(threading.active_count())").stdout, "1\n")

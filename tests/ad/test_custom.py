@@ -107,6 +107,7 @@ class RulesTest(parameterized.TestCase):
         close(scale_bar, 50.0)
 
     @parameterized.named_parameters(by_name(SPARSE_TYPES))
+    @pytest.mark.slow
     def test_a_sparse_tangent_is_a_matrix(self, cls):
         matvec = jds.custom_jvp(lambda A, x: A @ x)
         matvec.defjvp(lambda p, t: (matvec(*p), t[0] @ p[1] + p[0] @ t[1]))
@@ -205,6 +206,7 @@ class PatternTest(parameterized.TestCase):
             for gradient in self.gradients(with_backward(lambda _, c=cotangent: c)):
                 close(gradient(cls.fromdense(jnp.asarray(DENSE))).data, [0, 8, 9])
 
+    @pytest.mark.slow
     def test_batches_and_duplicates(self):
         batch = SparseMatrix.fromdense(np.stack([DENSE, DENSE[::-1]]))
         f = with_backward(lambda A: A + A)

@@ -67,6 +67,7 @@ def refused(pattern):
 
 class RuleTest(parameterized.TestCase):
     @parameterized.product(rule=[with_jvp, with_vjp], way=list(WAYS))
+    @pytest.mark.slow
     def test_a_live_constant_is_refused_and_nothing_else(self, rule, way):
         f, same, gradient = rule(product), rule(lambda box: box), WAYS[way]
         with refused("argument 0 of product at 'c' carries a derivative"):

@@ -89,6 +89,7 @@ def log_determinant(function, vector):
 class SetsTest(parameterized.TestCase):
     @parameterized.parameters(*SETS)
     @pytest.mark.every_jax
+    @pytest.mark.slow
     def test_every_vector_is_allowed_and_the_start_comes_back(self, name):
         constraint, start, _ = SETS[name]
         vector, unravel = jds.ravel(jnp.array(start), constraints={"**": constraint})
@@ -98,6 +99,7 @@ class SetsTest(parameterized.TestCase):
             self.assertTrue(is_inside(name, unravel(vector + row)))
 
     @parameterized.parameters(*sorted(SETS.keys() - {"unit_norm", "tall", "square", "wide"}))
+    @pytest.mark.slow
     def test_the_log_jacobian_is_that_of_autodiff(self, name):
         constraint, start, _ = SETS[name]
         vector, unravel = jds.ravel(jnp.array(start), constraints={"**": constraint})
@@ -152,6 +154,7 @@ class SetsTest(parameterized.TestCase):
         close(vector, [np.log(1 / 3), np.log(2), np.log(3), 9])
 
     @parameterized.parameters(contextlib.nullcontext, x64)
+    @pytest.mark.slow
     def test_the_middle_of_a_range_is_zero(self, precision):
         """SciPy's first step is as long as the start, unless that is exactly zero."""
         low = np.round(np.random.default_rng(0).uniform(-20, 20, 500), 1)

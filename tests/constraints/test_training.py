@@ -340,6 +340,7 @@ class TrainingTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "holds -5"):
             optimizer.update(x, state, -x)
 
+    @pytest.mark.slow
     def test_a_nan_gradient_is_not_hidden(self):
         gradient = jax.tree.map(lambda x: x * jnp.nan, start())
         updates, _ = wrapped().update(gradient, wrapped().init(start()), start())

@@ -125,6 +125,7 @@ class GlobalFitTest(DoubleTest):
         self.assertRegex(str(fit), r"0\.1\.centre +4\.\d+ +0\.\d+  derived\n")
         self.assertRegex(str(fit), r"4\.2\.width +0\.\d+ +0\.\d+  shared with 0\.0\.width\n")
 
+    @pytest.mark.slow
     def test_the_same_constraints_train(self):
         adam = optax.adam(optax.cosine_decay_schedule(0.05, 800))
         optimizer = jds.wrap_optimizer(adam, constraints=self.within)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from absl.testing import parameterized
 from support import Frozen, Pair, Positive, close, identical, operations, trees_close
 
@@ -116,6 +117,7 @@ class CoordinatesTest(parameterized.TestCase):
         expected = ["amp[2]", "amp[0]", "peaks.1.a", "peaks.1.b[0, 0]", "peaks.1.b[0, 1]", "tau"]
         self.assertEqual(unravel.names, expected)
 
+    @pytest.mark.slow
     def test_standard_errors_are_those_of_the_dense_delta_method(self):
         tree = {"a": jnp.array([3.0, 4, 5]), "p": jnp.array([0.2, 0.3, 0.5]), "s": jnp.eye(2) + 1}
         within = {"a": only(slice(1, None), positive), "p": simplex, "s": positive_definite}
@@ -269,6 +271,7 @@ class BadInputTest(parameterized.TestCase):
         ([1e-19], between(-1, None)),
         ([-1e8, 0, 1, 2], ordered),
     )
+    @pytest.mark.slow
     def test_a_start_that_the_coordinates_cannot_hold(self, start, constraint):
         for call in CALLS:
             with self.assertRaisesRegex(ValueError, "'x' holds.*lead back to.*wider dtype"):

@@ -190,6 +190,7 @@ class SolversTest(parameterized.TestCase):
         close(draw.rate, self.best, 0.1)
 
     @parameterized.parameters("diffrax", "odeint")
+    @pytest.mark.slow
     def test_an_ode_with_a_sparse_matrix(self, library):
         dense = np.float32([[-1, 0], [1, -2]])
         free, rest = jds.partition(SparseMatrix.fromdense(dense))

@@ -52,6 +52,7 @@ class Mapped(Constraint):
 
 class EntriesTest(parameterized.TestCase):
     @parameterized.parameters(*range(len(INDICES)))
+    @pytest.mark.slow
     def test_each_entry_that_goes_on_training_keeps_its_state(self, number):
         old, params = INDICES[number], {"w": W}
         state = stepped(within({"w": only(old)}), params)

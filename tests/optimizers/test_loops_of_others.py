@@ -92,6 +92,7 @@ class NNXTest(parameterized.TestCase):
         extra = {"value": value, "grad": gradient, "value_fn": loss}
         return kernel + lbfgs.update(gradient, lbfgs.init(kernel), kernel, **extra)[0]
 
+    @pytest.mark.slow
     def test_a_line_search_on_the_model(self):
         model = jds.freeze(self.nnx.Linear(2, 1, rngs=self.nnx.Rngs(0)), "bias")
         expected = self.by_hand(model.kernel[...], lambda kernel: jnp.sum((kernel - 1) ** 2))

@@ -117,6 +117,7 @@ class UnfreezingTest(parameterized.TestCase):
 
     @pytest.mark.nnx
     @parameterized.product(stacked=[False, True], store=["pickle", "orbax"])
+    @pytest.mark.slow
     def test_through_an_nnx_optimizer(self, stacked, store):
         nnx = neighbour("flax.nnx")
         if not stacked and not hasattr(nnx, "List"):
@@ -162,6 +163,7 @@ class UnfreezingTest(parameterized.TestCase):
 
 
 class PruningTest(parameterized.TestCase):
+    @pytest.mark.slow
     def test_three_rounds_and_back_to_dense(self):
         params, optimizer = {"layers": jnp.array(WEIGHTS)}, jds.wrap_optimizer(ADAMW)
         params, state = train(optimizer, params, optimizer.init(params))

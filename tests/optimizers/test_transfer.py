@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from absl.testing import parameterized
 from jax.experimental.sparse import BCOO
 from support import Frozen, close, identical, lenient, trees_close
@@ -53,6 +54,7 @@ class TransferTest(parameterized.TestCase):
             close(leaf, by_path(fresh if "new" in path else state)[path])
 
     @parameterized.product(name=list(OPTIMIZERS), cls=(SparseMatrix, BCOO))
+    @pytest.mark.slow
     def test_regrowth(self, name, cls):
         def make(data, indices):
             A = SparseMatrix(data, indices, (2, 2))

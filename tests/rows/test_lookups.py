@@ -97,6 +97,7 @@ class LookupsTest(parameterized.TestCase):
     def test_eagerly(self, lookup, count):
         self.check(lambda x: score(lookup(x)), count=count)
 
+    @pytest.mark.slow
     def test_two_tables_a_vector_and_dense_weights(self):
         ids = IDS["repeated"]
         params = Frozen({"a": TABLE, "b": 2 * TABLE, "bias": TABLE[:, 0], "w": TABLE}, ids, 2.0)
@@ -116,6 +117,7 @@ class LookupsTest(parameterized.TestCase):
         self.assertEqual((aux, g.index, g.c), ("aux", jds.NoTangent, jds.NoTangent))
         leaves_close({x: y if x == "w" else y.todense() for x, y in g.w.items()}, dense)
 
+    @pytest.mark.slow
     def test_nnx_keeps_what_the_loss_changes(self):
         nnx = neighbour("flax.nnx")
         rngs = nnx.Rngs(0)

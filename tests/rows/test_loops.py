@@ -80,6 +80,7 @@ class MicrobatchesTest(parameterized.TestCase):
         )
         self.assertEqual(total.indices.tolist(), [0, 1, 2, 3, 5, 6, 7] + [8] * 5)
 
+    @pytest.mark.slow
     def test_each_axis_of_a_stack_of_stacks(self):
         twice = jax.vmap(stacked)(np.stack([BATCHES, BATCHES[::-1] + 1]))
         for axis in (0, 1):

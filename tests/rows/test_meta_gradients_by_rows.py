@@ -52,6 +52,7 @@ def test_by_example_weights_of_zero(name, derivative):
     np.testing.assert_allclose(by_rows, dense, rtol=1e-9, atol=1e-12)
 
 
+@pytest.mark.slow
 def test_a_masked_row_has_no_slope_from_weight_decay():
     def stepped(table, rate):
         optimizer = jds.wrap_optimizer(optax.chain(optax.add_decayed_weights(0.5), optax.sgd(rate)))

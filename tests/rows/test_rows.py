@@ -58,6 +58,7 @@ class RowsTest(parameterized.TestCase):
         lambda a, b: jds.grad(lambda x: (x, jds.tree.map(lambda g: x * g, a)), has_aux=True)(3.0),
         lambda a, b: jax.grad(lambda x: x * jds.tree.norm(jds.stop_gradient(x * a["t"])))(3.0),
     )
+    @pytest.mark.slow
     def test_the_dense_result(self, use):
         expected = use(self.dense_a, self.dense_b)
         for run in (use, jax.jit(use)):

@@ -184,6 +184,7 @@ class ConversionTest(parameterized.TestCase):
         self.assertTrue(np.isnan(jax.jit(lambda D: SparseMatrix.fromdense(D, 2))(DENSE).data).all())
 
     @parameterized.parameters((0, "f4"), (2, "i4"), (2, "?"))
+    @pytest.mark.slow
     def test_too_few_slots_fail_where_nan_has_no_place(self, nse, dtype):
         self.addCleanup(
             jax.debug.callback, lambda: None
@@ -222,6 +223,7 @@ class ConversionTest(parameterized.TestCase):
         self.assertEqual(A.nse, entries)
         self.assertLess(np.linalg.norm(A @ x - matrix @ x), 1e-6 * np.linalg.norm(matrix @ x))
 
+    @pytest.mark.slow
     def test_from_bcoo(self):
         odd = sparse.BCOO(
             (jnp.array([1.0, 2, 3]), jnp.array([[0, -1], [1, 1], [7, 0]])), shape=(2, 3)

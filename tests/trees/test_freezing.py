@@ -198,6 +198,7 @@ class AnyTreeTest(parameterized.TestCase):
         self.assertEqual([trainable(clone) for clone in clones], [free] * len(clones))
 
     @parameterized.parameters(*TREES)
+    @pytest.mark.slow
     def test_trains_as_with_wrt(self, name):
         tree, selector, free = TREES[name]
 

@@ -38,6 +38,7 @@ class WrtTest(parameterized.TestCase):
         ({"layers": [False, Pair(True, False)], "head": True}, [5, 3]),
         ({"layers": False, "head": Frozen(True, True, True)}, [5]),
     )
+    @pytest.mark.slow
     def test_narrows(self, wrt, expected):
         for transform in (jds.grad, jds.jacfwd, jds.jacrev):
             g = transform(loss, wrt=wrt)(model())

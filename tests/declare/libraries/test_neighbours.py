@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import lineax
 import numpy as np
 import optax
+import pytest
 from absl.testing import parameterized
 from support import DENSE, Frozen, close, identical, lenient, neighbour
 
@@ -58,6 +59,7 @@ class NeighboursTest(parameterized.TestCase):
         close(moved.layers[0].kernel[...], model.layers[0].kernel[...] - 0.1 * X[:, None])
         identical(nnx.state(moved, nnx.RngState), nnx.state(model, nnx.RngState))
 
+    @pytest.mark.slow
     def test_diffrax(self):
         def final(box):
             term = diffrax.ODETerm(lambda t, y, box: -box.w * box.c * y)

@@ -56,6 +56,7 @@ class NNXTest(parameterized.TestCase):
         self.enterContext(lenient())
 
     @parameterized.parameters(lambda f: f, nnx.jit)
+    @pytest.mark.slow
     def test_a_loop_gives_nnxs_own_numbers(self, compile):
         optimizer = jds.wrap_optimizer(adamw())
 

@@ -50,6 +50,7 @@ def numbers(model):
 
 
 @pytest.mark.parametrize("wrt", [None, (nnx.Param, Table)], ids=["default", "with the table"])
+@pytest.mark.slow
 def test_a_transformer_block_trains_as_in_nnx(wrt):
     plain = optax.chain(optax.add_decayed_weights(0.1), optax.sgd(0.1, momentum=0.9))
     wrapped = jds.wrap_optimizer(plain, wrt)

@@ -67,6 +67,7 @@ def differences(function, t, step=1e-5):
 
 
 @pytest.mark.parametrize("size", [11, 65, 99, 201])
+@pytest.mark.slow
 def test_the_zero_mode_of_a_chain_with_a_zero_diagonal(size):
     """The edge state has the density `1 - t**2` on its first site, and no potential moves that."""
     potential = np.random.default_rng(0).random(size)
@@ -104,6 +105,7 @@ class DerivativesTest(parameterized.TestCase):
         self.enterContext(x64())
 
     @parameterized.parameters((False, False), (True, True))
+    @pytest.mark.slow
     def test_gradient_at_each_stored_entry(self, is_complex, has_mass):
         A = ours(random_hermitian(SIZE, 0, is_complex))
         M = ours(random_mass(SIZE, 1, is_complex)) if has_mass else None

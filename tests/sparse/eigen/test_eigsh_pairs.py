@@ -70,6 +70,7 @@ class PairsTest(parameterized.TestCase):
         self.enterContext(x64())
 
     @parameterized.product(size=[12, 100], is_complex=[False, True], has_mass=[False, True])
+    @pytest.mark.slow
     def test_indefinite(self, size, is_complex, has_mass):
         A = random_hermitian(size, 0, is_complex)
         M = random_mass(size, 1, is_complex) if has_mass else None
@@ -81,6 +82,7 @@ class PairsTest(parameterized.TestCase):
         check_pairs(random_hermitian(size, 0), size, random_mass(size, 1), which="SA")
 
     @parameterized.parameters(*AWKWARD)
+    @pytest.mark.slow
     def test_awkward_spectra(self, name):
         A = AWKWARD[name]()
         exact = spectrum(A)
@@ -150,6 +152,7 @@ class NoneMissedTest(parameterized.TestCase):
         self.enterContext(x64())
 
     @parameterized.parameters(*REPETITIVE)
+    @pytest.mark.slow
     def test_a_few_k(self, name):
         A = REPETITIVE[name]()
         for k in (3, 14):

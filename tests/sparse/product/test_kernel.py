@@ -45,6 +45,7 @@ class KernelTest(parameterized.TestCase):
             close(actual / abs(expected).max(), expected / abs(expected).max())
 
     @parameterized.parameters(itertools.product(("jacfwd", "jacrev"), repeat=2))
+    @pytest.mark.slow
     def test_second_order_in_both_operands(self, outer, inner):
         args = problem(7, 2, (3, 4))
         actual, expected = (
@@ -56,6 +57,7 @@ class KernelTest(parameterized.TestCase):
     @parameterized.parameters(
         [axes] for axes in itertools.product((0, None), repeat=3) if 0 in axes
     )
+    @pytest.mark.slow
     def test_vmap_inside_and_outside_grad(self, axes):
         cases = [problem(7, 2, (3, 4), seed) for seed in range(3)]
         stacks = map(np.stack, zip(*((A.data, A.indices, X) for A, X in cases), strict=True))

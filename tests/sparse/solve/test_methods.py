@@ -101,6 +101,7 @@ class OptionsTest(parameterized.TestCase):
             steps.append(len(calls))
         self.assertLess(steps[1], steps[0] / 2)
 
+    @pytest.mark.slow
     def test_gmres_transposes_its_preconditioner(self):
         dense = np.eye(60, dtype="f4") - np.eye(60, k=1, dtype="f4")
         inverse = jnp.linalg.inv(dense)
@@ -110,6 +111,7 @@ class OptionsTest(parameterized.TestCase):
         )
         close(gradient(jnp.ones(60)), inverse[0])
 
+    @pytest.mark.slow
     def test_jacobi_undoes_bad_scaling(self):
         scales = scipy.sparse.diags_array(np.logspace(0, 3, 100))
         matrix, b = scales @ poisson(10) @ scales, np.ones(100)
@@ -119,6 +121,7 @@ class OptionsTest(parameterized.TestCase):
             close(x, np.linalg.solve(matrix.toarray(), b), 1e-8)
             self.assertRaises(np.linalg.LinAlgError, solve, A, b, "cg", maxiter=60)
 
+    @pytest.mark.slow
     def test_unchecked(self):
         matrix = poisson(8)
         found = scipy.sparse.linalg.cg(matrix, np.ones(64), maxiter=2)[0]
@@ -159,6 +162,7 @@ class EndingTest(parameterized.TestCase):
         close(solve(single(matrix), b, method, tol=1e-8) / exact.max(), exact / exact.max(), error)
 
     @parameterized.parameters("494_bus", "1138_bus")
+    @pytest.mark.slow
     def test_cg_waits_out_the_plateaus_of_real_matrices(self, name):
         matrix = real_matrix(name)
         b = np.ones(matrix.shape[0])

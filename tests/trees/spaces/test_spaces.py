@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from absl.testing import parameterized
 from support import Frozen, Positive, close, identical, lenient, neighbour
 
@@ -56,6 +57,7 @@ class TangentSpaceTest(parameterized.TestCase):
         close(jds.linearize(f, tree)[1](g), slope**2)
         close(jds.hessian(f)(tree)["x"]["angle"]["x"]["angle"], -2 * SPEED**2 * np.sin(0.5))
 
+    @pytest.mark.slow
     def test_as_an_output(self):
         y, y_dot = jds.jvp(at, (0.5,), (1.0,))
         identical(y, at(0.5))
@@ -98,6 +100,7 @@ class TangentSpaceTest(parameterized.TestCase):
         close(moved.xy, jax.vmap(at)(angles + g["angle"] * (2 + np.cos(angles))).xy)
 
     @parameterized.parameters("jvp", "vjp")
+    @pytest.mark.slow
     def test_custom_rules_work_in_the_tangent_space(self, kind):
         def flip(x):
             return Circle(-x.xy, x.count)
