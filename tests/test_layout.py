@@ -4,6 +4,7 @@ import importlib.metadata
 import importlib.util
 import re
 
+import pytest
 from absl.testing import parameterized
 from support import ROOT, python
 
