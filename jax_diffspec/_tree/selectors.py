@@ -121,14 +121,15 @@ class _Forest:
     def by_pattern(self, pattern: str) -> list[int]:
         numbers = sorted(by_path(self.paths, self.leaves, pattern, self.what))
         asked = [self.firsts[n] for n in numbers if not self._is_unasked(self.leaves[n], pattern)]
-        may_train = set(self._frozen()) if self.what == "mask" else set()
+        may_train = self._frozen if self.what == "mask" else set()
         if not any(self.leaves[n].role is Role.TANGENT or n in may_train for n in asked):
             raise _no_tangent(self.leaves[self.firsts[numbers[0]]], pattern, self.what)
         return asked
 
-    def _frozen(self) -> Iterator[int]:
-        for parts, start in zip(self.trees, self.starts, strict=True):
-            yield from (start + position for position in parts.plan.frozen)
+    @functools.cached_property
+    def _frozen(self) -> set[int]:
+        pairs = zip(self.trees, self.starts, strict=True)
+        return {start + position for parts, start in pairs for position in parts.plan.frozen}
 
     def _is_unasked(self, leaf: Leaf, pattern: str) -> bool:
         if not self.needs_asking or leaf.variable_path is None:

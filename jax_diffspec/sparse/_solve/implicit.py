@@ -104,9 +104,10 @@ def _bands_for(method: str | Solver, A: SparseMatrix) -> BothBands:
 
     They are arguments of the program, so that a new pattern of the same kind compiles nothing.
     """
+    if method not in ("cg", "gmres") or A.batch_shape or jax.default_backend() != "cpu":
+        return None, None
     indices = checks.concrete(A.indices)
-    iterates = method in ("cg", "gmres")
-    if not iterates or indices is None or A.batch_shape or jax.default_backend() != "cpu":
+    if indices is None:
         return None, None
     return dealt(indices, A.shape, transpose=False), dealt(indices, A.shape, transpose=True)
 
