@@ -7,6 +7,8 @@ merged matrix to which the value goes, or `-1` if the value goes nowhere.
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -144,7 +146,39 @@ def values_at(
     if not len(rows):
         return data[:0]
     wanted = jnp.stack([hide_constant(rows), hide_constant(cols)], axis=1)
-    wanted_places, _ = merge_plan(wanted, shape)
-    entry_places = _find(wanted, wanted_places, hide_constant(indices), shape)
-    totals = merged_data(data, entry_places, len(rows))
-    return sums.pick(totals, (wanted_places,))
+    indices, wanted = vary_together(hide_constant(indices), wanted)
+    entry_slots, wanted_slots = _matcher(shape)(indices, wanted)
+    # The place past the last slot stays zero, for the coordinates that are not stored.
+    totals = merged_data(data, entry_slots, len(data) + 1)
+    return sums.pick(totals, (wanted_slots,))
+
+
+def _matcher(shape: MatrixShape) -> Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]:
+    """A function that names a slot for each entry, and one for each wanted coordinate.
+
+    That is the first slot that has the coordinate. An entry that is not wanted gets `-1`, and a
+    coordinate that is not stored gets `nse`.
+    """
+
+    def match(indices: jax.Array, wanted: jax.Array) -> tuple[jax.Array, jax.Array]:
+        nse = len(indices)
+        wanted_places, _ = merge_plan(wanted, shape)
+        entry_places = _find(wanted, wanted_places, indices, shape)
+        # There is one more place, at the end, to which each `-1` leads.
+        slots = zeros_varying(entry_places, (len(wanted) + 1,)) + nse
+        slots = slots.at[entry_places].min(jnp.arange(nse, dtype=slots.dtype))
+        entry_slots = jnp.where(entry_places < 0, -1, slots[entry_places])
+        return entry_slots, jnp.where(wanted_places < 0, nse, slots[wanted_places])
+
+    matcher = jax.custom_batching.custom_vmap(match)
+
+    @matcher.def_vmap
+    def all_at_once(size: int, is_mapped: list[bool], indices: jax.Array, wanted: jax.Array) -> Any:
+        """Under `vmap` over coordinates alone, one pass over the entries serves them all."""
+        if is_mapped[0]:
+            in_axes = (0, 0 if is_mapped[1] else None)
+            return jax.vmap(match, in_axes)(indices, wanted), (True, True)
+        entry_slots, wanted_slots = matcher(indices, wanted.reshape(-1, 2))
+        return (entry_slots, wanted_slots.reshape(wanted.shape[:2])), (False, True)
+
+    return matcher
