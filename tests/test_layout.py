@@ -90,7 +90,7 @@ class LayoutTest(parameterized.TestCase):
             if name.startswith(inner)
         }
         primitives = ("kernel", "pass_through", "residuals", "zero_wins")
-        extending = {(name, "extend") for name in (*primitives, "program", "seal")}
+        extending = {(name, "extend") for name in (*primitives, "program", "seal", "_mixing")}
         interpreting = {(name, "interpreters") for name in (*primitives, "kept_rules", "watching")}
         self.assertEqual(found, extending | interpreting)
 

@@ -18,6 +18,7 @@ from . import _memory as memory
 from . import _merging as merging
 from . import _promotion as promotion
 from ._layout import keeping_concrete, over_sharded_batch, sharding_of
+from ._mixing import applied_to_each
 from ._types import AnyArray, Matrix, MatrixParts, MatrixShape
 
 
@@ -94,7 +95,8 @@ def _of_each_entry(
 @memory.own_transfers()
 def mapped(A: Matrix, function: Callable[[jax.Array], AnyArray]) -> MatrixParts:
     checks.refuse_jacobians("A.map", A)
-    data, indices, shape = _of_stored_values(duplicates.added_up(A), function)
+    checked = functools.partial(applied_to_each, function)
+    data, indices, shape = _of_stored_values(duplicates.added_up(A), checked)
     if data.dtype != jnp.bool_:
         return data, indices, shape
     # A stored `False` would still be an edge for `sampled_product` and `softmax`.
