@@ -19,7 +19,9 @@ from . import _entries as entries
 from . import _memory as memory
 from . import _merging as merging
 from . import _patterns as patterns
+from . import _sharing as sharing
 from ._layout import keeping_concrete, over_sharded_batch, sharding_of, vary_together
+from ._product.tuning import hide_constant
 from ._types import AnyArray, Matrix, MatrixShape
 
 # The patterns that are known to repeat no coordinate, by their `id` and the matrix's shape. So a
@@ -30,7 +32,8 @@ _distinct = weakref.WeakValueDictionary[tuple[int, MatrixShape], jax.Array]()
 def known_distinct(indices: jax.Array, shape: MatrixShape) -> jax.Array:
     """Notes that a pattern repeats no coordinate, and returns it."""
     if isinstance(indices, jax.Array):  # NumPy's, as in a restored checkpoint, could change
-        _distinct[id(indices), shape] = indices
+        original = sharing.original(indices)
+        _distinct[id(original), shape] = original
     return indices
 
 
@@ -41,7 +44,7 @@ def added_up(A: Matrix, only_if_they_overflow: bool = False) -> Matrix:
     The other slots become padding that holds zero, so the data is right on `A.indices` too. With
     `only_if_they_overflow`, duplicates whose integer sums cannot overflow may be left apart.
     """
-    if A.nse == 0 or (id(A.indices), A.shape) in _distinct:
+    if A.nse == 0 or (id(sharing.original(A.indices)), A.shape) in _distinct:
         return A
     result = _searched(A, only_if_they_overflow)
     if not only_if_they_overflow:
@@ -50,8 +53,8 @@ def added_up(A: Matrix, only_if_they_overflow: bool = False) -> Matrix:
 
 
 def _searched(A: Matrix, only_if_they_overflow: bool) -> Matrix:
-    indices = checks.concrete(A.indices)
-    if indices is None or A.batch_shape:
+    indices = checks.concrete(sharing.original(A.indices))
+    if indices is None or indices.ndim > 2:
         return _merged(A, _leaders_of_each(A, only_if_they_overflow))
     is_eager = eager.serves(A)
     if is_eager and only_if_they_overflow and _cannot_wrap(np.asarray(A.data)):
@@ -83,8 +86,9 @@ def _leaders_of_each(A: Matrix, only_if_they_overflow: bool) -> AnyArray:
     # must stay concrete, and all blocks of a Jacobian must keep one pattern.
     if only_if_they_overflow and checks.concrete(A.indices) is None and not A._block_rank:
         return A._each(unless_harmless)
-    with keeping_concrete(A.indices):
-        return over_sharded_batch(functools.partial(leaders, shape=A.shape), [A.indices], [2])
+    indices = sharing.original(A.indices)
+    with keeping_concrete(indices):
+        return over_sharded_batch(functools.partial(leaders, shape=A.shape), [indices], [2])
 
 
 class _Search(NamedTuple):
@@ -153,14 +157,25 @@ def _merged(A: Matrix, first_slots: jax.Array) -> Matrix:
     """The matrix with each value added to its leader, and padding in the slots that are led."""
 
     def totals(data: jax.Array, _indices: jax.Array, first_slots: jax.Array) -> AnyArray:
-        return merging.merged_data(data, first_slots, A.nse)
+        return _totals(data, first_slots)
 
     def pattern(indices: jax.Array, first_slots: jax.Array) -> jax.Array:
         is_repeat = first_slots != jnp.arange(A.nse, dtype=first_slots.dtype)
         return entries.pad_where(is_repeat, indices, A.shape)
 
     data = A._each(totals, first_slots, rank=1, spec=sharding_of(A.data))
-    with keeping_concrete(A.indices, first_slots):
-        spec = sharding_of(A.indices)
-        indices = over_sharded_batch(pattern, [A.indices, first_slots], [2, 1], spec)
-    return A._with(data=data, indices=indices)
+    indices = sharing.original(A.indices)
+    with keeping_concrete(indices, first_slots):
+        batch_spec = sharding_of(A.indices)[-max(indices.ndim, first_slots.ndim + 1) :]
+        indices = over_sharded_batch(pattern, [indices, first_slots], [2, 1], batch_spec)
+    return A._with(data=data, indices=sharing.repeated_for(indices, A.indices.shape[:-1]))
+
+
+@jax.jit
+def _totals(data: jax.Array, first_slots: jax.Array) -> jax.Array:
+    """Each value added to its leader. Most graphs repeat no edge, and so skip the scatter."""
+    data, first_slots = vary_together(data, hide_constant(first_slots))
+    has_repeats = jnp.any(first_slots != jnp.arange(len(data), dtype=first_slots.dtype))
+    merged = functools.partial(merging.merged_data, places=first_slots, nse=len(data))
+    totals: jax.Array = jax.lax.cond(has_repeats, merged, lambda data: data, data)
+    return totals

@@ -9,9 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from . import _sums as sums
-from ._layout import keeping_concrete
 from ._product.tuning import hide_constant
-from ._types import AnyArray, DType, MatrixShape, Shape
+from ._types import AnyArray, DType, MatrixShape
 
 
 def is_stored(indices: AnyArray, shape: MatrixShape) -> jax.Array:
@@ -43,16 +42,6 @@ def plainly_padded(indices: jax.Array, shape: MatrixShape) -> jax.Array:
 @functools.partial(jax.jit, static_argnames="shape")
 def zero_at_padding(data: jax.Array, indices: jax.Array, shape: MatrixShape) -> jax.Array:
     return jnp.where(stored_slots(indices, shape), data, jnp.zeros_like(data))
-
-
-def repeated_for(indices: jax.Array, slots_shape: Shape) -> jax.Array:
-    """The pattern, broadcast to a batch whose data has this shape."""
-    if indices.shape[:-1] == slots_shape:
-        return indices
-    if not all(isinstance(size, int) for size in slots_shape):  # a symbol, under `jax.export`
-        return jnp.broadcast_to(indices, (*slots_shape, 2))
-    with keeping_concrete(indices):
-        return jnp.broadcast_to(indices, (*slots_shape, 2))
 
 
 @functools.partial(jax.jit, static_argnames="shape")

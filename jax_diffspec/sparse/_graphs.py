@@ -13,6 +13,7 @@ from . import _checks as checks
 from . import _duplicates as duplicates
 from . import _entries as entries
 from . import _memory as memory
+from . import _sharing as sharing
 from . import _sums as sums
 from ._layout import keeping_concrete, over_sharded_batch, sharding_of, zeros_varying
 from ._matrix import SparseMatrix, require_matrix, unchecked
@@ -53,7 +54,7 @@ def sampled_product(left: ArrayLike, right: ArrayLike, A: SparseMatrix) -> Spars
     batch_spec = sharding_of(lefts)[:-2]
     spec = (None,) * (batch_rank - len(batch_spec)) + batch_spec
     data = over_sharded_batch(_sampled, [lefts, rights, indices], [2, 2, 2], spec)
-    indices = entries.repeated_for(indices, data.shape)
+    indices = sharing.repeated_for(indices, data.shape)
     return unchecked(data, duplicates.known_distinct(indices, A.shape), A.shape)
 
 

@@ -27,6 +27,7 @@ from . import _memory as memory
 from . import _merging as merging
 from . import _promotion as promotion
 from . import _reductions as reductions
+from . import _sharing as sharing
 from ._layout import (
     joined,
     keeping_concrete,
@@ -220,15 +221,15 @@ class SparseMatrix:
                 "for each stored entry; the axes of a batch go in front."
             )
         slots_shape = new_batch + checks.pattern(self.indices).shape[:-1]
-        return self._with(data=values, indices=entries.repeated_for(self.indices, slots_shape))
+        return self._with(data=values, indices=sharing.repeated_for(self.indices, slots_shape))
 
     def map(self, function: Callable[[jax.Array], ArrayLike]) -> SparseMatrix:
         """A function of each stored entry. What is not stored stays zero.
 
-        `function` gets all of `data` at once, and must treat each value by itself. Padding reaches
-        neither the result nor a derivative, so `jnp.log` is safe. Each entry keeps its slot.
-        Duplicates add up first, in their first slot, and the others become padding. If `function`
-        gives bools, each `False` becomes padding too, so a comparison drops edges from a graph.
+        `function` gets all of `data` at once, and one that combines values is refused. Padding
+        reaches neither the result nor a derivative, so `jnp.log` is safe. Each entry keeps its
+        slot. Duplicates add up first, in their first slot, and the others become padding. If
+        `function` gives bools, each `False` becomes padding too, so a comparison drops edges.
         """
         return unchecked(*entrywise.mapped(self, function))
 
@@ -498,7 +499,7 @@ class SparseMatrix:
         Each operand has `rank` axes after its batch axes. `spec` is the sharding of the result.
         """
         block_rank = self._block_rank
-        args = (self.data, self.indices, *operands)
+        args = (self.data, sharing.original(self.indices), *operands)
         ranks = [1 + block_rank, 2] + [rank] * len(operands)
         result: jax.Array = over_sharded_batch(over_blocks(fn, block_rank), args, ranks, spec)
         return result
@@ -536,7 +537,7 @@ class SparseMatrix:
         for_one_matrix = functools.partial(entries.with_dense, shape=self.shape, op=op)
         data = self._each(for_one_matrix, dense, spec=spec)
         slots_shape = data.shape[: data.ndim - self._block_rank]
-        return self._result(data, indices=entries.repeated_for(self.indices, slots_shape))
+        return self._result(data, indices=sharing.repeated_for(self.indices, slots_shape))
 
 
 def unchecked(data: Buffer, indices: Buffer, shape: MatrixShape) -> SparseMatrix:

@@ -24,7 +24,7 @@ from . import _entries as entries
 from . import _memory as memory
 from . import _promotion as promotion
 from . import _sums as sums
-from ._layout import auto_sharded, keeping_concrete, vary_together
+from ._layout import auto_sharded, keeping_concrete, vary_together, zeros_varying
 from ._product.tuning import hide_constant
 from ._types import DType, Matrix, MatrixShape
 
@@ -199,8 +199,11 @@ def _extremes(
     sizes = sums.at(jnp.ones_like(groups), (groups,), (group_count,))
     # A full group starts from any of its own values, and another from zero.
     is_full = sizes == min(count, len(values) + 1)
-    zeros, _ = vary_together(jnp.zeros(group_count, data.dtype), values)
-    start = jnp.where(is_full, zeros.at[groups].set(values, mode="drop"), zeros)
+    start = zeros_varying(values, (group_count,))
+    if values.size:
+        slots = zeros_varying(groups, (group_count,))
+        slots = slots.at[groups].set(jnp.arange(len(groups), dtype=slots.dtype), mode="drop")
+        start = jnp.where(is_full, values[slots], start)
     extremes: jax.Array = getattr(start.at[groups], which)(values, mode="drop")
     if not jnp.issubdtype(data.dtype, jnp.inexact) or not extremes.size:
         return extremes

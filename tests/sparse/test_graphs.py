@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import re
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 from support import close, mesh, using
-from untidy_matrices import SHAPE, dense, untidy
+from untidy_matrices import SHAPE, dense, densified, untidy
 
 import jax_diffspec as jds
 from jax_diffspec import sparse
@@ -52,6 +53,87 @@ def test_padding_reaches_no_derivative_of_what_a_function_closes_over():
     close(by_matrix.data, [0, 1])
     nothing = SparseMatrix([0.0], [[2, 2]], (2, 2))
     assert jax.grad(lambda w: nothing.map(lambda x: w * jnp.log(x)).sum())(2.0) == 0
+
+
+@MODES
+@pytest.mark.parametrize(
+    "function", [lambda x: x / x.sum(), jax.nn.standardize, jax.nn.softmax, jnp.cumsum, jnp.sort]
+)
+def test_a_function_that_would_count_the_padding_is_refused(compile, function):
+    with pytest.raises(ValueError, match="combines the values"):
+        compile(lambda A: A.map(function))(untidy(0))
+
+
+@pytest.mark.every_jax
+def test_functions_of_one_value_may_use_products_sums_and_tables():
+    weights = jnp.array([0.5, -1.0, 2.0])
+    A = SparseMatrix([0.25, 1.5, np.nan, 0.75], [[0, 0], [0, 1], [2, 2], [1, 1]], (2, 2))
+    for function in (
+        jax.vmap(lambda x: jax.nn.softmax(x * weights).cumsum() @ weights),
+        lambda x: jnp.interp(x, jnp.arange(3.0), weights),
+        lambda x: jax.lax.map(jnp.sin, x),
+        np.log,
+    ):
+        close(A.map(function).data, np.insert(function(jnp.array([0.25, 1.5, 0.75])), 2, 0))
+
+
+def test_a_function_is_called_once_and_anew_each_time():
+    factors = iter([2, 3])
+
+    def scaled(x):
+        return next(factors) * x
+
+    assert [eye(2).map(scaled).sum() for _ in range(2)] == [4, 6]
+
+
+@pytest.mark.nnx
+def test_a_layer_with_state_can_be_mapped():
+    nnx = pytest.importorskip("flax.nnx", exc_type=(ImportError, AttributeError))
+    ours, theirs = (nnx.Dropout(0.5, rngs=nnx.Rngs(0)) for _ in range(2))
+    for _ in range(2):
+        close(eye(20).map(ours).data, theirs(jnp.ones(20)))
+
+
+def integers_in(function, *args):
+    """The size of the largest array of integers that a program computes and uses."""
+    text = jax.jit(function).lower(*args).as_text()
+    shapes = re.findall(r"tensor<((?:\d+x)+)u?i32>", text)
+    return max(np.prod([int(size) for size in shape.split("x")[:-1]]) for shape in shapes)
+
+
+def test_heads_are_searched_for_repeats_once():
+    def greatest(A, heads):
+        return softmax(A.with_data(heads)).max(-1)
+
+    A = SparseMatrix(np.ones(50), np.random.default_rng(0).integers(0, 4, (50, 2)), (4, 4))
+    heads = jax.random.normal(jax.random.key(0), (7, 50))
+    assert integers_in(greatest, A, heads) < heads.size
+    close(jax.jit(greatest)(A, heads), [softmax(A.with_data(x)).todense().max(1) for x in heads])
+
+
+def test_heads_outlive_the_pattern_that_they_repeat():
+    A = untidy(0)
+    expected = 2 * densified(A).sum(1)
+    heads = A.with_data(jnp.stack([A.data, A.data]))
+    A.indices.delete()  # as a donation does
+    close(heads.sum((0, 2)), expected)
+
+
+@pytest.mark.every_jax
+def test_vmap_over_pairs_reads_the_entries_once():
+    def entries(A, rows, cols):
+        return jax.vmap(jax.vmap(lambda i, j: A[i, j], (None, 0)), (0, None))(rows, cols)
+
+    A, rows, cols = untidy(30), jnp.array([2, 0, 1, 0]), jnp.array([3, 1, 0, 2, 1])
+    assert integers_in(entries, A, rows, cols) < len(rows) * A.nse
+
+    def with_gradient(pick):
+        values, pull = jax.vjp(lambda data: pick(A.with_data(data)) ** 2, A.data)
+        return values, *pull(jnp.ones_like(values))
+
+    expected = with_gradient(lambda A: densified(A)[rows][:, cols])
+    for ours, theirs in zip(with_gradient(lambda A: entries(A, rows, cols)), expected, strict=True):
+        close(ours, theirs)
 
 
 def test_softmax_of_huge_scores_and_of_masked_ones():
