@@ -47,7 +47,8 @@ def is_at_a_vertex(candidate: Candidate, rows: np.ndarray, entries: np.ndarray) 
     """Whether an entry with no slope is at a minimum all the same, as `s` in `x**2 + s**2` can be.
 
     The residuals then change as the square of a step, where a saturated entry does nothing for a
-    long way and then much at once. And the change raises the cost.
+    long way and then much at once. And the change raises the cost, in a way that the other entries
+    could not undo.
     """
     point = candidate.point
     pulls = point.root_weights[rows] ** 2 * point.residuals[rows]
@@ -59,7 +60,9 @@ def is_at_a_vertex(candidate: Candidate, rows: np.ndarray, entries: np.ndarray) 
     steps = _SIGNS * 2**exponents
     changes, halves = candidate.changes_along(rows, entries, np.stack([steps, steps / 2]))
     ratios = lengths(changes) / lengths(halves)
-    rises = (ratios > 3) & (ratios < 5) & (dots(changes, pulls) > 0)
+    # Along a change that the others can make too, the pull is at most the root of their gain.
+    pull_left = 2 * np.sqrt(abs(candidate.step.gain[rows]))
+    rises = (ratios > 3) & (ratios < 5) & (dots(changes, pulls) > pull_left * lengths(changes))
     can_go = exponents < 100
     is_vertex: np.ndarray = can_go.any(axis=0) & (rises | ~can_go).all(axis=0)
     return is_vertex

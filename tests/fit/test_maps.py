@@ -188,3 +188,16 @@ def test_a_mapped_list_with_one_reading():
 def test_with_no_stderr(monkeypatch):
     monkeypatch.setattr(sys, "stderr", None)
     assert means().converged.all()
+
+
+@pytest.mark.slow
+def test_a_peak_that_has_run_off_is_no_minimum():
+    x = np.linspace(0, 10, 100)
+
+    def peak(p, y):
+        return p[0] * jnp.exp(-(((x - p[1]) / p[2]) ** 2) / 2) + p[3] - y
+
+    noise = np.random.default_rng(1).normal(2, 1, (500, len(x)))
+    fits = least_squares_batch(peak, np.array([40.0, 5, 1, 2]), noise, in_axes=(None, 0))
+    assert fits.converged.sum() > 300
+    assert np.all(abs(fits.params[fits.converged, 1]) < 1e6)
