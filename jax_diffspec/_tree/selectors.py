@@ -121,10 +121,14 @@ class _Forest:
     def by_pattern(self, pattern: str) -> list[int]:
         numbers = sorted(by_path(self.paths, self.leaves, pattern, self.what))
         asked = [self.firsts[n] for n in numbers if not self._is_unasked(self.leaves[n], pattern)]
-        may_train = self._frozen if self.what == "mask" else set()
-        if not any(self.leaves[n].role is Role.TANGENT or n in may_train for n in asked):
+        if not any(map(self._may_train, asked)):
             raise _no_tangent(self.leaves[self.firsts[numbers[0]]], pattern, self.what)
         return asked
+
+    def _may_train(self, number: int) -> bool:
+        """A mask may mean what is frozen, since it serves each stage of training."""
+        is_tangent = self.leaves[number].role is Role.TANGENT
+        return is_tangent or (self.what == "mask" and number in self._frozen)
 
     @functools.cached_property
     def _frozen(self) -> set[int]:
@@ -145,10 +149,9 @@ class _Forest:
             numbers += [self.firsts[start + position] for position in positions]
         # A tree need not hold every kind of value that is to be frozen.
         may_choose_nothing = _is_a_class_of_values(selector) and self.what != "wrt"
-        if _is_function(selector) and not may_choose_nothing:
-            has_a_tangent = any(self.leaves[number].role is Role.TANGENT for number in numbers)
-            if not has_a_tangent:
-                raise _chooses_nothing(selector, self.what, self.leaves)
+        has_a_tangent = any(map(self._may_train, numbers))
+        if _is_function(selector) and not may_choose_nothing and not has_a_tangent:
+            raise _chooses_nothing(selector, self.what, self.leaves)
         return numbers
 
     def leaves_of_each_tree(self, numbers: set[int]) -> list[set[Leaf]]:
@@ -341,10 +344,14 @@ def _chooses_nothing(function: Selector, what: str, leaves: list[Leaf]) -> Value
     name = getattr(function, "__name__", function)
     known = _tangent_paths(leaves)
     example = f" such as {known[0]!r}," if known else ""
+    meaning = (
+        "A class chooses the buffers under its instances"
+        if isinstance(function, type)
+        else f"A function is given a path,{example} and the buffer"
+    )
     return ValueError(
-        f"the {what} selector {name} chooses no tangent buffer. "
-        f"A function is given a path,{example} and the buffer; jax_diffspec.explain lists them, "
-        "and shows what is frozen. Correct the selector, or drop it."
+        f"the {what} selector {name} chooses no tangent buffer. {meaning}; jax_diffspec.explain "
+        "lists them, and shows what is frozen. Correct the selector, or drop it."
     )
 
 

@@ -223,6 +223,9 @@ def test_a_mask_function_may_name_what_this_stage_has_frozen():
         optimizer = jds.wrap_optimizer(inner)
         updates, _ = optimizer.update(jds.zero_tangent(params), optimizer.init(params), params)
         assert updates["weight"].tolist() == [decay, decay]
-    assert jax.tree.leaves(jds.mask(params, "**.bias")) == [False]
+    for selector in ("**.bias", eqx.nn.LayerNorm):
+        assert jax.tree.leaves(jds.mask(params, selector)) == [False]
+    with pytest.raises(ValueError, match="A class chooses"):
+        jds.mask(params, eqx.nn.Linear)
     with pytest.raises(ValueError, match="matches nothing"):
         jds.mask(jds.partition(params)[0], "!**.bais")
