@@ -17,14 +17,21 @@ from . import _entries as entries
 from . import _memory as memory
 from . import _merging as merging
 from . import _promotion as promotion
-from ._layout import keeping_concrete, over_sharded_batch, sharding_of
+from ._layout import (
+    is_traced,
+    keeping_concrete,
+    over_sharded_batch,
+    sharding_of,
+    vary_together,
+    zeros_varying,
+)
 from ._mixing import applied_to_each
 from ._types import AnyArray, Matrix, MatrixParts, MatrixShape
 
 
 @memory.own_transfers()
 def product(A: Matrix, B: Matrix) -> MatrixParts:
-    """`A * B`, on the coordinates that both have, in row order.
+    """`A * B`, on the coordinates that both have. For concrete patterns they are in row order.
 
     If a pattern is traced, their number is unknown, and padding fills up to the smaller `nse`.
     """
@@ -39,7 +46,9 @@ def product(A: Matrix, B: Matrix) -> MatrixParts:
         return eager.entrywise_product(A, B)
     if A.nse < B.nse:  # `common_plan` sorts only its second pattern, so that is the smaller one
         A, B = B, A
-    plan = functools.partial(merging.common_plan, shape=A.shape)
+    may_share_slots = A.nse == B.nse > 0 and is_traced((A.indices, B.indices))
+    make_plan = _plan_by_slots_if_shared if may_share_slots else merging.common_plan
+    plan = functools.partial(make_plan, shape=A.shape)
     with keeping_concrete(A.indices, B.indices):
         a_places, b_places = over_sharded_batch(plan, [A.indices, B.indices], [2, 2])
     known_places = checks.concrete(b_places)
@@ -56,6 +65,32 @@ def product(A: Matrix, B: Matrix) -> MatrixParts:
     with keeping_concrete(b_places):
         indices = over_sharded_batch(merge_indices, [B.indices, b_places], [2, 1])
     return data, indices, A.shape
+
+
+@functools.partial(jax.jit, static_argnames="shape")
+def _plan_by_slots_if_shared(
+    a_indices: jax.Array, b_indices: jax.Array, shape: MatrixShape
+) -> tuple[jax.Array, jax.Array]:
+    """As `common_plan`, but with no sort if no slot has two coordinates.
+
+    That is so where one matrix was made from the other, as scores or a mask are from a graph.
+    """
+    a_indices, b_indices = vary_together(a_indices, b_indices)
+    in_a = entries.is_stored(a_indices, shape)
+    in_b = entries.is_stored(b_indices, shape)
+
+    def by_slots() -> tuple[jax.Array, jax.Array]:
+        leaders = duplicates.leaders(jnp.where(in_a[:, None], a_indices, b_indices), shape)
+        nowhere = zeros_varying(leaders, leaders.shape, bool)
+        is_common = (nowhere.at[leaders].max(in_a) & nowhere.at[leaders].max(in_b))[leaders]
+        return jnp.where(is_common & in_a, leaders, -1), jnp.where(is_common & in_b, leaders, -1)
+
+    def by_sorting() -> tuple[jax.Array, jax.Array]:
+        return merging.common_plan(a_indices, b_indices, shape)
+
+    differs = in_a & in_b & jnp.any(a_indices != b_indices, axis=1)
+    places: tuple[jax.Array, jax.Array] = jax.lax.cond(differs.any(), by_sorting, by_slots)
+    return places
 
 
 def absolute(A: Matrix) -> MatrixParts:

@@ -136,6 +136,34 @@ def test_vmap_over_pairs_reads_the_entries_once():
         close(ours, theirs)
 
 
+@pytest.mark.every_jax
+@pytest.mark.parametrize("seed", range(3))
+def test_a_product_of_two_matrices_on_the_same_slots(seed):
+    """Each has padding of its own, so a coordinate may be in both and yet share no slot."""
+    random = np.random.default_rng(seed)
+    indices = random.integers(0, 4, (20, 2))
+    A, B = (
+        SparseMatrix(random.normal(size=20), np.where(is_padding, 4, indices), (4, 4))
+        for is_padding in random.random((2, 20, 1)) < 0.4
+    )
+    product = jax.jit(operator.mul)(A, B)
+    close(product.todense(), densified(A) * densified(B))
+    is_stored = product.row < 4
+    assert is_stored.sum() == np.count_nonzero(densified(A) * densified(B))
+    assert (product.indices == indices)[is_stored].all()  # so nothing was sorted
+
+
+@MODES
+def test_scores_from_node_terms_and_a_mask_of_nodes_as_the_manual_writes_them(compile):
+    def weights(graph, s, keep):
+        edges = (graph * keep[None]).map(lambda w: w != 0).map(jnp.ones_like)
+        return softmax(edges.with_data(s[edges.row] + s[edges.col])).todense()
+
+    graph = SparseMatrix(np.ones(5), [[0, 1], [0, 2], [0, 1], [0, 0], [3, 3]], (3, 3))
+    found = compile(weights)(graph, jnp.array([1.0, 2, 2]), jnp.array([False, True, True]))
+    assert found.tolist() == [[0, 0.5, 0.5], [0, 0, 0], [0, 0, 0]]
+
+
 def test_softmax_of_huge_scores_and_of_masked_ones():
     A = SparseMatrix([1e30, 1e30, -np.inf, -1e30], [[0, 0], [0, 1], [1, 0], [1, 1]], (3, 2))
     assert softmax(A).todense().tolist() == [[0.5, 0.5], [0, 1], [0, 0]]
