@@ -117,11 +117,13 @@ def _of_a_ridge(candidate: Candidate) -> Faults:
     """The slopes are zero at a maximum or a saddle too, so each entry is moved a little.
 
     It goes a third of its standard error, with the others following. At a minimum that costs a
-    ninth of a share. No descent leads to a ridge, so a large fit tries those that moved least.
+    ninth of a share. A solver stays on a ridge only if it started there, so a fit with many entries
+    tries just those that have moved least.
     """
     stack, point, root = candidate.stack, candidate.point, candidate.axes.root
     unit_errors = lengths(root)
     noise = 2 * np.sqrt(point.cost) * candidate.rounding + candidate.rounding**2
+    # A smaller fall than this may be rounding, or what the last step would still have gained.
     lowest = point.cost - (point.share / 100 + 2 * candidate.step.gain + noise)
     order = np.argsort(abs(point.vector - stack.within_bounds(stack.start)) / unit_errors, axis=1)
     sizes = np.where(unit_errors > 0, np.sqrt(point.share)[:, None] / 3 / unit_errors, 0)

@@ -99,9 +99,21 @@ def slopes_or_nan(
     eps: float,
 ) -> np.ndarray:
     """The slopes for the error of a function. At a point with a flaw, the NaN are left in."""
-    mended = slopes.copy()
-    flaw = fill_in_slopes(evaluate, vectors, results, mended, bounds, eps)
-    return np.where((flaw.entry < 0)[:, None, None], mended, slopes)
+
+    def mend(slopes: np.ndarray, some: slice) -> np.ndarray:
+        def of_some(rows: np.ndarray, moved: np.ndarray) -> np.ndarray:
+            return np.asarray(evaluate(rows, moved))[:, some]
+
+        mended = slopes[:, :, some].copy()
+        flaw = fill_in_slopes(of_some, vectors, results[:, some], mended, bounds, eps)
+        return np.where((flaw.entry < 0)[:, None, None], mended, slopes[:, :, some])
+
+    slopes = mend(slopes, slice(None))
+    # Few results are differentiated in reverse mode, where one that is infinite spoils the others.
+    if 1 < slopes.shape[2] <= slopes.shape[1]:
+        for result in np.flatnonzero(~np.isfinite(slopes).all(axis=(0, 1))).tolist():
+            slopes[:, :, result : result + 1] = mend(slopes, slice(result, result + 1))
+    return slopes
 
 
 def _largest(slopes: np.ndarray) -> np.ndarray:

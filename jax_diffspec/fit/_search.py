@@ -1,8 +1,10 @@
 """Running a solver on a stack of fits, until each has a point that passes the test of a minimum.
 
 A *stack* is some fits of one problem, and the test is `find_faults`. A fit that fails it starts
-again in another *way*: way 1 first solves for the entries in which the residuals are linear, and
-the solver varies its own steps with the way's number. A fit with no way left has no answer.
+again in another *way*. Way 0 starts from the user's values. Way 1 first solves for the entries in
+which the residuals are linear. The solver also varies its own steps with the way's number. After
+each way, a fit that is stuck on a kink is run on each side of it. A fit with no way left has no
+answer.
 
 A fit's path depends on its own numbers alone, whichever others are in the stack.
 """
@@ -25,7 +27,7 @@ _MAX_REWEIGHTINGS = 30
 
 
 class Solver(Protocol):
-    """What moves the fits, and how much effort it is worth. None of this changes the test.
+    """What moves the fits, and how much effort it is worth. Only `ftol` changes the test.
 
     Attributes:
         ways: how many times it may begin from the start.
@@ -33,7 +35,7 @@ class Solver(Protocol):
         max_full_steps: how many Gauss-Newton steps may follow a run.
         worth_a_run: the least gain, in shares, for which it is run again before the test.
         worth_a_step: the same for such a step.
-        first_trials: how many other values are tried before the best leads off a plateau.
+        first_trials: how many other values are tried at first, to find a way off a plateau.
         ftol: the caller's tolerance.
         stopped: why the caller's options allow no further run, with the cure; or `None`.
     """
@@ -103,12 +105,11 @@ class Search:
                 solved = _with_linear_entries_solved(stack)
                 is_lower = stack.cost(solved) < stack.cost(stack.start)
                 vectors = np.where(is_lower[:, None], solved, vectors)
-                if self._solver.ways > 2:  # the next way serves those that this does not help
+                has_another_way = way + 1 < self._solver.ways
+                if has_another_way:  # that one serves the fits which this does not help
                     stack, vectors = stack[is_lower], vectors[is_lower]
-            for answers in (self._run_on(stack, vectors, way), self._beside_kinks(stack)):
-                for answer in answers:
-                    self.is_open[self._rows_of(answer.stack)] = False
-                    yield answer
+            yield from map(self._closed, self._run_on(stack, vectors, way))
+            yield from map(self._closed, self._beside_kinks(stack))
 
     def error(self, row: int) -> ConvergenceError:
         return ConvergenceError(
@@ -116,6 +117,10 @@ class Search:
             "point that it reached is this error's params.",
             self._problems[row].unravel(self._lowest[row]),
         )
+
+    def _closed(self, answer: Candidate) -> Candidate:
+        self.is_open[self._rows_of(answer.stack)] = False
+        return answer
 
     def _rows_of(self, stack: Stack) -> np.ndarray:
         return np.searchsorted(self._stack.numbers, stack.numbers)
@@ -180,6 +185,7 @@ class Search:
         stuck = stuck[is_on_a_kink]
         cost_below, end_below = self._answer_on_a_side(stuck, below, np.ones(len(stuck), bool))
         cost_above, end_above = self._answer_on_a_side(stuck, above, np.isfinite(cost_below))
+        # A side with no answer has a cost of NaN, which makes both comparisons false.
         for side, ends, is_lower in (
             (below, end_below, cost_below <= cost_above),
             (above, end_above, cost_above < cost_below),

@@ -9,6 +9,7 @@ import pytest
 import scipy.optimize
 from numpy.testing import assert_allclose, assert_array_equal
 
+from jax_diffspec.constraints import positive
 from jax_diffspec.fit import ConvergenceError, Status, least_squares, least_squares_batch
 
 pytestmark = pytest.mark.usefixtures("double_precision")
@@ -201,3 +202,35 @@ def test_a_peak_that_has_run_off_is_no_minimum():
     fits = least_squares_batch(peak, np.array([40.0, 5, 1, 2]), noise, in_axes=(None, 0))
     assert fits.converged.sum() > 300
     assert np.all(abs(fits.params[fits.converged, 1]) < 1e6)
+
+
+@pytest.mark.slow
+def test_slopes_that_become_nan_on_the_way():
+    """At dose zero they are finite for the start's exponent of 1, and NaN for any below."""
+    dose = np.append(0, np.logspace(-3, 1, 11))
+
+    def hill(p, y):
+        return p[0] / (1 + (dose / p[1]) ** p[2]) + p[3] - y
+
+    start = np.array([100, 0.1, 1, 0])
+    wells = np.random.default_rng(0).normal(hill([90, 0.2, 0.95, 10], 0), 4, (20, len(dose)))
+    fits = least_squares_batch(hill, start, wells, in_axes=(None, 0))
+    expected = np.array([scipy.optimize.leastsq(hill, start, y)[0] for y in wells])
+    assert np.all(abs(fits.params - expected) < fits.errors[""] / 100)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("spoiler", [lambda p: p[1] / p[0], lambda p: jnp.sqrt(p[0])])
+def test_an_infinite_result_leaves_the_errors_of_the_others(spoiler):
+    def line(p, y):
+        return p[0] + p[1] * T + p[2] * T**2 - y
+
+    data = np.random.default_rng(0).normal(5 * T - 3, 0.1, (2, len(T)))
+    fits = least_squares_batch(
+        line, [1.0, 1.0, 0.0], data, in_axes=(None, 0), constraints={"0": positive}
+    )
+    assert not fits.params[0].any()
+    for fit in (fits, fits[0]):
+        twice, spoilt = fit.error_of(lambda p: (2 * p[1], spoiler(p)))
+        assert_allclose(twice, 2 * fit.errors["1"], 1e-6)
+        assert not np.isfinite(spoilt).any()

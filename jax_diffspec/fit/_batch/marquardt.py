@@ -83,7 +83,7 @@ class _State(NamedTuple):
 class Marquardt:
     """The loop, as a task for a group of fits.
 
-    For each it gives the vector, the damping, whether it has ended, and whether it could not begin
+    For each it gives the vector, the damping, whether it has ended, and whether it has stopped
     for want of slopes. Few models need differences for those, so that is a loop of its own.
     """
 
@@ -148,7 +148,10 @@ class Marquardt:
 
     def _advance(self, request: Request, state: _State, trial: _Summary, is_start: Array) -> _State:
         """Takes or rejects a trial, and chooses the next."""
-        is_lower = (trial.cost < state.best.cost) & jnp.isfinite(trial.gradient).all()
+        is_usable = jnp.isfinite(trial.gradient).all()
+        if not self.takes_differences:  # such a point ends this loop, and the other goes on from it
+            is_usable |= jnp.isnan(trial.gradient).any()
+        is_lower = (trial.cost < state.best.cost) & is_usable
         is_better = is_start | (is_lower & ~state.has_ended)
         best = jax.tree.map(lambda new, old: jnp.where(is_better, new, old), trial, state.best)
         damping = state.damping * jnp.where(is_start, 1, jnp.where(is_better, 0.1, 10))

@@ -22,8 +22,8 @@ from .chunks import Chunked, first_result
 from .inputs import Inputs
 from .marquardt import FIRST_DAMPING, Evaluation, Marquardt, Request
 
-# A group runs until its slowest fit has ended. So it is stopped after each of these numbers of
-# evaluations, and the fits that are left go on in fewer groups.
+# A group runs until its slowest fit has ended. So a run has rounds of this many evaluations, after
+# each of which the fits that are left go on in fewer groups. The run ends with the last round.
 _ROUNDS = (10, 22, 48)
 
 
@@ -56,7 +56,7 @@ class BatchSolver:
         return np.asarray(residuals, float), np.array(slopes, float)
 
     def values(self, numbers: np.ndarray, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The numbers of all the tangent buffers, and their Jacobian by the vector."""
+        """For the fits with these numbers: all tangent buffers, flat, and their Jacobian."""
         values, slopes = self._program(_values, numbers, vectors.astype(self._dtype))
         return values, np.asarray(slopes, float)
 
@@ -69,11 +69,18 @@ class BatchSolver:
             unit = stack.probe(vectors, lambda _, residuals: abs(residuals).max(axis=1))
             unit = np.where(unit > 0, unit, 1)
         request = Request(
-            vectors, stack.low, stack.high, unit, FIRST_DAMPING * ones, (way > 0) * ones, ones
+            vector=vectors,
+            low=stack.low,
+            high=stack.high,
+            unit=unit,
+            damping=FIRST_DAMPING * ones,
+            is_wary=(way > 0) * ones,
+            evaluations=ones,  # each round sets this
         )
         request = jax.tree.map(lambda array: array.astype(self._dtype), request)
 
         def run_rounds(rows: np.ndarray, takes_differences: bool) -> None:
+            # The loss's scale travels as `unit`, so that a new scale compiles nothing.
             loop = Marquardt(Loss(loss.function), stack.eps, takes_differences)
             for evaluations in _ROUNDS:
                 if not len(rows):
@@ -131,8 +138,10 @@ class BatchSolver:
 
 
 def _with_slopes(evaluate: Callable[[jax.Array], Evaluation], vectors: jax.Array) -> Any:
-    return evaluate(vectors)[:2]
+    found = evaluate(vectors)
+    return found.residuals, found.slopes
 
 
 def _values(evaluate: Callable[[jax.Array], Evaluation], vectors: jax.Array) -> Any:
-    return evaluate(vectors)[2:]
+    found = evaluate(vectors)
+    return found.values, found.value_slopes
