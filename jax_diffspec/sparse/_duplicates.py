@@ -77,7 +77,7 @@ def _cannot_wrap(data: AnyArray) -> AnyArray:
 
 
 def _leaders_of_each(A: Matrix, only_if_they_overflow: bool) -> AnyArray:
-    """As `patterns.leaders`, for a pattern that is traced or is a batch."""
+    """The leader of each slot, for a pattern that is traced or is a batch."""
 
     def unless_harmless(data: jax.Array, indices: jax.Array) -> AnyArray:
         return leaders(indices, A.shape, is_harmless=_cannot_wrap(data))
@@ -117,9 +117,9 @@ def leaders(
     def deal(search: _Search) -> _Search:
         scrambled = _scrambled(indices, search.rounds) % jnp.uint32(bucket_count)
         buckets = jnp.where(search.is_open, scrambled.astype(slots.dtype), bucket_count)
-        first_slots = jnp.full(bucket_count, nse - 1, slots.dtype)
-        first_slots = first_slots.at[buckets].min(slots, mode="drop")
-        rivals = first_slots.at[buckets].get(mode="clip")
+        bucket_heads = jnp.full(bucket_count, nse - 1, slots.dtype)
+        bucket_heads = bucket_heads.at[buckets].min(slots, mode="drop")
+        rivals = bucket_heads.at[buckets].get(mode="clip")
         is_same = (indices[rivals, 0] == indices[:, 0]) & (indices[rivals, 1] == indices[:, 1])
         is_settled = search.is_open & is_same
         found = jnp.where(is_settled, rivals, search.leaders)
@@ -166,6 +166,7 @@ def _merged(A: Matrix, first_slots: jax.Array) -> Matrix:
     data = A._each(totals, first_slots, rank=1, spec=sharding_of(A.data))
     indices = sharing.original(A.indices)
     with keeping_concrete(indices, first_slots):
+        # The shared original may have fewer batch axes, which are the last ones.
         batch_spec = sharding_of(A.indices)[-max(indices.ndim, first_slots.ndim + 1) :]
         indices = over_sharded_batch(pattern, [indices, first_slots], [2, 1], batch_spec)
     return A._with(data=data, indices=sharing.repeated_for(indices, A.indices.shape[:-1]))

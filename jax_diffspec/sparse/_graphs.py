@@ -46,7 +46,7 @@ def sampled_product(left: ArrayLike, right: ArrayLike, A: SparseMatrix) -> Spars
     require_matrix(A, "sampled_product")
     lefts, rights = jnp.asarray(left), jnp.asarray(right)
     _check_features(lefts, rights, A.shape)
-    with keeping_concrete(A.indices):
+    with keeping_concrete(A.indices):  # Only the pattern is needed, so flags stand for the values.
         stored = entries.stored_slots(checks.pattern(A.indices), A.shape)
         indices = duplicates.added_up(unchecked(stored, A.indices, A.shape)).indices
 

@@ -45,13 +45,16 @@ def _combining_steps(jaxpr: Any, dependent: set[int], shape: Shape) -> Iterator[
             continue
         dependent.update(map(id, step.outvars))
         called = step.params.get("call_jaxpr", step.params.get("jaxpr"))
-        if called is not None and step.primitive.name != "scan":
-            inner = getattr(called, "jaxpr", called)
-            pairs = zip(reversed(inner.invars), reversed(step.invars), strict=False)
-            inputs = {id(new) for new, old in pairs if id(old) in dependent}
-            yield from _combining_steps(inner, inputs, shape)
+        bodies = step.params.get("branches", () if called is None else (called,))
+        if bodies and step.primitive.name != "scan":
+            for body in bodies:
+                inner = getattr(body, "jaxpr", body)
+                pairs = zip(reversed(inner.invars), reversed(step.invars), strict=False)
+                inputs = {id(new) for new, old in pairs if id(old) in dependent}
+                yield from _combining_steps(inner, inputs, shape)
             continue
         results = [getattr(result.aval, "shape", ()) for result in step.outvars]
+        # An array that has something for each slot has a multiple of their number as its size.
         loses_slots = all(math.prod(result) % shape[-1] != 0 for result in results)
         runs_along = step.primitive.name in _RUNNING and shape in results
         if results and (loses_slots or runs_along):

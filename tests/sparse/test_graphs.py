@@ -57,7 +57,11 @@ def test_padding_reaches_no_derivative_of_what_a_function_closes_over():
 
 @MODES
 @pytest.mark.parametrize(
-    "function", [lambda x: x / x.sum(), jax.nn.standardize, jax.nn.softmax, jnp.cumsum, jnp.sort]
+    "function",
+    [
+        *(lambda x: x / x.sum(), jax.nn.standardize, jax.nn.softmax, jnp.cumsum, jnp.sort),
+        lambda x: jax.lax.cond(True, jax.nn.softmax, jnp.sin, x),
+    ],
 )
 def test_a_function_that_would_count_the_padding_is_refused(compile, function):
     with pytest.raises(ValueError, match="combines the values"):
