@@ -1,10 +1,13 @@
-"""All that opens what earlier releases stored.
+"""Opening what earlier releases stored. Formats 1 to 5 are those of releases 0.1.0 to 0.5.0.
 
-A pickle names each class and function by its module. Four earlier layouts of the package, formats 1
-to 4, had modules that no longer exist. `OldModules` supplies those, and `_look_up` says what each
-name in them stands for: today's object, or one in this file that converts the old data.
+A pickle names each class and function by its module. Up to format 4, those were the files of the
+day. `OldModules` supplies each that no longer exists, and `_look_up` says what each name in it
+stands for: today's object, or one in this file that converts the old data. From format 5 on, the
+names are fixed, by `_pickled.py`. What an old optimizer state did not record is for `_optax/` to
+handle, since it shows only at the next step.
 
-Pickles hold the names in this file, so none of them may change.
+Pickles hold the names of this file's classes and of its public functions, so those may not change.
+The classes that are registered with `lambda _: ((), None)` are only ever unflattened.
 """
 
 from __future__ import annotations
@@ -41,7 +44,8 @@ from ._tree.marked_classes import marked_class, namespace_for, with_marks
 from ._tree.parts import Parts, take_apart
 from ._tree.plans import Branch, stands_for_a_buffer
 
-# The modules that pickles of each format name. The list is closed: see `_pickled.py`.
+# The modules that pickles of each format name. The list is closed: see `_pickled.py`. Some of them
+# still exist, and Python finds those first.
 _FORMAT_1 = """checking explanation flatten freezing jax_sparse linear marks no_tangent optimizer
     rules specs stopping updates sparse.linalg sparse.matrix sparse.superlu"""
 _FORMAT_2 = """_core.declarations _core.forms _core.leaves _core.own_flatten _core.parts _core.plan
@@ -134,7 +138,8 @@ def class_of_a_treedef(base: type, names: tuple[str, ...]) -> type:
     namespace = namespace_for(base, names) | {"__jds_reduce__": (class_of_a_treedef, (base, names))}
     cls: type = metaclass(todays.__name__, (base,), namespace)
     if not is_namedtuple(base):
-        subclasses.register_as_pytree(cls, convert)
+        with subclasses.LOCK:
+            subclasses.register_as_pytree(cls, convert)
     return cls
 
 
@@ -153,11 +158,12 @@ class _StampedNode:
     """A stamped tuple or dict in a treedef. It gives the plain one, as a checkpoint does."""
 
 
+# Its static data are the treedef of the plain node.
 jax.tree_util.register_pytree_node(_StampedNode, lambda _: ((), None), jax.tree.unflatten)
 
 
 def marked_type(base: type, names: tuple[str, ...]) -> type:
-    """The class for a marked node in a stored treedef."""
+    """The class for a marked node in a treedef of format 4 or earlier."""
     if _is_a_stamp(base, names):
         return base if is_namedtuple(base) else _StampedNode
     return _stand_in(base, names)
@@ -273,7 +279,7 @@ class _OutdatedState:
         return stamped(state, Stamp(is_known=False, is_outdated=True))
 
 
-# Other names under which pickles hold those two.
+# Other names under which pickles hold `marked_type` and `marked`.
 frozen_type = marked_type
 with_frozen_names = marked
 

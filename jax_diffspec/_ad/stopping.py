@@ -8,6 +8,7 @@ from typing import ParamSpec, TypeVar
 
 from .._declare.frameworks import Arguments, Changes, sharing_state, stop_statistics, traits_of
 from .._declare.types import PyTree
+from .._tree.depth import classes_in
 from .._tree.training import all_tangents
 from .carrier import take_all_apart
 from .liveness import fixed_floats
@@ -53,6 +54,7 @@ def stop_constants(tree: T) -> T:
     """
     # Running statistics, such as a batch norm's, are stopped in place and stay the caller's own
     # variables, so that what the function then writes to them is kept.
+    classes_in(tree, "the tree")  # It refuses a cycle, on which the next line would recurse.
     stop_statistics(tree)
     parts = all_tangents(tree, "the tree")
     positions = set(fixed_floats(parts))
@@ -67,7 +69,7 @@ def nondifferentiable(fn: Callable[P, T]) -> Callable[P, T]:
     """`fn`, run on values that carry no derivative, to every order.
 
     It may then hold operations that have no rule, such as a host callback. Pass such operations
-    their inputs as arguments: a value that `fn` closes over still carries its derivative.
+    their inputs as arguments: JAX still tries to differentiate a value that `fn` closes over.
 
     Args:
         fn: a function of any trees.

@@ -1,6 +1,7 @@
 """All that the kernel asks of a framework for models, such as Equinox or Flax.
 
 The kernel asks what a class is like, and never whose it is. The answers come from `libraries/`.
+NNX is the only framework whose objects are mutable, so the functions for those are its own.
 """
 
 from __future__ import annotations
@@ -66,13 +67,13 @@ class Traits(NamedTuple):
             variable or a mutable module.
         is_variable: it is a mutable holder of one value.
         is_parameter: it is a variable that trains by default.
-        is_optional: it is a variable that trains only if it is asked to.
+        is_optional: it is any other variable. At most, it trains if it is asked to.
         is_mutable_module: it holds variables, and its attributes may come and go.
         is_running_variable: it is a variable with a running statistic, which is updated in place.
         is_running_state: it holds running statistics and their counters, and is replaced whole.
         has_settings: its floats, such as a dropout rate, are set by the user.
         trains_only_arrays: its framework holds a Python float in it fixed, where JAX would not.
-        is_box: it wraps an array, and its framework drops it when it reads that.
+        is_box: it wraps an array, and linen unwraps it on reading, so a mark on it would be lost.
     """
 
     is_mutable: bool

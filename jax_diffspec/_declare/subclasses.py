@@ -5,7 +5,7 @@ names. There is one such subclass for each class and set of names, made on first
 its base does, so key paths and leaf order stay, and only the treedef differs.
 
 A mark is about one instance, so the subclass stays out of the user's way. The user's own hooks for
-new classes do not run for it, and calling it makes an instance of the base.
+new classes do not run for it, and calling it calls the base.
 """
 
 from __future__ import annotations
@@ -48,6 +48,7 @@ def frozen_names(cls: type) -> Names:
 
 def original_type(cls: type) -> type:
     """The class itself, or the one whose marked subclass it is."""
+    # The base comes last, since `_Unannounced` may come first.
     return cls.__bases__[-1] if FROZEN_NAMES in vars(cls) else cls
 
 
@@ -61,6 +62,8 @@ def make_subclass(base: type, title: str, namespace: dict[str, Any]) -> type:
             and `__jds_called__(cls, instance, caller)` what a call of it gives.
     """
     bases = (_Unannounced, base) if _has_unknown_init_subclass(base) else (base,)
+    # The class gets the user's metaclass, but the nearest known one builds it. So the user's
+    # `__new__` and `__init__` do not run.
     maker: Any = next(filter(_is_known, type(base).__mro__))
     subclass: type = maker.__new__(_metaclass_for(type(base)), title, bases, namespace)
     maker.__init__(subclass, title, bases, namespace)
@@ -90,7 +93,9 @@ class _Unannounced:
     __slots__ = ()
 
     def __init_subclass__(cls) -> None:
-        owner = next(filter(_is_known, _with_init_subclass(cls.__mro__[2:])))
+        _new_class, _this_class, *ancestors = cls.__mro__
+        owner = next(filter(_is_known, _with_init_subclass(ancestors)))
+        # It is a class method, and is called here on the new class.
         vars(owner)["__init_subclass__"].__get__(None, cls)()
 
 

@@ -39,7 +39,8 @@ class Stamp:
         groups: for each `shared`, its buffers, or `None` if that is not known. The first buffer of
             a group has the state.
         held: for the `State` of an `nnx.Optimizer`, the floats that do not train. Its `update`
-            strips the Variables, whose classes and marks told `init` of those.
+            strips the Variables, whose classes and marks told `init` of those. For any other tree
+            it is `None`, which here is a known value.
         is_known: false if nothing was recorded, as in the form of a state that
             `optax.tree_map_params` asks for, with no parameters.
         sets: for each buffer in a set, a digest of that set; or `None` if that is not known.
@@ -63,7 +64,9 @@ class Stamp:
             return True
         if self.entries != other.entries or self.held != other.held:
             return False
-        return _may_be_equal(self.groups, other.groups) and _may_be_the_same(self.sets, other.sets)
+        return _may_be_equal(self.groups, other.groups) and _may_have_equal_texts(
+            self.sets, other.sets
+        )
 
     def __hash__(self) -> int:
         return 0  # An unknown stamp equals every other. JAX does not hash a node's static data.
@@ -82,7 +85,8 @@ def _may_be_equal(first: object, second: object) -> bool:
     return first is None or second is None or first == second
 
 
-def _may_be_the_same(first: Texts | None, second: Texts | None) -> bool:
+def _may_have_equal_texts(first: Texts | None, second: Texts | None) -> bool:
+    """Compares the texts by position, and not their paths."""
     if first is None or second is None or first == second:
         return True
     if len(first) != len(second):

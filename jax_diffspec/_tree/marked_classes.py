@@ -59,7 +59,7 @@ def _result_of_a_call(cls: type, plain: PyTree, caller: FrameType) -> PyTree:
     fields = [*fields_named(names), *fields_thawed(names)]
     replaced = class_calls.replaced_fields(unmarked(original), plain, fields)
     doubts = [field + DOUBTED for field in replaced if field + DOUBTED not in names]
-    return with_marks(plain, (*names, *doubts))
+    return with_marks(plain, tuple(sorted((*names, *doubts))))
 
 
 def _title(base: type, names: Names) -> str:
@@ -93,6 +93,8 @@ def _overrides(base: type) -> marked_containers.Methods:
         return marked_containers.METHODS[dict]
     if base is list or base is tuple:
         return marked_containers.METHODS[base]
+    if issubclass(base, list):
+        return marked_containers.OF_A_LIST_SUBCLASS
     has_fields = subclasses.is_flattened_by_us(base) or declared_fields(base) is not None
     if has_fields and inspect.isfunction(base.__eq__):
         # The `__eq__` of a dataclass compares types too, so it would tell a frozen copy apart.

@@ -117,10 +117,12 @@ def _repeat(sequence: PyTree, count: int) -> PyTree:
 
 
 def _refuse_to_shift(sequence: PyTree, *args: object, **kwargs: object) -> NoReturn:
+    cure = "Call jax_diffspec.unfreeze, edit it, and freeze again"
+    if original_type(type(sequence)) is list:
+        cure += "; or build a new list from slices and +, which keep the marks"
     raise TypeError(
-        f"this list has frozen buffers at {_frozen_fields(sequence)}, and an "
-        "edit in place could part them from their marks. Build a new list from slices and +, "
-        "which keep them; or call jax_diffspec.unfreeze, edit it, and freeze again."
+        f"this list has frozen buffers at {_frozen_fields(sequence)}, and an edit in place could "
+        f"part them from their marks. {cure}."
     )
 
 
@@ -130,7 +132,8 @@ def _set_item(sequence: list[PyTree], index: int | slice, value: PyTree) -> None
     position = range(len(sequence))[index]  # A negative index counts from the end.
     if sequence[position] is not value:
         _refuse_a_move(sequence, position, value, enumerate(sequence))
-    list.__setitem__(sequence, position, value)
+    base: Any = original_type(type(sequence))
+    base.__setitem__(sequence, position, value)
 
 
 def _extend(sequence: list[PyTree], values: Iterable[PyTree]) -> None:
@@ -148,10 +151,14 @@ _SEQUENCE_METHODS: Methods = {
     "__rmul__": _repeat,
 }
 _SHIFTING = ("insert", "pop", "remove", "reverse", "sort", "clear", "__delitem__", "__imul__")
-_LIST_METHODS: Methods = {
-    **_SEQUENCE_METHODS,
+# A subclass has a constructor of its own, so no method here can build a new one.
+OF_A_LIST_SUBCLASS: Methods = {
     **dict.fromkeys(_SHIFTING, _refuse_to_shift),
     "__setitem__": _set_item,
+}
+_LIST_METHODS: Methods = {
+    **_SEQUENCE_METHODS,
+    **OF_A_LIST_SUBCLASS,
     "extend": _extend,
     "__iadd__": _in_place(_extend),
     "copy": lambda sequence: sequence[:],
@@ -174,6 +181,12 @@ def _set_entry(mapping: PyTree, key: Hashable, value: PyTree) -> None:
     if was_frozen(key) and str(key) not in _frozen_fields(mapping):
         marks = {*frozen_names(type(mapping)), str(key)}
         mapping.__class__ = mapping.__jds_marked_class__(base, tuple(sorted(marks)))
+
+
+def _set_default(mapping: PyTree, key: Hashable, default: PyTree = None, /) -> PyTree:
+    if key not in mapping:
+        _set_entry(mapping, key, default)
+    return mapping[key]
 
 
 def _update(mapping: dict[Hashable, PyTree], other: PyTree = (), /, **entries: PyTree) -> None:
@@ -202,6 +215,7 @@ _DICT_METHODS: Methods = {
     "__repr__": _text,
     "__copy__": lambda mapping: copy_as(mapping, type(mapping)),
     "__setitem__": _set_entry,
+    "setdefault": _set_default,
     "update": _update,
     "__ior__": _in_place(_update),
     "__or__": lambda own, other: _union(own, own, other),

@@ -357,3 +357,24 @@ def test_an_average_of_constants_and_running_statistics():
     means = [state.get(layer.batch_state_index)[0] for state in (before, after, average[0])]
     assert means[2] == blend(*means[:2]) != means[0] and average[1].p == 0.5
     assert average[0].get(layer.batch_counter) == 1
+
+
+def test_a_subclass_of_list_refuses_to_shift_its_marks():
+    class Layers(list):
+        pass
+
+    jax.tree_util.register_pytree_node(Layers, lambda x: (list(x), None), lambda _, x: Layers(x))
+    layers = jds.freeze(Layers([jnp.array(1.0), jnp.array(2.0)]), "0")
+    with pytest.raises(TypeError, match="unfreeze"):
+        layers.reverse()
+    with pytest.raises(TypeError, match="cannot move"):
+        layers[1] = layers[0]
+    layers.append(jnp.array(3.0))
+    assert jds.split(layers)[0] == {"1": 2, "2": 3}
+
+
+def test_setdefault_brings_a_mark_along():
+    base = jds.freeze({"a": jnp.array(1.0), "b": jnp.array(2.0), "c": jnp.array(3.0)}, "a")
+    model = jds.freeze({"c": jnp.array(4.0)})
+    assert [model.setdefault(key, value) for key, value in base.items()] == [1, 2, 4]
+    assert list(jds.split(model)[0]) == ["b"]

@@ -2,7 +2,7 @@
 
 A layer such as dropout or BatchNorm changes its Variables in place. If it is called on a copy that
 we made, the caller's model would not see the change. So a copy shares those Variables with the
-original, or else refuses to have them changed.
+original, or else refuses to have them changed. Each Variable but a `Param` counts as state.
 """
 
 from __future__ import annotations
@@ -15,8 +15,7 @@ import jax
 
 from ..types import PyTree
 from .nnx import (
-    STATE_VARIABLES,
-    derives_from,
+    is_optional_variable,
     is_statistic,
     is_variable,
     outermost_objects,
@@ -35,7 +34,7 @@ def with_read_only_state(tree: PyTree) -> PyTree:
     if not _is_a_traced_model(tree):
         return tree
     for variable in variables_in(tree).values():
-        if not derives_from(variable.__class__, "Param"):
+        if is_optional_variable(variable.__class__):
             # Each change asks this object whether it may happen. Flax has no public hook for
             # that which stays out of the treedef.
             object.__setattr__(variable, "_trace_state", _ReadOnly(type(variable).__name__))
@@ -46,7 +45,7 @@ def sharing_state(original: T, copy: T) -> T:
     """Inside a transform, gives a copy of a tree the original's own Variables of state.
 
     What dropout or BatchNorm changes in the copy then reaches the caller. A Variable that was given
-    a new value stays the copy's.
+    a new value, or another mark, stays the copy's.
     """
     if not _is_a_traced_model(original):
         return copy
@@ -57,7 +56,7 @@ def sharing_state(original: T, copy: T) -> T:
 
 
 def _old_if_unchanged_state(old: PyTree, new: PyTree) -> PyTree:
-    if not derives_from(old.__class__, *STATE_VARIABLES) or type(old) is not type(new):
+    if not is_optional_variable(old.__class__) or type(old) is not type(new):
         return new
     is_unchanged = all(map(operator.is_, jax.tree.leaves(old), jax.tree.leaves(new)))
     return old if is_unchanged else new

@@ -225,6 +225,24 @@ def test_a_copy_inside_the_loss_changes_the_models_own_state(copy):
     trees_close(numbers(ours), numbers(theirs))
 
 
+@pytest.mark.parametrize(
+    "copy", [jds.stop_constants, lambda model: jds.freeze(model, "head"), jds.unfreeze]
+)
+def test_a_copy_shares_a_variable_of_the_users_own_class(copy):
+    class Count(nnx.Variable):
+        pass
+
+    def count(model):
+        model = copy(model)
+        model.calls[...] += 1
+        model.seconds[...] += 0.5
+
+    model = Model()
+    model.calls, model.seconds = Count(jnp.array(0)), Count(jnp.array(0.0))
+    nnx.jit(count)(model)
+    assert (model.calls[...], model.seconds[...]) == (1, 0.5)
+
+
 def test_marks_that_nnxs_optimizer_has_not_seen():
     optimizer = nnx.Optimizer(Model(), jds.wrap_optimizer(adamw()), wrt=nnx.Param)
     model = jds.freeze(Model(), "layers.0")
