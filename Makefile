@@ -46,6 +46,8 @@ docs: .venv/has-docs
 benchmarks: .venv/has-test .venv/has-peers
 	for name in overhead scaling patterns training rows fit reliability batch sparse graphs vectors tuning product eager solve eigen; do .venv/bin/python benchmarks/$$name.py || exit; done
 	.venv/bin/python benchmarks/eigen.py --kinds
+	.venv/bin/python benchmarks/eigen.py --large
+	.venv/bin/python benchmarks/sparse.py --scale --rounds 5
 
 clean:
 	rm -rf .venv .venv-* build dist site *.egg-info

@@ -11,7 +11,7 @@ import optax
 from timing import compare, print_machine, race
 
 import jax_diffspec as jds
-from jax_diffspec.constraints import only, positive
+from jax_diffspec.constraints import between, only, positive
 
 ADAMW = optax.adamw(1e-3)
 
@@ -124,6 +124,33 @@ def positive_layer(rounds: int) -> None:
     report("a positive 1024 by 1024 layer, with a batch of 256", contenders, rounds)
 
 
+def cheap_loss(rounds: int) -> None:
+    """The loss is entrywise, so that nothing hides the cost of the constraint."""
+    free = jax.random.normal(jax.random.key(0), (100_000,))
+
+    def loss(values: jax.Array) -> jax.Array:
+        return jnp.sum((values - 0.3) ** 2)
+
+    def eight_times(step: Callable[..., Any]) -> Any:
+        def steps(*carry: Any) -> Any:
+            return jax.lax.scan(lambda carry, _: (step(*carry), None), carry, length=8)[0]
+
+        return donating(steps)
+
+    def race_with(constraint: Any, from_free: Callable[[jax.Array], jax.Array]) -> None:
+        optimizer = jds.wrap_optimizer(ADAMW, constraints={"**": constraint})
+        by_hand = eight_times(plain_step(lambda free: loss(from_free(free))))
+        ours, values = eight_times(wrapped_step(loss, optimizer)), from_free(free)
+        contenders = {
+            "by hand": stepping(by_hand, free, ADAMW.init(free)),
+            str(constraint): stepping(ours, values, optimizer.init(values)),
+        }
+        report("eight steps on 100,000 entries, with an entrywise loss", contenders, rounds)
+
+    race_with(positive, jnp.exp)
+    race_with(between(0, 1), jax.nn.sigmoid)
+
+
 def many_frozen_layers(rounds: int) -> None:
     """The arrays are tiny, so that the time goes into passing them to `jit` and back."""
     plain = {f"layer{n}": {"w": jnp.ones((4, 4)), "b": jnp.ones(4)} for n in range(200)}
@@ -159,4 +186,5 @@ if __name__ == "__main__":
     frozen_base(options.rounds)
     three_new_rows(options.rounds)
     positive_layer(options.rounds)
+    cheap_loss(options.rounds)
     many_frozen_layers(options.rounds)
