@@ -234,3 +234,14 @@ def test_an_infinite_result_leaves_the_errors_of_the_others(spoiler):
         twice, spoilt = fit.error_of(lambda p: (2 * p[1], spoiler(p)))
         assert_allclose(twice, 2 * fit.errors["1"], 1e-6)
         assert not np.isfinite(spoilt).any()
+
+
+@pytest.mark.slow
+def test_a_robust_loss_with_a_scale_far_below_the_noise_loses_no_pixel():
+    random = np.random.default_rng(0)
+    data = random.normal(random.uniform(500, 5000, (2000, 1)) * np.exp(-T / 2) + 100, 20)
+    options = {"loss": "huber", "f_scale": 0.3}
+    fits = least_squares_batch(decay, [1000.0, 1.5, 0.0], data, in_axes=(None, 0), **options)
+    assert fits.converged.all()
+    theirs = scipy.optimize.least_squares(decay, fits[0].params, args=(data[0], np), **options)
+    assert fits.chi_square[0] == pytest.approx(2 * theirs.cost, 1e-3)

@@ -31,7 +31,6 @@ class BatchSolver:
     """`problem` is that of any one fit. The others have its bounds, loss and precision."""
 
     ways = 2
-    max_runs = 2
     max_full_steps = 1
     worth_a_run = worth_a_step = 2.5e-5  # a two-hundredth of a standard error
     first_trials = 8
@@ -43,6 +42,8 @@ class BatchSolver:
         self._inputs = inputs
         self._problem = problem
         self._dtype = problem.model.dtype
+        # A robust loss changes its weights with each step, and so nears its minimum slowly.
+        self.max_runs = 6 if problem.loss.is_robust else 2
         self._program = self._traced()
         self.rows_at_once = self._program.size
 
