@@ -185,7 +185,7 @@ def joined(arrays: list[jax.Array]) -> jax.Array:
 
 @np.errstate(all="ignore")
 def entrywise_product(A: Matrix, B: Matrix) -> MatrixParts:
-    """`A * B`, with an entry at each coordinate that both have."""
+    """`A * B`, with an entry at each coordinate that both have, in the order of A's slots."""
     dtype = jnp.result_type(A.data, B.data)
     a_data, a_rows, a_cols = _stored_entries(A, dtype)
     b_data, b_rows, b_cols = _stored_entries(B, dtype)
@@ -200,7 +200,27 @@ def entrywise_product(A: Matrix, B: Matrix) -> MatrixParts:
     cols = common.indices
     data = left[rows, cols] * right[rows, cols] if common.nnz else a_data[:0]
     indices = _indices_of_csr(common, row_table, A.indices.dtype)
+    if common.nnz > 1 and not _is_in_row_order(a_rows, a_cols):
+        order = _in_order_of_appearance(common, a_rows, a_cols)
+        data, indices = data[order], indices.take(order, axis=0)
     return put(data, dtype), put(indices), A.shape
+
+
+def _is_in_row_order(rows: np.ndarray, cols: np.ndarray) -> bool:
+    in_same_row = rows[1:] == rows[:-1]
+    return bool(np.all((rows[1:] > rows[:-1]) | (in_same_row & (cols[1:] >= cols[:-1]))))
+
+
+def _in_order_of_appearance(matrix: ScipyMatrix, rows: np.ndarray, cols: np.ndarray) -> np.ndarray:
+    """The positions of a CSR matrix's entries, as these coordinates first name each of them."""
+    from_one = np.arange(1, matrix.nnz + 1)
+    numbered = scipy.sparse.csr_array((from_one, matrix.indices, matrix.indptr), matrix.shape)
+    named = numbered[rows, cols]
+    positions: np.ndarray = named[named > 0] - 1
+    if len(positions) == matrix.nnz:
+        return positions
+    _, first_namings = np.unique(positions, return_index=True)
+    return positions[np.sort(first_namings)]
 
 
 def _mask_of(matrix: ScipyMatrix) -> ScipyMatrix:

@@ -18,7 +18,6 @@ from . import _memory as memory
 from . import _merging as merging
 from . import _promotion as promotion
 from ._layout import (
-    is_traced,
     keeping_concrete,
     over_sharded_batch,
     sharding_of,
@@ -26,14 +25,16 @@ from ._layout import (
     zeros_varying,
 )
 from ._mixing import applied_to_each
+from ._product.tuning import hide_constant
 from ._types import AnyArray, Matrix, MatrixParts, MatrixShape
 
 
 @memory.own_transfers()
 def product(A: Matrix, B: Matrix) -> MatrixParts:
-    """`A * B`, on the coordinates that both have. For concrete patterns they are in row order.
+    """`A * B`, on the coordinates that both have, in the slots of the one with fewer.
 
-    If a pattern is traced, their number is unknown, and padding fills up to the smaller `nse`.
+    If both have as many, those are the slots of `A`. If the patterns are concrete, the slots that
+    would be padding are left out.
     """
     checks.refuse_jacobians("A * B", A, B)
     if A.shape != B.shape:
@@ -42,17 +43,19 @@ def product(A: Matrix, B: Matrix) -> MatrixParts:
             "give a row or a column as a dense array; for a matrix product, use @."
         )
     A, B = promotion.together(A, B)
+    if B.nse < A.nse:
+        A, B = B, A
     if eager.serves(A, B):
         return eager.entrywise_product(A, B)
-    if A.nse < B.nse:  # `common_plan` sorts only its second pattern, so that is the smaller one
-        A, B = B, A
-    may_share_slots = A.nse == B.nse > 0 and is_traced((A.indices, B.indices))
-    make_plan = _plan_by_slots_if_shared if may_share_slots else merging.common_plan
-    plan = functools.partial(make_plan, shape=A.shape)
+    nse = A.nse
     with keeping_concrete(A.indices, B.indices):
+        plan = functools.partial(_common_slots, shape=A.shape)
         a_places, b_places = over_sharded_batch(plan, [A.indices, B.indices], [2, 2])
-    known_places = checks.concrete(b_places)
-    nse = B.nse if known_places is None else int(known_places.max(initial=-1)) + 1
+        if checks.concrete(a_places) is not None:
+            closed_up = over_sharded_batch(_closed_up, [a_places, b_places], [1, 1])
+            nse = int(closed_up[0].max(initial=-1)) + 1
+            if nse < A.nse:  # or else some matrix of a batch needs each slot, and all keep theirs
+                a_places, b_places = closed_up
 
     def merge_data(data: jax.Array, _indices: jax.Array, places: jax.Array) -> jax.Array:
         merged: jax.Array = merging.merged_data(data, places, nse)
@@ -62,35 +65,70 @@ def product(A: Matrix, B: Matrix) -> MatrixParts:
     b_data = B._each(merge_data, b_places, rank=1)
     data = a_data * b_data
     merge_indices = functools.partial(merging.merged_indices, shape=A.shape, nse=nse)
-    with keeping_concrete(b_places):
-        indices = over_sharded_batch(merge_indices, [B.indices, b_places], [2, 1])
+    with keeping_concrete(a_places):
+        indices = over_sharded_batch(merge_indices, [A.indices, a_places], [2, 1])
     return data, indices, A.shape
 
 
 @functools.partial(jax.jit, static_argnames="shape")
-def _plan_by_slots_if_shared(
+def _common_slots(
     a_indices: jax.Array, b_indices: jax.Array, shape: MatrixShape
 ) -> tuple[jax.Array, jax.Array]:
-    """As `common_plan`, but with no sort if no slot has two coordinates.
-
-    That is so where one matrix was made from the other, as scores or a mask are from a graph.
-    """
-    a_indices, b_indices = vary_together(a_indices, b_indices)
+    """For each slot of each pattern, the first of A's with its coordinate; `-1` if one lacks it."""
+    a_indices, b_indices = vary_together(hide_constant(a_indices), hide_constant(b_indices))
+    nse = len(a_indices)
     in_a = entries.is_stored(a_indices, shape)
     in_b = entries.is_stored(b_indices, shape)
+    a_groups, b_groups = _groups(a_indices, b_indices, shape)
+    b_groups = jnp.minimum(b_groups, nse)  # one more group has all that A lacks
 
-    def by_slots() -> tuple[jax.Array, jax.Array]:
-        leaders = duplicates.leaders(jnp.where(in_a[:, None], a_indices, b_indices), shape)
-        nowhere = zeros_varying(leaders, leaders.shape, bool)
-        is_common = (nowhere.at[leaders].max(in_a) & nowhere.at[leaders].max(in_b))[leaders]
-        return jnp.where(is_common & in_a, leaders, -1), jnp.where(is_common & in_b, leaders, -1)
+    slots = jnp.where(in_a, jnp.arange(nse, dtype=a_groups.dtype), nse)
+    first_slots = (zeros_varying(slots, (nse + 1,)) + nse).at[a_groups].min(slots)
+    b_has = zeros_varying(slots, (nse + 1,), bool).at[b_groups].max(in_b)
+    places = jnp.where(b_has & (first_slots < nse), first_slots, -1)
+    return jnp.where(in_a, places[a_groups], -1), jnp.where(in_b, places[b_groups], -1)
 
-    def by_sorting() -> tuple[jax.Array, jax.Array]:
-        return merging.common_plan(a_indices, b_indices, shape)
 
-    differs = in_a & in_b & jnp.any(a_indices != b_indices, axis=1)
-    places: tuple[jax.Array, jax.Array] = jax.lax.cond(differs.any(), by_sorting, by_slots)
-    return places
+def _groups(
+    a_indices: jax.Array, b_indices: jax.Array, shape: MatrixShape
+) -> tuple[jax.Array, jax.Array]:
+    """A number for each slot, alike for equal coordinates, and below A's `nse` if A has them."""
+    nse = len(a_indices)
+    if not nse:
+        return zeros_varying(a_indices, (0,), int), zeros_varying(b_indices, (len(b_indices),), int)
+
+    def of_both(is_needless: jax.Array | bool) -> tuple[jax.Array, jax.Array]:
+        groups = duplicates.leaders(jnp.concatenate([a_indices, b_indices]), shape, is_needless)
+        return groups[:nse], groups[nse:]
+
+    if len(b_indices) != nse:
+        return of_both(False)
+
+    # Where one matrix was made from the other, as scores or a mask are from a graph, no slot has
+    # two coordinates. One pattern then stands for both, and needs no search if it is in order.
+    in_a = entries.is_stored(a_indices, shape)
+    is_same = (a_indices[:, 0] == b_indices[:, 0]) & (a_indices[:, 1] == b_indices[:, 1])
+    differ = jnp.any(in_a & entries.is_stored(b_indices, shape) & ~is_same)
+
+    def of_one(is_needless: jax.Array) -> tuple[jax.Array, jax.Array]:
+        union = jnp.where(in_a[:, None], a_indices, b_indices)
+        groups = duplicates.leaders(union, shape, is_needless)
+        return groups, groups
+
+    # Under `vmap` both branches run, so each is told whether it need search.
+    groups: tuple[jax.Array, jax.Array] = jax.lax.cond(
+        differ, lambda: of_both(~differ), lambda: of_one(differ)
+    )
+    return groups
+
+
+@jax.jit
+def _closed_up(a_places: jax.Array, b_places: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The places from `_common_slots`, numbered anew without the slots that nothing goes to."""
+    is_used = a_places == jnp.arange(len(a_places), dtype=a_places.dtype)
+    # There is one more number, at the end, to which each `-1` leads.
+    numbers = jnp.pad(jnp.cumsum(is_used, dtype=a_places.dtype), (0, 1)) - 1
+    return numbers[a_places], numbers[b_places]
 
 
 def absolute(A: Matrix) -> MatrixParts:

@@ -90,27 +90,6 @@ def merged_indices(
     return padding.at[places].set(indices, mode="drop")
 
 
-def common_plan(
-    a_indices: jax.Array, b_indices: jax.Array, shape: MatrixShape
-) -> tuple[jax.Array, jax.Array]:
-    """For two patterns, each entry's place among the sorted coordinates that both have, or `-1`."""
-    b_places, _ = merge_plan(b_indices, shape)
-    a_places = _find(b_indices, b_places, a_indices, shape)
-    a_places, b_places = _common_places(a_places, b_places)
-    return a_places, b_places
-
-
-@jax.jit
-def _common_places(a_places: jax.Array, b_places: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Renumbers places among the coordinates of B, so that only those that A has too count."""
-    # There is one more flag, at the end, to which each `-1` leads.
-    is_common = zeros_varying(a_places, (len(b_places) + 1,), bool)
-    is_common = is_common.at[a_places].set(True)
-    is_common = is_common.at[-1].set(False)
-    renumbered = jnp.where(is_common, jnp.cumsum(is_common, dtype=b_places.dtype) - 1, -1)
-    return renumbered[a_places], renumbered[b_places]
-
-
 @functools.partial(jax.jit, static_argnames="shape")
 def _find(
     indices: jax.Array, places: jax.Array, sought: jax.Array, shape: MatrixShape

@@ -154,7 +154,26 @@ def test_a_product_of_two_matrices_on_the_same_slots(seed):
     close(product.todense(), densified(A) * densified(B))
     is_stored = product.row < 4
     assert is_stored.sum() == np.count_nonzero(densified(A) * densified(B))
-    assert (product.indices == indices)[is_stored].all()  # so nothing was sorted
+    assert (product.indices == indices)[is_stored].all()
+
+
+@pytest.mark.parametrize("other", [lambda G: G.map(jnp.sin), lambda G: G.T, lambda G: G + G])
+def test_a_product_keeps_the_order_of_the_slots_in_every_mode(other):
+    """Or else an array of edge features would match it under `jit` and not outside."""
+    indices = [[2, 0], [0, 1], [1, 1], [0, 2], [1, 0]]
+
+    def times_other(G):
+        return G * other(G)
+
+    for repeats in (0, 1):
+        G = SparseMatrix(np.arange(1.0, 6 + repeats), indices + indices[:repeats], (3, 3))
+        for product in (
+            times_other(G),
+            jax.jit(times_other)(G),
+            jax.jit(lambda data, G=G: times_other(G.with_data(data)))(G.data),
+        ):
+            assert product.indices[:5].tolist() == indices
+            close(product.todense(), densified(G) * densified(other(G)))
 
 
 @MODES

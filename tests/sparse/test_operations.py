@@ -150,7 +150,8 @@ class OperationsTest(parameterized.TestCase):
 
     def test_a_concrete_product_has_the_common_coordinates_alone(self):
         A, B = untidy(0), untidy(1)
-        self.assertEqual((A * B).indices.tolist(), np.argwhere(dense(A) * dense(B)).tolist())
+        found = sorted((A * B).indices.tolist())
+        self.assertEqual(found, np.argwhere(dense(A) * dense(B)).tolist())
 
     def test_concrete_patterns_stay_so_under_jit(self):
         A = untidy(0)
