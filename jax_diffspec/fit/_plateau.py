@@ -174,7 +174,10 @@ def _a_free_move_gains(
     if is_free.any():
         stack, vectors = stack[is_free], vectors[is_free]
         gain[is_free] = stack.step(stack.point(vectors, is_trial=True).quadratic, vectors).gain
-    return np.where(gain > SIGNIFICANT * share + candidate.slight[rows] ** 2, cost - gain, np.inf)
+    # The noise is what would be left. A signal that was missed makes up most of the present cost.
+    share_left = share * np.maximum(1 - gain / cost, 0)
+    is_significant = gain > SIGNIFICANT * share_left + candidate.slight[rows] ** 2
+    return np.where(is_significant, cost - gain, np.inf)
 
 
 def _leniently(

@@ -245,3 +245,32 @@ def test_a_robust_loss_with_a_scale_far_below_the_noise_loses_no_pixel():
     assert fits.converged.all()
     theirs = scipy.optimize.least_squares(decay, fits[0].params, args=(data[0], np), **options)
     assert fits.chi_square[0] == pytest.approx(2 * theirs.cost, 1e-3)
+
+
+@pytest.mark.slow
+def test_no_strong_dip_is_lost_at_a_width_of_zero():
+    x = np.linspace(2840, 2900, 100)
+
+    def dip(p, y):
+        return p[0] * (1 - p[1] / (1 + ((x - p[2]) / p[3]) ** 2)) - y
+
+    random = np.random.default_rng(0)
+    truth = random.uniform([8e4, 0.01, 2864, 2], [12e4, 0.05, 2876, 5], (1000, 4))
+    data = random.normal(dip(truth.T[:, :, None], 0), 100)
+    within = {"1": positive, "3": positive}
+    start = [1e5, 0.02, 2870.0, 3.0]
+    fits = least_squares_batch(dip, start, data, in_axes=(None, 0), constraints=within)
+    assert_allclose(fits.params[2], truth[:, 2], atol=1)
+
+
+@pytest.mark.slow
+def test_an_amplitude_of_zero_is_no_answer_where_another_phase_finds_a_signal():
+    times = np.arange(1, 9) / 8
+
+    def echo(p, y):
+        return p[0] * jnp.exp(1j * p[1] - p[2] * times) - y
+
+    noise = np.random.default_rng(0).normal(0, 10, (8, 2)).view(complex)[:, 0]
+    data = echo([700, 3, 0.5], noise)
+    fit = least_squares(echo, [0.0, 0.0, 0.4], data, constraints={"0": positive})
+    assert abs(fit.params[0] - 700) < 3 * fit.errors["0"] < 50

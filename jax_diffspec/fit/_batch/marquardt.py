@@ -30,6 +30,7 @@ class Request(NamedTuple):
         vector: where it starts.
         unit: what its residuals are divided by, before the loss.
         is_wary: 1 if an entry is to be damped the more, the less its whole value matters; else 0.
+        reach: the part of its distance to a bound that an entry may go in one step.
         evaluations: how many points it may evaluate, the start among them.
     """
 
@@ -39,6 +40,7 @@ class Request(NamedTuple):
     unit: Array
     damping: Array
     is_wary: Array
+    reach: Array
     evaluations: Array
 
 
@@ -174,7 +176,12 @@ class Marquardt:
         )
         damping = jnp.maximum(jnp.where(is_slight, damping * _RELAXATION, damping), _NO_DAMPING)
 
-        next_vector = jnp.clip(best.vector + step, request.low, request.high)
+        def within_reach(bound: Array) -> Array:
+            gap = jnp.where(jnp.isfinite(bound), best.vector - bound, 0)
+            return bound + (1 - request.reach) * gap
+
+        low, high = within_reach(request.low), within_reach(request.high)
+        next_vector = jnp.clip(best.vector + step, low, high)
         return _State(best, damping, has_ended, jnp.where(has_ended, best.vector, next_vector))
 
 

@@ -25,6 +25,8 @@ from .marquardt import FIRST_DAMPING, Evaluation, Marquardt, Request
 # A group runs until its slowest fit has ended. So a run has rounds of this many evaluations, after
 # each of which the fits that are left go on in fewer groups. The run ends with the last round.
 _ROUNDS = (10, 22, 48)
+# A fit that keeps inside its bounds goes at most this part of the way to one, until its last round.
+_REACH_INSIDE = 0.5
 
 
 class BatchSolver:
@@ -63,6 +65,23 @@ class BatchSolver:
 
     def run(self, stack: Stack, vectors: np.ndarray, way: int) -> np.ndarray:
         """After the first way, the loop is wary of steps that are long beside an entry's value."""
+        ends = self._descend(stack, vectors, is_wary=way > 0, keeps_inside=False)
+
+        # One long step onto a bound, as to a height or a width of zero, can take away the slopes of
+        # the other entries, and so lose a strong signal. Such fits also try to stay inside.
+        is_on_a_bound = ((ends == stack.low) | (ends == stack.high)) & (ends != vectors)
+        rows = np.flatnonzero(is_on_a_bound.any(axis=1))
+        if len(rows):
+            again = stack[rows]
+            others = self._descend(again, vectors[rows], is_wary=True, keeps_inside=True)
+            less_a_share = 1 - 1 / self._problem.model.size
+            is_lower = again.cost(others) < less_a_share * again.cost(ends[rows])
+            ends[rows[is_lower]] = others[is_lower]
+        return ends
+
+    def _descend(
+        self, stack: Stack, vectors: np.ndarray, is_wary: bool, keeps_inside: bool
+    ) -> np.ndarray:
         loss = self._problem.loss
         ones = np.ones(len(stack))
         unit = ones * (loss.scale if loss.is_robust else 1)
@@ -75,8 +94,9 @@ class BatchSolver:
             high=stack.high,
             unit=unit,
             damping=FIRST_DAMPING * ones,
-            is_wary=(way > 0) * ones,
-            evaluations=ones,  # each round sets this
+            is_wary=is_wary * ones,
+            reach=ones,  # each round sets this and the next
+            evaluations=ones,
         )
         request = jax.tree.map(lambda array: array.astype(self._dtype), request)
 
@@ -87,6 +107,8 @@ class BatchSolver:
                 if not len(rows):
                     return
                 request.evaluations[:] = evaluations
+                may_land = not keeps_inside or evaluations == _ROUNDS[-1]
+                request.reach[:] = 1 if may_land else _REACH_INSIDE
                 outcome = self._program(loop, stack.numbers[rows], rows_of(request, rows))
                 request.vector[rows], request.damping[rows], has_ended, lacks_slopes[rows] = outcome
                 rows = rows[~has_ended]
