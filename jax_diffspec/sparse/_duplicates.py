@@ -53,16 +53,16 @@ def added_up(A: Matrix, only_if_they_overflow: bool = False) -> Matrix:
 
 
 def _searched(A: Matrix, only_if_they_overflow: bool) -> Matrix:
+    values = checks.concrete(A.data) if only_if_they_overflow else None
+    if values is not None and _cannot_wrap(values):
+        return A
     indices = checks.concrete(sharing.original(A.indices))
     if indices is None or indices.ndim > 2:
         return _merged(A, _leaders_of_each(A, only_if_they_overflow))
-    is_eager = eager.serves(A)
-    if is_eager and only_if_they_overflow and _cannot_wrap(np.asarray(A.data)):
-        return A
     first_slots = patterns.leaders(indices, A.shape)
     if first_slots is None:
         return A
-    if is_eager:
+    if eager.serves(A):
         data, pattern = eager.merged_in_place(A, first_slots)
         return A._with(data=data, indices=pattern)
     with keeping_concrete():

@@ -187,6 +187,11 @@ def test_scores_from_node_terms_and_a_mask_of_nodes_as_the_manual_writes_them(co
     assert found.tolist() == [[0, 0.5, 0.5], [0, 0, 0], [0, 0, 0]]
 
 
+def test_small_integers_keep_their_slots_where_jit_closes_over_them():
+    graph = SparseMatrix([1, 3, 5], [[0, 1], [1, 0], [0, 1]], (2, 2))
+    assert jax.jit(lambda: (graph / 2).data)().tolist() == [0.5, 1.5, 2.5]
+
+
 def test_softmax_of_huge_scores_and_of_masked_ones():
     A = SparseMatrix([1e30, 1e30, -np.inf, -1e30], [[0, 0], [0, 1], [1, 0], [1, 1]], (3, 2))
     assert softmax(A).todense().tolist() == [[0.5, 0.5], [0, 1], [0, 0]]
