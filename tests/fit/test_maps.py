@@ -9,7 +9,7 @@ import pytest
 import scipy.optimize
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jax_diffspec.constraints import positive
+from jax_diffspec.constraints import between, positive
 from jax_diffspec.fit import ConvergenceError, Status, least_squares, least_squares_batch
 
 pytestmark = pytest.mark.usefixtures("double_precision")
@@ -274,3 +274,18 @@ def test_an_amplitude_of_zero_is_no_answer_where_another_phase_finds_a_signal():
     data = echo([700, 3, 0.5], noise)
     fit = least_squares(echo, [0.0, 0.0, 0.4], data, constraints={"0": positive})
     assert abs(fit.params[0] - 700) < 3 * fit.errors["0"] < 50
+
+
+@pytest.mark.slow
+def test_two_decays_get_along_the_valley_where_a_pixel_has_one():
+    x = np.linspace(0, 12, 100)
+
+    def two(p, y):
+        return p[0] * jnp.exp(-x / p[1]) + p[2] * jnp.exp(-x / p[3]) + p[4] - y
+
+    data = np.random.default_rng(0).normal(800 * np.exp(-x / 2.5) + 5, 5, (200, len(x)))
+    within = {"*": positive, "1": between(0.1, 10), "3": between(0.1, 10)}
+    start = [500.0, 3.0, 500.0, 0.5, 0.0]
+    fits = least_squares_batch(two, start, data, in_axes=(None, 0), constraints=within)
+    assert fits.converged.mean() > 0.85
+    assert_allclose((fits.params[0] + fits.params[2])[fits.converged], 800, atol=25)

@@ -30,6 +30,7 @@ class Request(NamedTuple):
         vector: where it starts.
         unit: what its residuals are divided by, before the loss.
         is_wary: 1 if an entry is to be damped the more, the less its whole value matters; else 0.
+        stride: the factor by which the damping falls after a good step, and rises after a bad one.
         reach: the part of its distance to a bound that an entry may go in one step.
         evaluations: how many points it may evaluate, the start among them.
     """
@@ -40,6 +41,7 @@ class Request(NamedTuple):
     unit: Array
     damping: Array
     is_wary: Array
+    stride: Array
     reach: Array
     evaluations: Array
 
@@ -156,7 +158,8 @@ class Marquardt:
         is_lower = (trial.cost < state.best.cost) & is_usable
         is_better = is_start | (is_lower & ~state.has_ended)
         best = jax.tree.map(lambda new, old: jnp.where(is_better, new, old), trial, state.best)
-        damping = state.damping * jnp.where(is_start, 1, jnp.where(is_better, 0.1, 10))
+        factor = jnp.where(is_better, 1 / request.stride, request.stride)
+        damping = state.damping * jnp.where(is_start, 1, factor)
 
         is_held = (best.vector <= request.low) & (best.gradient > 0)
         is_held |= (best.vector >= request.high) & (best.gradient < 0)

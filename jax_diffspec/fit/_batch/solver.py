@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -22,11 +22,19 @@ from .chunks import Chunked, first_result
 from .inputs import Inputs
 from .marquardt import FIRST_DAMPING, Evaluation, Marquardt, Request
 
-# A group runs until its slowest fit has ended. So a run has rounds of this many evaluations, after
-# each of which the fits that are left go on in fewer groups. The run ends with the last round.
-_ROUNDS = (10, 22, 48)
-# A fit that keeps inside its bounds goes at most this part of the way to one, until its last round.
-_REACH_INSIDE = 0.5
+
+class _Round(NamedTuple):
+    """Some fields of a `Request`. `reach_inside` is for a fit that keeps inside its bounds."""
+
+    evaluations: int
+    stride: float
+    reach_inside: float
+
+
+# A group runs until its slowest fit has ended. So a run has rounds, after each of which the fits
+# that are left go on in fewer groups. A fit that lasts long is in a curved valley, as for two rates
+# that are alike, where the damping must be set finely.
+_ROUNDS = (_Round(10, 10, 0.5), _Round(22, 10, 0.5), _Round(48, 2, 1), _Round(150, 2, 1))
 
 
 class BatchSolver:
@@ -95,7 +103,8 @@ class BatchSolver:
             unit=unit,
             damping=FIRST_DAMPING * ones,
             is_wary=is_wary * ones,
-            reach=ones,  # each round sets this and the next
+            stride=ones,  # each round sets this and the next two
+            reach=ones,
             evaluations=ones,
         )
         request = jax.tree.map(lambda array: array.astype(self._dtype), request)
@@ -103,12 +112,12 @@ class BatchSolver:
         def run_rounds(rows: np.ndarray, takes_differences: bool) -> None:
             # The loss's scale travels as `unit`, so that a new scale compiles nothing.
             loop = Marquardt(Loss(loss.function), stack.eps, takes_differences)
-            for evaluations in _ROUNDS:
+            for evaluations, stride, reach_inside in _ROUNDS:
                 if not len(rows):
                     return
                 request.evaluations[:] = evaluations
-                may_land = not keeps_inside or evaluations == _ROUNDS[-1]
-                request.reach[:] = 1 if may_land else _REACH_INSIDE
+                request.stride[:] = stride
+                request.reach[:] = reach_inside if keeps_inside else 1
                 outcome = self._program(loop, stack.numbers[rows], rows_of(request, rows))
                 request.vector[rows], request.damping[rows], has_ended, lacks_slopes[rows] = outcome
                 rows = rows[~has_ended]
