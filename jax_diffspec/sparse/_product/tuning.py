@@ -1,7 +1,7 @@
 """Workarounds for slow code that XLA and LLVM make for a CPU. None changes a result.
 
 Each docstring says how much longer the gradient of a product takes without the workaround, by
-`benchmarks/tuning.py`: the median of three runs on the machine of docs/benchmarks.md, and the least
+`benchmarks/tuning.py` in the run of docs/benchmarks.md: the mean of three matrices, and the least
 in brackets. A workaround that gains under a tenth should be removed.
 """
 
@@ -42,7 +42,7 @@ def in_blocks(
     """Folds `step(start, length, out)` over `count` entries, in blocks that fit in cache.
 
     XLA writes out all of a scatter's updates before it adds them.
-    Without it: 1.4x (1.2x) at 32 columns.
+    Without it: 2.1x (2.0x) at 32 columns.
     """
     width = target.batch * columns
     if not (count and width):
@@ -74,7 +74,7 @@ def suits_one_at_a_time(x: jax.Array, indices: jax.Array, target: Target) -> boo
 def suits_csr_kernel(count: int, size: int, x: jax.Array, target: Target) -> bool:
     """Whether entries in row order should go to jaxlib's threaded kernel, and not a scatter.
 
-    Without it: 1.2x (1.1x) at 32 columns.
+    Without it: 1.4x (1.3x) at 32 columns.
     """
     if not target.tuned or x.dtype not in (jnp.float32, jnp.float64):
         return False
@@ -87,7 +87,7 @@ def suits_csr_kernel(count: int, size: int, x: jax.Array, target: Target) -> boo
 def suits_fusion(count: int, columns: int, target: Target) -> bool:
     """Whether the sampled product should be one loop, by `fused_sums` inside `apart`.
 
-    Without it: 1.7x (1.7x) at 4 columns, and 1.5x (1.1x) at 8.
+    Without it: 1.5x (1.5x) at 4 columns, and 1.2x (1.2x) at 8.
     """
     return target.tuned and count > 0 and 1 < columns <= _WIDE
 
@@ -115,7 +115,7 @@ def vectorised(terms: jax.Array, target: Target) -> jax.Array:
     """The identity, with enough work in it that LLVM keeps the loop over a row, and vectorises it.
 
     It would unroll a shorter body to scalar code, with few cache misses in flight. Narrower rows
-    are unrolled even so, and wider ones never. Without it: 1.6x (1.3x) at 32 columns.
+    are unrolled even so, and wider ones never. Without it: 1.4x (1.4x) at 32 columns.
     """
     helps = target.on_cpu and 16 < terms.shape[1] < 64 and terms.dtype.kind == "f"
     if not helps:
