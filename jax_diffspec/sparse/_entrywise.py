@@ -17,6 +17,7 @@ from . import _entries as entries
 from . import _memory as memory
 from . import _merging as merging
 from . import _promotion as promotion
+from . import _sharing as sharing
 from ._layout import (
     keeping_concrete,
     over_sharded_batch,
@@ -48,9 +49,10 @@ def product(A: Matrix, B: Matrix) -> MatrixParts:
     if eager.serves(A, B):
         return eager.entrywise_product(A, B)
     nse = A.nse
-    with keeping_concrete(A.indices, B.indices):
+    patterns = [sharing.original(A.indices), sharing.original(B.indices)]
+    with keeping_concrete(*patterns):
         plan = functools.partial(_common_slots, shape=A.shape)
-        a_places, b_places = over_sharded_batch(plan, [A.indices, B.indices], [2, 2])
+        a_places, b_places = over_sharded_batch(plan, patterns, [2, 2])
         if checks.concrete(a_places) is not None:
             closed_up = over_sharded_batch(_closed_up, [a_places, b_places], [1, 1])
             nse = int(closed_up[0].max(initial=-1)) + 1
@@ -63,11 +65,11 @@ def product(A: Matrix, B: Matrix) -> MatrixParts:
 
     a_data = A._each(merge_data, a_places, rank=1)
     b_data = B._each(merge_data, b_places, rank=1)
-    data = a_data * b_data
+    data = jnp.multiply(*jnp.broadcast_arrays(a_data, b_data))
     merge_indices = functools.partial(merging.merged_indices, shape=A.shape, nse=nse)
     with keeping_concrete(a_places):
-        indices = over_sharded_batch(merge_indices, [A.indices, a_places], [2, 1])
-    return data, indices, A.shape
+        indices = over_sharded_batch(merge_indices, [patterns[0], a_places], [2, 1])
+    return data, sharing.repeated_like(indices, A.indices, B.indices), A.shape
 
 
 @functools.partial(jax.jit, static_argnames="shape")

@@ -204,7 +204,8 @@ class SparseMatrix:
             indices = memory.put(memory.copied(swapped))
         else:
             with keeping_concrete(self.indices):
-                indices = checks.pattern(self.indices)[..., ::-1]
+                indices = sharing.original(checks.pattern(self.indices))[..., ::-1]
+            indices = sharing.repeated_like(indices, self.indices)
         return self._with(indices=indices, shape=self.shape[::-1])
 
     def with_data(self, data: ArrayLike) -> SparseMatrix:
@@ -414,8 +415,8 @@ class SparseMatrix:
             return unchecked(data, indices, A.shape)
         data = joined([A.data, B.data], rank=1 + A._block_rank)
         with keeping_concrete(A.indices, B.indices):
-            indices = joined([A.indices, B.indices], rank=2)
-        return unchecked(data, indices, A.shape)
+            indices = joined([sharing.original(A.indices), sharing.original(B.indices)], rank=2)
+        return unchecked(data, sharing.repeated_like(indices, A.indices, B.indices), A.shape)
 
     __radd__ = __add__
 

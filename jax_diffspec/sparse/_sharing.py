@@ -37,3 +37,9 @@ def original(indices: jax.Array) -> jax.Array:
     found = _originals.get(id(indices), indices)
     is_donated = found is not indices and not is_traced(found) and found.is_deleted()
     return indices if is_donated else found
+
+
+def repeated_like(indices: jax.Array, *patterns: jax.Array) -> jax.Array:
+    """A pattern that was made from the originals of these, for the batch that they make up."""
+    batch_shape = jnp.broadcast_shapes(*(pattern.shape[:-2] for pattern in patterns))
+    return repeated_for(indices, (*batch_shape, indices.shape[-2]))

@@ -14,6 +14,7 @@ from . import _checks as checks
 from . import _eager as eager
 from . import _entries as entries
 from . import _memory as memory
+from . import _sharing as sharing
 from ._layout import keeping_concrete, over_sharded_batch, sharding_of
 from ._matrix import SparseMatrix, require_matrix
 from ._types import AnyArray, MatrixShape
@@ -70,8 +71,9 @@ def _without(A: SparseMatrix, is_beyond: Comparison, k: int) -> SparseMatrix:
 
     pad = functools.partial(_padded, shape=A.shape, is_beyond=is_beyond, k=k)
     with keeping_concrete(A.indices):
-        pattern = checks.pattern(A.indices)
+        pattern = sharing.original(checks.pattern(A.indices))
         indices = over_sharded_batch(pad, [pattern], [2], sharding_of(pattern))
+    indices = sharing.repeated_like(indices, A.indices)
 
     zeroed = functools.partial(entries.zero_at_padding, shape=A.shape)
     triangle = A._with(indices=indices)

@@ -105,14 +105,21 @@ def integers_in(function, *args):
     return max(np.prod([int(size) for size in shape.split("x")[:-1]]) for shape in shapes)
 
 
-def test_heads_are_searched_for_repeats_once():
+@pytest.mark.parametrize(
+    "then",
+    [lambda S, _: S, lambda S, _: S.T, lambda S, _: sparse.tril(S), operator.add, operator.mul],
+)
+def test_heads_are_searched_for_repeats_once(then):
+    def weights(A, data):
+        return softmax(then(A.with_data(data), A))
+
     def greatest(A, heads):
-        return softmax(A.with_data(heads)).max(-1)
+        return weights(A, heads).max(-1)
 
     A = SparseMatrix(np.ones(50), np.random.default_rng(0).integers(0, 4, (50, 2)), (4, 4))
     heads = jax.random.normal(jax.random.key(0), (7, 50))
     assert integers_in(greatest, A, heads) < heads.size
-    close(jax.jit(greatest)(A, heads), [softmax(A.with_data(x)).todense().max(1) for x in heads])
+    close(jax.jit(greatest)(A, heads), [weights(A, x).todense().max(1) for x in heads])
 
 
 def test_heads_outlive_the_pattern_that_they_repeat():
