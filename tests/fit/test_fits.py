@@ -302,6 +302,7 @@ class EitherPrecisionTest(parameterized.TestCase):
 
     @parameterized.product(name=list(SETS), double=[False, True])
     @pytest.mark.slow
+    @pytest.mark.sweep
     def test_the_errors_in_a_set_are_the_scatter_of_many_fits(self, name, double):
         self.enterContext(x64() if double else lenient())
         (truth, start, dimension), rng = SETS[name], np.random.default_rng(0)

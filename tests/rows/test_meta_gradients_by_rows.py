@@ -76,7 +76,9 @@ def test_the_tangent_of_a_gradient_by_rows_names_the_way_to_its_rows():
     np.testing.assert_allclose(product, jax.jvp(jax.grad(loss), table, along)[1])
 
 
-@pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd, jax.hessian])
+@pytest.mark.parametrize(
+    "derivative", [jax.grad, jax.jacfwd, pytest.param(jax.hessian, marks=pytest.mark.sweep)]
+)
 @pytest.mark.slow
 def test_the_spare_slots_of_adam_give_no_nan(derivative):
     def stepped(rows, at):

@@ -69,8 +69,8 @@ def densely(result):
     ("dtype", "batch"),
     [
         ("float32", ()),
-        pytest.param("uint8", (), marks=pytest.mark.slow),
-        pytest.param("float32", (2,), marks=pytest.mark.slow),
+        pytest.param("uint8", (), marks=pytest.mark.sweep),
+        pytest.param("float32", (2,), marks=pytest.mark.sweep),
     ],
 )
 @pytest.mark.slow
