@@ -6,7 +6,7 @@ stands for: today's object, or one in this file that converts the old data. From
 names are fixed, by `_pickled.py`. What an old optimizer state did not record is for `_optax/` to
 handle, since it shows only at the next step.
 
-Pickles hold the names of this file's classes and of its public functions, so those may not change.
+Pickles hold the names in this file, private ones too, so none of them may change.
 The classes that are registered with `lambda _: ((), None)` are only ever unflattened.
 """
 

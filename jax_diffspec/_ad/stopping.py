@@ -8,7 +8,6 @@ from typing import ParamSpec, TypeVar
 
 from .._declare.frameworks import Arguments, Changes, sharing_state, stop_statistics, traits_of
 from .._declare.types import PyTree
-from .._tree.depth import classes_in
 from .._tree.training import all_tangents
 from .carrier import take_all_apart
 from .liveness import fixed_floats
@@ -52,11 +51,12 @@ def stop_constants(tree: T) -> T:
         >>> print(jax.grad(lambda A: jds.stop_constants(A).sum(), allow_int=True)(A).data)
         [0. 0.]
     """
-    # Running statistics, such as a batch norm's, are stopped in place and stay the caller's own
-    # variables, so that what the function then writes to them is kept.
-    classes_in(tree, "the tree")  # It refuses a cycle, on which the next line would recurse.
-    stop_statistics(tree)
     parts = all_tangents(tree, "the tree")
+    if parts.plan.has_mutables:
+        # Running statistics, such as a batch norm's, are stopped in place and stay the caller's own
+        # variables, so that what the function then writes to them is kept.
+        stop_statistics(tree)
+        parts = all_tangents(tree, "the tree")
     positions = set(fixed_floats(parts))
     for branch in parts.plan.branches:
         if traits_of(branch.cls).is_running_variable:

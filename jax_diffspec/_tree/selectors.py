@@ -149,8 +149,8 @@ class _Forest:
             numbers += [self.firsts[start + position] for position in positions]
         # A tree need not hold every kind of value that is to be frozen.
         may_choose_nothing = _is_a_class_of_values(selector) and self.what != "wrt"
-        has_a_tangent = any(map(self._may_train, numbers))
-        if _is_function(selector) and not may_choose_nothing and not has_a_tangent:
+        must_choose = _is_function(selector) and not may_choose_nothing
+        if must_choose and not any(map(self._may_train, numbers)):
             raise _chooses_nothing(selector, self.what, self.leaves)
         return numbers
 
