@@ -65,6 +65,11 @@ class Candidate:
         is_little: np.ndarray = self.step.gain <= shares * self.point.share + self.rounding**2
         return ~is_little
 
+    def lands_on_a_bound(self, vectors: np.ndarray) -> np.ndarray:
+        """Whether a move to these vectors would take some entry onto a bound."""
+        is_on_one = (vectors == self.stack.low) | (vectors == self.stack.high)
+        return np.asarray(np.any(is_on_one & (vectors != self.point.vector), axis=1))
+
     def distance_to(self, rows: np.ndarray, vectors: np.ndarray) -> np.ndarray:
         """The length by which the weighted residuals change, if these fits move to the vectors."""
         point = self.point
@@ -149,11 +154,16 @@ class Candidate:
         is_saturated: np.ndarray = (norms > 0) & (
             self.slight[:, None] > SLIGHT * abs(vector) * norms
         )
+        tried = np.full(vector.shape, np.inf)
         for sizes in self._slight_sizes(is_saturated):
+            is_new = sizes < tried / 2
+            tried = np.where(is_new, sizes, tried)
             for sign in (1, -1):
-                rows, entries = np.nonzero(is_saturated)
-                if not len(rows):
+                if not is_saturated.any():
                     return is_saturated
+                rows, entries = np.nonzero(is_saturated & is_new)
+                if not len(rows):
+                    break
                 moved = self.moved(rows, entries, sign * (sizes / norms)[rows, entries])
                 expected = lengths((moved - vector[rows]) * norms[rows])
                 distance = self.distance_to(rows, moved)

@@ -91,7 +91,7 @@ def find_plateaus(
 
     affordable = _JACOBIAN_ENTRIES_IN_ALL_TRIALS // (model.size * ways_out.shape[1])
     numbers = np.arange(1 + np.clip(affordable, _MIN_TRIALS, MAX_TRIALS))
-    for trials in filter(len, np.split(numbers, [1 + first_trials, 1 + 4 * first_trials])):
+    for trials in filter(len, np.split(numbers, np.maximum([0, 8, 32], first_trials) + 1)):
         is_open = np.isinf(costs)
         look(_a_direction_comes_back, is_open & is_blind, ~entries.is_held, trials)
         look(

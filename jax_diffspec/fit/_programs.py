@@ -8,6 +8,7 @@ the slowest, is looked up: by the text that the compiler would get, and the devi
 from __future__ import annotations
 
 import collections
+import concurrent.futures
 import contextlib
 import functools
 import hashlib
@@ -56,6 +57,19 @@ class Program:
         with jax.disable_jit(False):
             results = self.compile(*args, driver=driver)(*self._inputs(args))
         return results if driver else jax.tree.unflatten(self._result, results)
+
+    def in_threads(self, calls: Sequence[Sequence[Any]], driver: Driver, threads: int) -> list[Any]:
+        """The result for each of these lists of arguments.
+
+        A program that may call back into the user's code never runs twice at once.
+        """
+        if self._key is None or min(threads, len(calls)) == 1:
+            return [self(*args, driver=driver) for args in calls]
+        program = self.compile(*calls[0], driver=driver)
+        # Another thread would not see a precision that the user has set in a `with` block.
+        inputs = jax.device_put([self._inputs(args) for args in calls])
+        with concurrent.futures.ThreadPoolExecutor(threads) as pool:
+            return list(pool.map(lambda own: jax.block_until_ready(program(*own)), inputs))
 
     def lower(self, *args: Any) -> None:
         """Finds what tells this function from others. A rule that is missing may show only here."""

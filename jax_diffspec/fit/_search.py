@@ -2,9 +2,8 @@
 
 A *stack* is some fits of one problem, and the test is `find_faults`. A fit that fails it starts
 again in another *way*. Way 0 starts from the user's values. Way 1 first solves for the entries in
-which the residuals are linear. The solver also varies its own steps with the way's number. After
-each way, a fit that is stuck on a kink is run on each side of it. A fit with no way left has no
-answer.
+which the residuals are linear. The solver also varies its own steps with the way's number. A fit
+that ends a way stuck on a kink is run on each side of it. A fit with no way left has no answer.
 
 A fit's path depends on its own numbers alone, whichever others are in the stack.
 """
@@ -30,19 +29,19 @@ class Solver(Protocol):
     """What moves the fits, and how much effort it is worth. Only `ftol` changes the test.
 
     Attributes:
-        ways: how many times it may begin from the start.
-        max_runs: for each of those ways.
+        runs: for each way from the start, how many runs it may make.
         max_full_steps: how many Gauss-Newton steps may follow a run.
-        worth_a_run: the least gain, in shares, for which it is run again before the test.
+        gains_by_restarting: whether a run from where it stopped may get further.
+        worth_a_run: the least gain, in shares, for which it is run again.
         worth_a_step: the same for such a step.
         first_trials: how many other values are tried at first, to find a way off a plateau.
         ftol: the caller's tolerance.
         stopped: why the caller's options allow no further run, with the cure; or `None`.
     """
 
-    ways: int
-    max_runs: int
+    runs: tuple[int, ...]
     max_full_steps: int
+    gains_by_restarting: bool
     worth_a_run: float
     worth_a_step: float
     first_trials: int
@@ -92,11 +91,10 @@ class Search:
         self._lowest_costs = np.full(len(stack), np.inf)
         self._lowest = stack.start.copy()
         self._problems = np.full(len(stack), stack.problem, object)
-        self._latest = stack.start.copy()
 
     def answers(self) -> Iterator[Candidate]:
         """For each fit, the first point that passes the test, on any way from its start."""
-        for way in range(self._solver.ways):
+        for way in range(len(self._solver.runs)):
             stack = self._stack[self.is_open & ~self.is_void]
             if not len(stack) or self._solver.stopped:
                 return
@@ -105,11 +103,10 @@ class Search:
                 solved = _with_linear_entries_solved(stack)
                 is_lower = stack.cost(solved) < stack.cost(stack.start)
                 vectors = np.where(is_lower[:, None], solved, vectors)
-                has_another_way = way + 1 < self._solver.ways
+                has_another_way = way + 1 < len(self._solver.runs)
                 if has_another_way:  # that one serves the fits which this does not help
                     stack, vectors = stack[is_lower], vectors[is_lower]
             yield from map(self._closed, self._run_on(stack, vectors, way))
-            yield from map(self._closed, self._beside_kinks(stack))
 
     def error(self, row: int) -> ConvergenceError:
         return ConvergenceError(
@@ -126,12 +123,12 @@ class Search:
         return np.searchsorted(self._stack.numbers, stack.numbers)
 
     def _run_on(
-        self, stack: Stack, vectors: np.ndarray, way: int, keeps_failures: bool = True
+        self, stack: Stack, vectors: np.ndarray, way: int, is_beside_a_kink: bool = False
     ) -> Iterator[Candidate]:
         """Runs the solver again from where it stopped, for as long as the cost falls."""
         solver = self._solver
         earlier_cost = np.full(len(stack), np.inf)
-        for runs_left in reversed(range(solver.max_runs)):
+        for runs_left in reversed(range(solver.runs[way])):
             if not len(stack):
                 return
             reached = Candidate(stack, _with_exact_zeros(stack, solver.run(stack, vectors, way)))
@@ -144,11 +141,12 @@ class Search:
             goes_on = point.cost < earlier_cost - solver.worth_a_run * point.share
             goes_on &= point.is_usable & bool(runs_left and not solver.stopped)
             # The test is dear, so it waits while a fit still gains and could gain more.
-            is_tested = ~(goes_on & reached.could_gain(solver.worth_a_run))
+            waits = goes_on & reached.could_gain(solver.worth_a_run) & solver.gains_by_restarting
+            is_tested = ~waits
             tested = reached[is_tested]
-            faults = find_faults(tested, solver.ftol, solver.first_trials)
+            faults = find_faults(tested, solver.ftol, solver.first_trials if runs_left else 0)
             is_answer = faults.is_answer
-            if keeps_failures and not is_answer.all():
+            if not is_beside_a_kink and not is_answer.all():
                 self._keep(tested[~is_answer], faults.message[~is_answer])
             if is_answer.any():
                 yield tested[is_answer]
@@ -156,13 +154,15 @@ class Search:
             goes_on[is_tested] &= ~is_answer
             vectors = point.vector.copy()
             vectors[is_tested] = faults.way_out
+            goes_on &= (vectors != point.vector).any(axis=1) | solver.gains_by_restarting
+            if not is_beside_a_kink:
+                yield from self._beside_kinks(tested[~is_answer & ~goes_on[is_tested]])
             stack, vectors = reached.stack[goes_on], vectors[goes_on]
             earlier_cost = point.cost[goes_on]
 
     def _keep(self, failed: Candidate, messages: np.ndarray) -> None:
         point = failed.point
         rows = self._rows_of(failed.stack)
-        self._latest[rows] = point.vector
         is_first = self.messages[rows] == ""
         is_void = ~np.isfinite(point.cost + point.vector.sum(axis=1)) | ~point.is_datum.any(axis=1)
         self.is_void[rows] |= is_first & is_void
@@ -174,13 +174,12 @@ class Search:
         self._lowest[rows] = point.vector[is_lower]
         self._problems[rows] = failed.stack.problem
 
-    def _beside_kinks(self, stack: Stack) -> Iterator[Candidate]:
+    def _beside_kinks(self, stuck: Candidate) -> Iterator[Candidate]:
         """If a fit is stuck on a kink, and each side of it has an answer, the lower of the two."""
-        stack = stack[(self.is_open & ~self.is_void)[self._rows_of(stack)]]
+        stuck = stuck[~self.is_void[self._rows_of(stuck.stack)]]
         # The coordinates of a tangent space, and so the bounds, change with each run.
-        if not len(stack) or self._solver.stopped or stack.problem.has_tangent_space:
+        if not len(stuck) or self._solver.stopped or stuck.stack.problem.has_tangent_space:
             return
-        stuck = Candidate(stack, self._latest[self._rows_of(stack)])
         is_on_a_kink, (below, above) = sides_of_kinks(stuck)
         stuck = stuck[is_on_a_kink]
         cost_below, end_below = self._answer_on_a_side(stuck, below, np.ones(len(stuck), bool))
@@ -200,7 +199,7 @@ class Search:
         costs = np.full(len(side), np.nan)
         ends = side.within_bounds(stuck.point.vector)
         is_asked = is_asked & np.isfinite(side.cost(ends)) & (not self._solver.stopped)
-        for answer in self._run_on(side[is_asked], ends[is_asked], 0, keeps_failures=False):
+        for answer in self._run_on(side[is_asked], ends[is_asked], 0, is_beside_a_kink=True):
             rows = np.searchsorted(side.numbers, answer.stack.numbers)
             vector = answer.point.vector
             # Each side ends at a bound of our own, just short of the kink. An answer on that bound
@@ -267,7 +266,7 @@ def _after_full_steps(candidate: Candidate, solver: Solver) -> Candidate:
     for _ in range(solver.max_full_steps):
         stack, point = moving.stack, moving.point
         end = _end_of_the_step(moving)
-        lands = ((end != point.vector) & ((end == stack.low) | (end == stack.high))).any(axis=1)
+        lands = moving.lands_on_a_bound(end)
         steps = np.flatnonzero(lands | (moving.step.gain > solver.worth_a_step * point.share))
         highest_cost = ALLOWED_GAIN * point.share + (np.sqrt(point.cost) + moving.rounding) ** 2
         steps = steps[stack[steps].cost(end[steps], point.vector[steps]) <= highest_cost[steps]]

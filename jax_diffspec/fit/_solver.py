@@ -35,9 +35,9 @@ class _NoSlopes(Exception):
 class SciPySolver:
     """The `Solver` of one fit, with the caller's options. `max_nfev` counts all its runs."""
 
-    ways = 3
-    max_runs = 6
+    runs: tuple[int, ...] = (6, 6, 6)
     max_full_steps = 30
+    gains_by_restarting = True  # each run sets the units of the entries anew
     worth_a_run = 1e-6
     worth_a_step = 1e-14
     first_trials = MAX_TRIALS

@@ -7,6 +7,9 @@ in the same way, in a batch of any length.
 from __future__ import annotations
 
 import dataclasses
+import math
+import os
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,6 +26,7 @@ from .inputs import Inputs
 _ENTRIES_IN_A_GROUP = 2**15
 _MAX_GROUP = 32
 _GROUPS_IN_A_CHUNK = 16
+_SECONDS_WORTH_A_THREAD = 0.003
 # An accelerator needs far more at once to be kept busy.
 _ENTRIES_ON_AN_ACCELERATOR = 2**24
 
@@ -45,6 +49,7 @@ class Chunked:
 
     Attributes:
         size: the number of fits in a chunk.
+        group: the number of those that are worked on at once.
     """
 
     def __init__(
@@ -52,32 +57,49 @@ class Chunked:
     ) -> None:
         """`vector` gives only a form. `entries` is the size of one fit's largest array."""
         if jax.default_backend() == "cpu":
-            self._group = _power_of_two(min(_ENTRIES_IN_A_GROUP // entries, _MAX_GROUP))
-            self.size = self._group * (_GROUPS_IN_A_CHUNK if entries < 2**17 else 1)
+            self.group = _power_of_two(min(_ENTRIES_IN_A_GROUP // entries, _MAX_GROUP))
+            self.size = self.group * (_GROUPS_IN_A_CHUNK if entries < 2**17 else 1)
         else:
             affordable = min(_ENTRIES_ON_AN_ACCELERATOR // entries, 2 * inputs.count - 1)
-            self.size = self._group = _power_of_two(affordable)
+            self.size = self.group = _power_of_two(affordable)
 
         def of_one(own: Any, common: Any, vector: jax.Array) -> PyTree:
             return function(*inputs.traced(own, common), vector)
 
         self._inputs = inputs
+        self._paces: dict[Task, float] = {}  # the seconds that one fit took of one core, last time
         arguments = rows_of(inputs.chunk(np.zeros(1, int)), 0), inputs.common, vector
         self._program = Program(of_one, *arguments)
         self._program.lower(*arguments)
 
     def __call__(self, task: Task, numbers: np.ndarray, argument: PyTree) -> PyTree:
         """The results for the fits with these numbers, of which there is at least one."""
-        driver = _InGroups(task, self._group)
-        results = []
-        for first in range(0, len(numbers), self.size):
-            count = min(self.size, len(numbers) - first)
-            # The last chunk is filled up with repeats.
-            rows = first + np.minimum(np.arange(self.size), count - 1)
+        if task not in self._paces and len(numbers) > self.size:  # one chunk shows the pace
+            parts = slice(self.size), slice(self.size, None)
+            return joined([self(task, numbers[part], rows_of(argument, part)) for part in parts])
+
+        driver = _InGroups(task, self.group)
+        threads = self._threads_for(task, len(numbers))
+        size = min(self.size, self.group * math.ceil(len(numbers) / (threads * self.group)))
+        calls = []
+        for first in range(0, len(numbers), size):
+            count = min(size, len(numbers) - first)
+            rows = first + np.minimum(np.arange(self.size), count - 1)  # repeats fill a chunk up
             data = self._inputs.chunk(numbers[rows]), self._inputs.common
-            result = self._program(*data, rows_of(argument, rows), np.int32(count), driver=driver)
-            results.append((result, count))
-        return joined([rows_of(jax.tree.map(np.asarray, x), slice(count)) for x, count in results])
+            calls.append((*data, rows_of(argument, rows), np.int32(count)))
+
+        self._program.compile(*calls[0], driver=driver)
+        began = time.perf_counter()
+        results = jax.tree.map(np.asarray, self._program.in_threads(calls, driver, threads))
+        self._paces[task] = (time.perf_counter() - began) * threads / max(len(numbers), size)
+        return joined([rows_of(x, slice(call[-1])) for x, call in zip(results, calls, strict=True)])
+
+    def _threads_for(self, task: Task, count: int) -> int:
+        """A CPU gives such small arrays to one core. The number of threads changes no result."""
+        if jax.default_backend() != "cpu":
+            return 1
+        worthwhile = self._paces.get(task, 0) * count / _SECONDS_WORTH_A_THREAD
+        return max(min(int(worthwhile), os.cpu_count() or 1), 1)
 
 
 @dataclasses.dataclass(frozen=True)

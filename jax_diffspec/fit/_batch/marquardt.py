@@ -1,4 +1,9 @@
-"""A compiled Levenberg-Marquardt loop with bounds. It is trusted with the path, not the verdict."""
+"""A compiled Levenberg-Marquardt loop with bounds. It is trusted with the path, not the verdict.
+
+The fits of a group step together, so those that have ended would wait for the slowest. Instead the
+loop pauses, and the caller puts the fits that are left into fewer groups. A fit's `State` holds all
+that its path depends on, so it does not matter when the pauses come.
+"""
 
 from __future__ import annotations
 
@@ -14,13 +19,20 @@ from .._losses import Loss
 from .._types import Array
 
 # The damping is added to the diagonal of `J.T @ J`, once that is scaled to 1.
-FIRST_DAMPING = 1e-3
+_FIRST_DAMPING = 1e-3
 _NO_DAMPING = 1e-12
 _LIGHT_DAMPING = 1e-5
 _HOPELESS_DAMPING = 1e8
 _RELAXATION = 1e-5  # the factor on a damping under which a step has gained next to nothing
 _SLIGHT_GAIN = 1e-6  # in shares of the cost
 _WARINESS = 100
+
+# These count evaluations.
+_MAX_EVALUATIONS = 256
+_OPENING = 32
+_WARY_EVALUATIONS = 12
+_STRETCH = 16
+_LEAST_GAIN_IN_A_STRETCH = 1e-3  # in shares; a fit that gains less is creeping, and ends
 
 
 class Request(NamedTuple):
@@ -30,20 +42,17 @@ class Request(NamedTuple):
         vector: where it starts.
         unit: what its residuals are divided by, before the loss.
         is_wary: 1 if an entry is to be damped the more, the less its whole value matters; else 0.
-        stride: the factor by which the damping falls after a good step, and rises after a bad one.
-        reach: the part of its distance to a bound that an entry may go in one step.
-        evaluations: how many points it may evaluate, the start among them.
+        keeps_inside: 1 if, in the opening, a step may go only half way to a bound; else 0.
+        pauses_at: the loop pauses when at most so many fits of the group have not ended.
     """
 
     vector: Array
     low: Array
     high: Array
     unit: Array
-    damping: Array
     is_wary: Array
-    stride: Array
-    reach: Array
-    evaluations: Array
+    keeps_inside: Array
+    pauses_at: Array
 
 
 class Evaluation(NamedTuple):
@@ -76,50 +85,71 @@ class _Summary(NamedTuple):
     gradient: Array
 
 
-class _State(NamedTuple):
+class State(NamedTuple):
+    """How far each fit has come.
+
+    Attributes:
+        earlier_cost: the cost when the present stretch of evaluations began.
+    """
+
     best: _Summary
-    damping: Array
-    has_ended: Array
     next_vector: Array
+    damping: Array
+    evaluations: Array
+    earlier_cost: Array
+    has_ended: Array
+
+    @classmethod
+    def at(cls, vectors: np.ndarray) -> State:
+        """The loop evaluates the start itself, so that the model is not compiled once more."""
+        count, size = vectors.shape
+
+        def filled(value: float, *shape: int) -> np.ndarray:
+            return np.full((count, *shape), value, vectors.dtype)
+
+        best = _Summary(
+            vectors.copy(), filled(0), filled(0), filled(0, size, size), filled(0, size)
+        )
+        return cls(
+            best,
+            vectors.copy(),
+            damping=filled(_FIRST_DAMPING),
+            evaluations=np.zeros(count, np.int32),
+            earlier_cost=filled(np.inf),
+            has_ended=np.zeros(count, bool),
+        )
 
 
 @dataclasses.dataclass(frozen=True)
 class Marquardt:
-    """The loop, as a task for a group of fits.
+    """The loop, as a task for a group of fits. It takes a request and a state, and gives a state.
 
-    For each it gives the vector, the damping, whether it has ended, and whether it has stopped
-    for want of slopes. Few models need differences for those, so that is a loop of its own.
+    Few models need differences for their slopes, so that is a loop of its own. The loop without
+    them ends at a point whose gradient is NaN.
     """
 
     loss: Loss
     eps: float
     takes_differences: bool
 
-    def __call__(self, evaluate: Callable[[jax.Array], Evaluation], request: Request) -> Any:
-        def goes_on(counted: tuple[jax.Array, _State]) -> Array:
-            count, state = counted
-            return (count < request.evaluations[0]) & ~jnp.all(state.has_ended)
+    def __call__(
+        self, evaluate: Callable[[jax.Array], Evaluation], argument: tuple[Request, State]
+    ) -> State:
+        request, first = argument
 
-        def iterate(counted: tuple[jax.Array, _State]) -> tuple[jax.Array, _State]:
-            count, state = counted
+        def goes_on(state: State) -> Array:
+            return jnp.sum(~state.has_ended) > request.pauses_at[0]
+
+        def iterate(state: State) -> State:
             vectors = state.next_vector
             residuals, slopes, _, _ = evaluate(vectors)
             if self.takes_differences:
                 rough = self._differences(evaluate, request, vectors, residuals)
                 slopes = jnp.where(jnp.isfinite(slopes), slopes, rough)
             trials = jax.vmap(self._summarize)(request, vectors, residuals, slopes)
-            advance = jax.vmap(self._advance, (0, 0, 0, None))
-            return count + 1, advance(request, state, trials, count == 0)
+            return jax.vmap(self._advance)(request, state, trials)
 
-        # The start is evaluated inside the loop too, so that the model is not compiled once more.
-        start = request.vector
-        zeros = jnp.zeros_like(request.damping)
-        # Only the shapes of this summary matter, since that of the start replaces it.
-        nothing = _Summary(start, zeros, zeros, start[:, :, None] * start[:, None], start)
-        first = _State(nothing, request.damping, jnp.zeros(len(start), bool), start)
-        _, last = jax.lax.while_loop(goes_on, iterate, (jnp.int32(0), first))
-        lacks_slopes = jnp.isfinite(last.best.cost) & jnp.isnan(last.best.gradient).any(axis=1)
-        return last.best.vector, last.damping, last.has_ended, lacks_slopes
+        return jax.lax.while_loop(goes_on, iterate, first)
 
     def _differences(
         self, evaluate: Any, request: Request, vectors: jax.Array, residuals: jax.Array
@@ -150,22 +180,28 @@ class Marquardt:
             vector, cost, squares / len(residuals), products[:-1, :-1], products[:-1, -1]
         )
 
-    def _advance(self, request: Request, state: _State, trial: _Summary, is_start: Array) -> _State:
+    def _advance(self, request: Request, state: State, trial: _Summary) -> State:
         """Takes or rejects a trial, and chooses the next."""
+        is_start = state.evaluations == 0
+        evaluations = state.evaluations + ~state.has_ended
+        is_opening = evaluations <= _OPENING
         is_usable = jnp.isfinite(trial.gradient).all()
         if not self.takes_differences:  # such a point ends this loop, and the other goes on from it
             is_usable |= jnp.isnan(trial.gradient).any()
         is_lower = (trial.cost < state.best.cost) & is_usable
         is_better = is_start | (is_lower & ~state.has_ended)
         best = jax.tree.map(lambda new, old: jnp.where(is_better, new, old), trial, state.best)
-        factor = jnp.where(is_better, 1 / request.stride, request.stride)
-        damping = state.damping * jnp.where(is_start, 1, factor)
+        # A fit that outlasts the opening is in a curved valley, as for two rates that are alike,
+        # where the damping must be set finely.
+        stride = jnp.where(is_start, 1, jnp.where(is_opening, 10, 2)).astype(trial.cost.dtype)
+        damping = jnp.where(is_better, state.damping / stride, state.damping * stride)
 
         is_held = (best.vector <= request.low) & (best.gradient > 0)
         is_held |= (best.vector >= request.high) & (best.gradient < 0)
         scales = _scales(request.vector)
         terms = (best.vector / scales) ** 2 * _diagonal(best.products)
-        wariness = jnp.where((terms > 0) & (request.is_wary > 0), _WARINESS * best.cost / terms, 0)
+        is_wary = (request.is_wary > 0) & (evaluations <= _WARY_EVALUATIONS)
+        wariness = jnp.where(is_wary & (terms > 0), _WARINESS * best.cost / terms, 0)
         root = _inverse_root(best.products, ~is_held, damping * (1 + wariness))
         whitened = jnp.sum(root * best.gradient[:, None], axis=0)
         step = -jnp.sum(root * whitened[None], axis=1) * scales
@@ -174,18 +210,21 @@ class Marquardt:
         is_slight = gain <= _SLIGHT_GAIN * best.share + (2 * self.eps) ** 2 * terms.sum()
         # Under heavy damping any step is short, so a small gain is tried again with less.
         has_arrived = is_slight & ((damping <= _LIGHT_DAMPING) | ~is_better)
-        has_ended = (
-            state.has_ended | has_arrived | ~jnp.isfinite(gain) | (damping > _HOPELESS_DAMPING)
-        )
+        ends_a_stretch = evaluations % _STRETCH == 0
+        creeps = state.earlier_cost - best.cost < _LEAST_GAIN_IN_A_STRETCH * best.share
+        gives_up = (ends_a_stretch & creeps) | (evaluations >= _MAX_EVALUATIONS)
+        gives_up |= ~jnp.isfinite(gain) | (damping > _HOPELESS_DAMPING)
+        has_ended = state.has_ended | has_arrived | gives_up
         damping = jnp.maximum(jnp.where(is_slight, damping * _RELAXATION, damping), _NO_DAMPING)
 
         def within_reach(bound: Array) -> Array:
-            gap = jnp.where(jnp.isfinite(bound), best.vector - bound, 0)
-            return bound + (1 - request.reach) * gap
+            is_kept_off = is_opening & (request.keeps_inside > 0) & jnp.isfinite(bound)
+            return jnp.where(is_kept_off, (bound + best.vector) / 2, bound)
 
         low, high = within_reach(request.low), within_reach(request.high)
-        next_vector = jnp.clip(best.vector + step, low, high)
-        return _State(best, damping, has_ended, jnp.where(has_ended, best.vector, next_vector))
+        next_vector = jnp.where(has_ended, best.vector, jnp.clip(best.vector + step, low, high))
+        earlier_cost = jnp.where(ends_a_stretch, best.cost, state.earlier_cost)
+        return State(best, next_vector, damping, evaluations, earlier_cost, has_ended)
 
 
 def _scales(vector: jax.Array) -> jax.Array:

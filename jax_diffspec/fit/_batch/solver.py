@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,33 +15,19 @@ import jax_diffspec as jds
 from .._losses import Loss
 from .._model import Mode, as_one_vector, forward_mode, transposed_reverse_mode
 from .._problem import Problem
-from .._rows import rows_of
+from .._rows import rows_of, with_rows
 from .._stack import Stack
 from .._types import PyTree, Residuals
 from .chunks import Chunked, first_result
 from .inputs import Inputs
-from .marquardt import FIRST_DAMPING, Evaluation, Marquardt, Request
-
-
-class _Round(NamedTuple):
-    """Some fields of a `Request`. `reach_inside` is for a fit that keeps inside its bounds."""
-
-    evaluations: int
-    stride: float
-    reach_inside: float
-
-
-# A group runs until its slowest fit has ended. So a run has rounds, after each of which the fits
-# that are left go on in fewer groups. A fit that lasts long is in a curved valley, as for two rates
-# that are alike, where the damping must be set finely.
-_ROUNDS = (_Round(10, 10, 0.5), _Round(22, 10, 0.5), _Round(48, 2, 1), _Round(150, 2, 1))
+from .marquardt import Evaluation, Marquardt, Request, State
 
 
 class BatchSolver:
     """`problem` is that of any one fit. The others have its bounds, loss and precision."""
 
-    ways = 2
     max_full_steps = 1
+    gains_by_restarting = False
     worth_a_run = worth_a_step = 2.5e-5  # a two-hundredth of a standard error
     first_trials = 8
     ftol = 0.0
@@ -52,10 +38,10 @@ class BatchSolver:
         self._inputs = inputs
         self._problem = problem
         self._dtype = problem.model.dtype
-        # A robust loss changes its weights with each step, and so nears its minimum slowly.
-        self.max_runs = 6 if problem.loss.is_robust else 2
         self._program = self._traced()
         self.rows_at_once = self._program.size
+        # A robust loss changes its weights with each step, and so nears its minimum slowly.
+        self.runs: tuple[int, ...] = (1, 6 if problem.loss.is_robust else 2)
 
     def results(self, numbers: np.ndarray, vectors: np.ndarray) -> np.ndarray:
         return np.asarray(self._program(first_result, numbers, vectors.astype(self._dtype)), float)
@@ -97,36 +83,29 @@ class BatchSolver:
             unit = stack.probe(vectors, lambda _, residuals: abs(residuals).max(axis=1))
             unit = np.where(unit > 0, unit, 1)
         request = Request(
-            vector=vectors,
-            low=stack.low,
-            high=stack.high,
-            unit=unit,
-            damping=FIRST_DAMPING * ones,
-            is_wary=is_wary * ones,
-            stride=ones,  # each round sets this and the next two
-            reach=ones,
-            evaluations=ones,
+            vectors, stack.low, stack.high, unit, is_wary * ones, keeps_inside * ones, ones
         )
         request = jax.tree.map(lambda array: array.astype(self._dtype), request)
+        best = self._loop(stack.numbers, request, takes_differences=False).best
 
-        def run_rounds(rows: np.ndarray, takes_differences: bool) -> None:
-            # The loss's scale travels as `unit`, so that a new scale compiles nothing.
-            loop = Marquardt(Loss(loss.function), stack.eps, takes_differences)
-            for evaluations, stride, reach_inside in _ROUNDS:
-                if not len(rows):
-                    return
-                request.evaluations[:] = evaluations
-                request.stride[:] = stride
-                request.reach[:] = reach_inside if keeps_inside else 1
-                outcome = self._program(loop, stack.numbers[rows], rows_of(request, rows))
-                request.vector[rows], request.damping[rows], has_ended, lacks_slopes[rows] = outcome
-                rows = rows[~has_ended]
+        rows = np.flatnonzero(np.isfinite(best.cost) & np.isnan(best.gradient).any(axis=1))
+        if len(rows):
+            rest = rows_of(request._replace(vector=best.vector), rows)
+            best.vector[rows] = self._loop(stack.numbers[rows], rest, True).best.vector
+        return np.asarray(best.vector, float)
 
-        lacks_slopes = np.zeros(len(stack), bool)
-        run_rounds(np.arange(len(stack)), takes_differences=False)
-        request.damping[:] = FIRST_DAMPING
-        run_rounds(np.flatnonzero(lacks_slopes), takes_differences=True)
-        return np.asarray(request.vector, float)
+    def _loop(self, numbers: np.ndarray, request: Request, takes_differences: bool) -> State:
+        """Runs the compiled loop from pause to pause, until all these fits have ended."""
+        # The loss's scale travels as `unit`, so that a new scale compiles nothing.
+        loss = Loss(self._problem.loss.function)
+        loop = Marquardt(loss, self._problem.model.eps, takes_differences)
+        group = self._program.group
+        state = State.at(request.vector)
+        while len(rows := np.flatnonzero(~state.has_ended)):
+            request.pauses_at[:] = group // 2 if len(rows) > group else 0
+            later = self._program(loop, numbers[rows], rows_of((request, state), rows))
+            state = with_rows(state, rows, later)
+        return state
 
     def _traced(self) -> Chunked:
         problem = self._problem
