@@ -19,6 +19,7 @@ from ._rows import dots, lengths, times
 # is for a kink, as of `abs` or `interp`, where no slope is zero.
 ALLOWED_GAIN = 0.05
 _MAX_RIDGE_ENTRIES = 12
+_FAR = 100  # in units of an entry's own size
 _LEAST_COST = np.finfo(float).tiny / np.finfo(float).eps
 
 
@@ -88,15 +89,26 @@ def _of_the_step(candidate: Candidate, ftol: float) -> Faults:
     stack, point, step = candidate.stack, candidate.point, candidate.step
     # A caller's `ftol`, which is a part of the whole cost, loosens the test up to one share.
     loosened = np.where(point.share > 0, np.minimum(ftol * point.cost / point.share, 1), 0)
-    fails = candidate.could_gain(np.maximum(ALLOWED_GAIN, loosened))
+    is_flat = ~candidate.could_gain(np.maximum(ALLOWED_GAIN, loosened))
     # Near a minimum the step is short, and changes the residuals about as the slopes say.
-    rows = np.flatnonzero(~fails)
+    rows = np.flatnonzero(is_flat)
     allowed = 2 * np.sqrt(np.maximum(step.gain, 0)) + candidate.slight
-    fails[rows] = ~(candidate.distance_to(rows, step.end[rows]) <= allowed[rows])
+    distance = np.zeros(len(candidate))
+    distance[rows] = candidate.distance_to(rows, step.end[rows])
+    fails = ~(is_flat & (distance <= allowed))
+    # A step that dwarfs several entries must do just that, as it does for offsets near zero. It
+    # does not if they are running off together, as `a` and `k` in `a * x / (k + x)` can.
+    moves = step.end - point.vector
+    is_far = np.sum(abs(moves) > _FAR * stack.problem.sizes(point.vector), axis=1) > 1
+    expected = lengths(times(point.quadratic.matrix, moves))
+    fails |= is_far & (abs(distance - expected) > expected / 100 + 100 * candidate.rounding)
 
     faults = Faults.none(candidate)
+    # A solver only creeps along a flat valley. If a bound ends it, the minimum is likely there.
+    is_cut_short = fails & is_flat & candidate.lands_on_a_bound(step.end)
+    faults.way_out[is_cut_short] = stack.within_bounds(step.end)[is_cut_short]
     rows = np.flatnonzero(fails)
-    move = step.end[rows] - point.vector[rows]
+    move = moves[rows]
     entries = np.argmax(abs(move) * point.quadratic.norms[rows], axis=1)
     costs = stack[rows].cost(point.vector[rows] + 1e-6 * move, point.vector[rows])
     is_short = (abs(1e-6 * move) <= abs(point.vector[rows])).all(axis=1)
@@ -107,8 +119,8 @@ def _of_the_step(candidate: Candidate, ftol: float) -> Faults:
             "the residuals finite."
             if is_walled
             else f"the cost still falls along {name!r}, but no step gains. A parameter may be "
-            "running off, or two may have merged into one. Give a better start or bounds, or a "
-            "model with fewer parameters."
+            "running off, or two may have merged into one. Give a better start, narrower bounds, "
+            "or a model with fewer parameters."
         )
     return faults
 
@@ -187,6 +199,7 @@ def _of_a_plateau(candidate: Candidate, first_trials: int) -> Faults:
         faults.way_out[row] = way_out
         faults.message[row] = (
             f"it is on a plateau, where the residuals have stopped depending on {names}. Give a "
-            "start or bounds of the size that the data show, or freeze what they cannot tell."
+            "start of the size that the data show, narrow the bounds to what they can resolve, or "
+            "freeze what they cannot tell."
         )
     return faults

@@ -9,6 +9,7 @@ from ._rows import dots, lengths
 from ._stack import Stack
 
 _SIGNS = np.array([[1], [-1]])
+_LEAST_BEND = 1e-3
 
 
 def sides_of_kinks(stuck: Candidate) -> tuple[np.ndarray, list[Stack]]:
@@ -30,12 +31,15 @@ def sides_of_kinks(stuck: Candidate) -> tuple[np.ndarray, list[Stack]]:
         is_short = np.all((sizes > 1 / 4) & (sizes < 4), axis=0)
         return np.where(is_short, lengths(up + down) / lengths(up - down), np.nan)
 
-    # The bend of a smooth curve grows with the distance, and that of a kink does not.
-    near, far = bend_at(1), bend_at(4)
+    near = bend_at(1)
+    is_bent = near >= _LEAST_BEND
+    rows, entries, near = rows[is_bent], entries[is_bent], near[is_bent]
+    # The bend of a smooth curve grows with the distance, and that of rounding shrinks with it.
+    growth = bend_at(16) / near
     bends = np.zeros(vector.shape)
-    bends[rows, entries] = np.where(np.isfinite(near) & (far < 2.5 * near), near, 0)
+    bends[rows, entries] = np.where((growth > 1 / 2) & (growth < 4), near, 0)
 
-    is_on_a_kink = bends.max(axis=1) >= 1e-3
+    is_on_a_kink = np.asarray(bends.any(axis=1))
     is_entry = np.arange(vector.shape[1]) == bends.argmax(axis=1)[:, None]
     below = np.where(is_entry, stack.within_bounds(vector - distances), stack.high)
     above = np.where(is_entry, stack.within_bounds(vector + distances), stack.low)
@@ -50,19 +54,34 @@ def is_at_a_vertex(candidate: Candidate, rows: np.ndarray, entries: np.ndarray) 
     long way and then much at once. And the change raises the cost, in a way that the other entries
     could not undo.
     """
-    point = candidate.point
-    pulls = point.root_weights[rows] ** 2 * point.residuals[rows]
-    # For each side, this finds the exponent of 2 at which a step changes the residuals slightly.
-    exponents = np.full((2, len(rows)), 100.0)
-    for width in 100 / 2 ** np.arange(9):
-        changes = candidate.changes_along(rows, entries, _SIGNS * 2 ** (exponents - width))
+    stack, vector = candidate.stack, candidate.point.vector
+    may_be_one = np.ones(len(rows), bool)
+    rises_on_a_side = np.zeros(len(rows), bool)
+    for sign, bound in ((1, stack.high), (-1, stack.low)):
+        asked = np.flatnonzero(may_be_one & (vector != bound)[rows, entries])
+        if len(asked):
+            acts, rises = _on_one_side(candidate, rows[asked], entries[asked], sign)
+            may_be_one[asked] = rises | (~acts & np.isfinite(bound[rows, entries][asked]))
+            rises_on_a_side[asked] |= rises
+    return may_be_one & rises_on_a_side
+
+
+def _on_one_side(
+    candidate: Candidate, rows: np.ndarray, entries: np.ndarray, sign: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Whether each entry has an effect there, and whether that raises the cost as a square."""
+    # This finds the exponent of 2 at which a step changes the residuals slightly.
+    exponents = np.full(len(rows), 100.0)
+    for width in 100 / 2 ** np.arange(7):
+        changes = candidate.changes_along(rows, entries, sign * 2 ** (exponents - width))
         exponents -= np.where(lengths(changes) < candidate.slight[rows], 0, width)
-    steps = _SIGNS * 2**exponents
+    steps = sign * 2**exponents
     changes, halves = candidate.changes_along(rows, entries, np.stack([steps, steps / 2]))
     ratios = lengths(changes) / lengths(halves)
+
+    point = candidate.point
+    pulls = point.root_weights[rows] ** 2 * point.residuals[rows]
     # Along a change that the others can make too, the pull is at most the root of their gain.
     pull_left = 2 * np.sqrt(abs(candidate.step.gain[rows]))
     rises = (ratios > 3) & (ratios < 5) & (dots(changes, pulls) > pull_left * lengths(changes))
-    can_go = exponents < 100
-    is_vertex: np.ndarray = can_go.any(axis=0) & (rises | ~can_go).all(axis=0)
-    return is_vertex
+    return exponents < 100, rises

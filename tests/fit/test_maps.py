@@ -1,8 +1,11 @@
 """Batches as instruments give them: with empty and dead pixels, on two axes, and saved."""
 
+import concurrent.futures
+import os
 import pickle
 import sys
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -11,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from jax_diffspec.constraints import between, positive
 from jax_diffspec.fit import ConvergenceError, Status, least_squares, least_squares_batch
+from jax_diffspec.fit._batch import chunks
 
 pytestmark = pytest.mark.usefixtures("double_precision")
 
@@ -289,3 +293,69 @@ def test_two_decays_get_along_the_valley_where_a_pixel_has_one():
     fits = least_squares_batch(two, start, data, in_axes=(None, 0), constraints=within)
     assert fits.converged.mean() > 0.85
     assert_allclose((fits.params[0] + fits.params[2])[fits.converged], 800, atol=25)
+
+
+@pytest.mark.slow
+def test_a_height_and_a_time_that_run_off_together_seldom_pass():
+    """Far out, the rounding of `1 - exp` makes stairs, which may look like kinks or minima."""
+    x = np.linspace(0, 10, 40)
+
+    def recovery(p, y):
+        return p[2] + p[0] * (1 - jnp.exp(-x / p[1])) - y
+
+    noise = np.random.default_rng(1).normal(10, 1, (1000, len(x)))
+    fits = least_squares_batch(recovery, np.array([100.0, 2, 10]), noise, in_axes=(None, 0))
+    assert fits.converged.sum() > 500
+    assert np.sum(abs(fits.params[:, 0]) > 1e6) <= 6
+
+
+@pytest.mark.slow
+def test_a_curve_that_falls_between_two_doses_ends_at_the_bound_of_its_steepness():
+    dose = np.append(0, np.geomspace(0.01, 100, 9))
+
+    def hill(p, y, xp=jnp):
+        return p[0] / (1 + (xp.asarray(dose) / p[1]) ** p[2]) + p[3] - y
+
+    random = np.random.default_rng(0)
+    truth = random.uniform([40, 0.1, 5, 0], [100, 10, 6, 10], (100, 4))
+    wells = random.normal(hill(truth.T[:, :, None], 0, np))
+    within = {"1": between(1e-3, 1e3), "2": between(0.1, 20)}
+    start = [70.0, 1.0, 1.0, 5.0]
+    fits = least_squares_batch(hill, start, wells, in_axes=(None, 0), constraints=within)
+    assert fits.converged.sum() >= 99 and np.sum(fits.params[2] == 20) > 10
+    bounds = [-np.inf, 1e-3, 0.1, -np.inf], [np.inf, 1e3, 20, np.inf]
+    for number in np.flatnonzero(fits.params[2] == 20):
+        data = wells[number], np
+        theirs = scipy.optimize.least_squares(hill, truth[number], bounds=bounds, args=data)
+        assert fits.chi_square[number] < 2 * theirs.cost * (1 + 0.05 / len(dose))
+
+
+@pytest.mark.slow
+def test_threads_change_no_result(monkeypatch):
+    data = decays(1500)
+    monkeypatch.setattr(os, "cpu_count", lambda: 1)
+    alone = fit_decays(data)
+
+    pools = []
+
+    class Pool(concurrent.futures.ThreadPoolExecutor):
+        def __init__(self, threads):
+            pools.append(threads)
+            super().__init__(threads)
+
+    monkeypatch.setattr(os, "cpu_count", lambda: 5)
+    monkeypatch.setattr(concurrent.futures, "ThreadPoolExecutor", Pool)
+    monkeypatch.setattr(chunks, "_SECONDS_WORTH_A_THREAD", 1e-9)
+    shared = fit_decays(data)
+    assert 5 in pools
+    assert_array_equal(shared.params, alone.params)
+    assert_array_equal(shared.covariance, alone.covariance)
+
+    def with_a_callback(p, y):
+        jax.debug.callback(lambda: None)
+        return p - y
+
+    pools.clear()
+    fits = least_squares_batch(with_a_callback, 0.0, data[4:], in_axes=(None, 0))
+    assert_allclose(fits.params, data[4:].mean(axis=1), 1e-3)
+    assert not pools  # the user's code need not be safe for threads
