@@ -133,11 +133,17 @@ def binding(xp: Any, dose: Any, top: Any, half: Any, steepness: Any) -> Any:
     return top - top / (1 + (dose / half) ** steepness)
 
 
+def ringing(xp: Any, time: Any, size: Any, life: Any, speed: Any, phase: Any) -> Any:
+    """XLA's sine and cosine are slow in float64, so this leaves a batch the least to gain."""
+    return size * xp.exp(-time / life) * xp.cos(speed * time + phase)
+
+
 # Each has a model, its x, and its usual values. The first value is zero where there is no signal.
 MAPS = {
     "decays": (fading, np.linspace(0, 8, 80), [150.0, 0.6, 10.0]),
     "a plate of doses": (binding, np.append(0, np.geomspace(0.03, 30, 15)), [80.0, 1.0, 0.9]),
     "peaks": (peak, X, [40.0, 5.0, 1.0, 2.0]),
+    "damped waves": (ringing, X, [60.0, 5.0, 2.5, 0.4]),
 }
 
 
