@@ -159,8 +159,6 @@ class Candidate:
             is_new = sizes < tried / 2
             tried = np.where(is_new, sizes, tried)
             for sign in (1, -1):
-                if not is_saturated.any():
-                    return is_saturated
                 rows, entries = np.nonzero(is_saturated & is_new)
                 if not len(rows):
                     break
@@ -170,6 +168,8 @@ class Candidate:
                 is_saturated[rows, entries] = ~(
                     (expected / 2 < distance) & (distance < 2 * expected)
                 )
+            if not is_saturated.any():
+                break
         return is_saturated
 
     def _slight_sizes(self, is_in_doubt: np.ndarray) -> Iterator[np.ndarray]:

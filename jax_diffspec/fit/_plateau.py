@@ -17,12 +17,13 @@ from ._candidate import Candidate
 from ._kinks import is_at_a_vertex
 from ._losses import Loss
 from ._rows import lengths, rows_of
-from ._stack import SAFE_FACTOR
+from ._stack import SAFE_FACTOR, Stack
 
 # A trial multiplies each entry by a random power of 2, whose exponent is at most one of these.
 _SPREADS = (1, 2, 3, 4, 8, 16, 32, 128)
 # A trial costs a Jacobian, so a large fit gets fewer of them.
 _MIN_TRIALS, MAX_TRIALS = 16, 256
+_FEW_TRIALS = len(_SPREADS)
 _JACOBIAN_ENTRIES_IN_ALL_TRIALS = 10**7
 _RESIDUALS_AT_ONCE = 2**19
 # Noise alone seldom lets a parameter gain this many shares of the cost: it is four sigma.
@@ -91,15 +92,19 @@ def find_plateaus(
 
     affordable = _JACOBIAN_ENTRIES_IN_ALL_TRIALS // (model.size * ways_out.shape[1])
     numbers = np.arange(1 + np.clip(affordable, _MIN_TRIALS, MAX_TRIALS))
-    for trials in filter(len, np.split(numbers, np.maximum([0, 8, 32], first_trials) + 1)):
-        is_open = np.isinf(costs)
-        look(_a_direction_comes_back, is_open & is_blind, ~entries.is_held, trials)
-        look(
-            _a_flat_entry_acts,
-            np.isinf(costs) & entries.is_flat.any(axis=1),
-            entries.is_flat,
-            trials,
-        )
+    ends = np.array([min(first_trials, _FEW_TRIALS), _FEW_TRIALS, 4 * _FEW_TRIALS])
+    may_come_back = is_blind.copy()
+    for trials in filter(len, np.split(numbers, 1 + ends)):
+        # Where the start shows every direction, its sizes are right, and a few trials tell whether
+        # one comes back. So an empty pixel, whose height is held at zero, needs no more of them.
+        rows = np.flatnonzero(np.isinf(costs) & is_blind)
+        if trials[0] == 1 + _FEW_TRIALS and len(rows):
+            may_come_back[rows] = ~_start_shows_every_direction(candidate.stack[rows])
+
+        is_open = np.isinf(costs) | (trials[0] <= first_trials)
+        look(_a_direction_comes_back, is_open & may_come_back, ~entries.is_held, trials)
+        may_act = np.isinf(costs) & may_come_back & entries.is_flat.any(axis=1)
+        look(_a_flat_entry_acts, may_act, entries.is_flat, trials)
         look(_a_free_move_gains, is_open & may_move, is_vague, trials)
     for row in np.flatnonzero(costs < np.inf).tolist():
         yield row, np.flatnonzero(is_vague[row]), ways_out[row]
@@ -128,6 +133,12 @@ def _classify(candidate: Candidate) -> _Entries:
         unit_errors[rows] = lengths(others.axes(stack.eps).root)
     is_loose = (np.sqrt(point.share)[:, None] * unit_errors > _DWARFING * sizes) & ~is_held
     return _Entries(is_blind, is_flat, is_vertex, is_held, is_loose)
+
+
+def _start_shows_every_direction(stack: Stack) -> np.ndarray:
+    start = stack.point(stack.within_bounds(stack.start), Loss(), is_trial=True)
+    strengths = start.quadratic.axes(stack.eps).strengths
+    return np.asarray(start.is_usable & (strengths > np.sqrt(stack.eps)).all(axis=1))
 
 
 def _a_direction_comes_back(
@@ -169,15 +180,17 @@ def _a_free_move_gains(
     """
     cost, share = candidate.point.cost[rows], candidate.point.share[rows]
     stack = candidate.stack[rows]
-    gain = np.zeros(len(rows))
-    is_free = stack.cost(vectors) <= cost + share
-    if is_free.any():
-        stack, vectors = stack[is_free], vectors[is_free]
-        gain[is_free] = stack.step(stack.point(vectors, is_trial=True).quadratic, vectors).gain
     # The noise is what would be left. A signal that was missed makes up most of the present cost.
-    share_left = share * np.maximum(1 - gain / cost, 0)
-    is_significant = gain > SIGNIFICANT * share_left + candidate.slight[rows] ** 2
-    return np.where(is_significant, cost - gain, np.inf)
+    least = (SIGNIFICANT * share + candidate.slight[rows] ** 2) / (1 + SIGNIFICANT * share / cost)
+    gain = np.zeros(len(rows))
+    free = np.flatnonzero(stack.cost(vectors) <= cost + share)
+    if len(free):
+        quadratic = stack[free].point(vectors[free], is_trial=True).quadratic
+        is_promising = lengths(quadratic.offsets) ** 2 > least[free]  # no step can gain more
+        free, quadratic = free[is_promising], rows_of(quadratic, is_promising)
+    if len(free):
+        gain[free] = stack[free].step(quadratic, vectors[free]).gain
+    return np.where(gain > least, cost - gain, np.inf)
 
 
 def _leniently(
