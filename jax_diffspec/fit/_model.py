@@ -102,13 +102,16 @@ class Model:
         return slopes
 
     def results(self, numbers: np.ndarray, vectors: np.ndarray) -> np.ndarray:
-        """This and the next make it the `Source` of a stack of one fit."""
+        """This and the next two make it the `Source` of a stack of one fit."""
         return np.stack([self(vector) for vector in vectors])
 
     def results_and_slopes(
         self, numbers: np.ndarray, vectors: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         return self(vectors[0])[None], self.slopes(vectors[0])[None]
+
+    def idle_directions(self, numbers: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+        return np.stack([self._unravel.linearize(vector).idle for vector in vectors])
 
     def in_its_form(self, results: np.ndarray) -> Any:
         """A vector with a number for each result, as the function's tree."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from ._candidate import Candidate
 from ._kinks import is_at_a_vertex
 from ._losses import Loss
 from ._rows import lengths, rows_of
-from ._stack import SAFE_FACTOR, Stack
+from ._stack import SAFE_FACTOR, Point, Stack
 
 # A trial multiplies each entry by a random power of 2, whose exponent is at most one of these.
 _SPREADS = (1, 2, 3, 4, 8, 16, 32, 128)
@@ -66,8 +66,9 @@ def find_plateaus(
     """
     entries = _classify(candidate)
     is_blind = entries.is_blind.any(axis=1)
+    is_emptied = is_blind & entries.is_held.any(axis=1)
     # One loose entry is only an offset near zero.
-    may_move = (is_blind & entries.is_held.any(axis=1)) | (entries.is_loose.sum(axis=1) > 1)
+    may_move = is_emptied | (entries.is_loose.sum(axis=1) > 1)
     is_vague = entries.is_blind | entries.is_loose
     costs = np.full(len(candidate), np.inf)
     ways_out = candidate.point.vector.copy()
@@ -93,11 +94,11 @@ def find_plateaus(
     affordable = _JACOBIAN_ENTRIES_IN_ALL_TRIALS // (model.size * ways_out.shape[1])
     numbers = np.arange(1 + np.clip(affordable, _MIN_TRIALS, MAX_TRIALS))
     ends = np.array([min(first_trials, _FEW_TRIALS), _FEW_TRIALS, 4 * _FEW_TRIALS])
-    may_come_back = is_blind.copy()
+    may_come_back = np.array(is_blind)
     for trials in filter(len, np.split(numbers, 1 + ends)):
         # Where the start shows every direction, its sizes are right, and a few trials tell whether
         # one comes back. So an empty pixel, whose height is held at zero, needs no more of them.
-        rows = np.flatnonzero(np.isinf(costs) & is_blind)
+        rows = np.flatnonzero(np.isinf(costs) & is_emptied)
         if trials[0] == 1 + _FEW_TRIALS and len(rows):
             may_come_back[rows] = ~_start_shows_every_direction(candidate.stack[rows])
 
@@ -135,10 +136,21 @@ def _classify(candidate: Candidate) -> _Entries:
     return _Entries(is_blind, is_flat, is_vertex, is_held, is_loose)
 
 
+def _rank(stack: Stack, trial: Point, is_kept: np.ndarray, is_dropped: Any = False) -> np.ndarray:
+    """The number of directions that are beyond all doubt about rounding.
+
+    An entry whose whole value has next to no effect does not count, unless it `is_kept`.
+    """
+    doubt = np.sqrt(stack.eps)
+    effects = stack.problem.sizes(trial.vector) * trial.quadratic.norms
+    is_faint = ~(effects > doubt * effects.max(axis=1)[:, None]) & ~is_kept
+    axes = trial.quadratic.without(is_faint | is_dropped).axes(stack.eps)
+    return np.where(trial.is_usable, np.sum(axes.strengths > doubt, axis=1), 0)
+
+
 def _start_shows_every_direction(stack: Stack) -> np.ndarray:
     start = stack.point(stack.within_bounds(stack.start), Loss(), is_trial=True)
-    strengths = start.quadratic.axes(stack.eps).strengths
-    return np.asarray(start.is_usable & (strengths > np.sqrt(stack.eps)).all(axis=1))
+    return np.asarray(_rank(stack, start, is_kept=start.vector == 0) == start.vector.shape[1])
 
 
 def _a_direction_comes_back(
@@ -147,13 +159,9 @@ def _a_direction_comes_back(
     """The Jacobian has a higher rank, as when a time constant comes back from infinity."""
     stack = candidate.stack[rows]
     trial = stack.point(vectors, Loss(), is_trial=True)
-    # Only directions that are beyond all doubt about rounding count.
-    doubt = np.sqrt(stack.eps)
-    effects = stack.problem.sizes(vectors) * trial.quadratic.norms
-    is_faint = ~(effects > doubt * effects.max(axis=1)[:, None]) & ~entries.is_held[rows]
-    axes = trial.quadratic.without(is_faint | entries.is_vertex[rows]).axes(stack.eps)
-    is_back = np.sum(axes.strengths > doubt, axis=1) > candidate.axes.is_seen[rows].sum(axis=1)
-    return np.where(is_back & trial.is_usable, stack.problem.loss.cost(trial.residuals), np.inf)
+    rank = _rank(stack, trial, entries.is_held[rows], entries.is_vertex[rows])
+    is_back = rank > candidate.axes.is_seen[rows].sum(axis=1)
+    return np.where(is_back, stack.problem.loss.cost(trial.residuals), np.inf)
 
 
 def _a_flat_entry_acts(

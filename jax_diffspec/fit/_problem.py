@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -22,6 +23,8 @@ class Problem:
     Attributes:
         start: the vector of `params`.
         count: the number of directions in which the parameters can move.
+        idle_buffers: for each direction of the vector that moves nothing, as along a unit vector,
+            the path of its buffer.
     """
 
     def __init__(
@@ -35,6 +38,7 @@ class Problem:
         self._with_params = functools.partial(
             Problem, function, data=data, loss=loss, selection=selection
         )
+        self._params = params
         self.loss = loss
         self.selection = selection
         start, self.unravel = jds.ravel(params, bounds="all", **selection)
@@ -42,8 +46,16 @@ class Problem:
         self.low, self.high = self.unravel.bounds
         self.names = self.unravel.names
         self.model = Model(function, self.unravel, start, data)
-        self.count = len(start) - len(self.unravel.linearize(self.start).idle)
+        idle = self.unravel.linearize(self.start).idle
+        self.idle_buffers = buffers_of([self.names[abs(row).argmax()] for row in idle])
+        self.count = len(start) - len(idle)
         self.has_tangent_space = any(map(_has_tangent, jax.tree.leaves(params, _has_tangent)))
+
+    @functools.cached_property
+    def value_names(self) -> list[str]:
+        """One for each number of each tangent buffer, tied and fixed ones too."""
+        wrt = self.selection["wrt"]
+        return jds.ravel(self._params, wrt=wrt, constraints=False, bounds=True)[1].names
 
     def starting_at(self, vector: np.ndarray) -> Problem:
         """The same problem, with the origin of each tangent space moved to this point."""
@@ -57,19 +69,16 @@ class Problem:
         """
         return np.where(self.has_tangent_space & (self.start == 0), 1.0, abs(vector))
 
-    def gauge(self, vectors: np.ndarray, norms: np.ndarray) -> np.ndarray:
-        """At each point, a row for each direction that moves nothing, as along a unit vector.
+    def gauge(self, idle: np.ndarray, norms: np.ndarray) -> np.ndarray:
+        """Rows that hold the idle directions still, as stiffly as their buffers' other entries."""
+        is_own = self.idle_buffers[:, None] == buffers_of(self.names)
+        stiffness = (norms[:, None] * is_own).max(axis=2, keepdims=True)
+        return np.asarray(np.nan_to_num(idle * np.where(stiffness > 0, stiffness, 1)))
 
-        It holds that direction still, and is as stiff as the other entries of its buffer are.
-        """
-        gauge = np.zeros((len(vectors), len(self.start) - self.count, len(self.start)))
-        if not gauge.size:
-            return gauge
-        buffers = np.array([name.rpartition("[")[0] for name in self.names])
-        for rows, vector, own_norms in zip(gauge, vectors, norms, strict=True):
-            for row, idle in zip(rows, self.unravel.linearize(vector).idle, strict=False):
-                row[:] = idle * (own_norms[buffers == buffers[abs(idle).argmax()]].max() or 1.0)
-        return np.nan_to_num(gauge)
+
+def buffers_of(names: Sequence[str]) -> np.ndarray:
+    """The path of the array that each of these entries is in."""
+    return np.array([re.sub(r"\[[\d, ]*\](\.real|\.imag)?$", "", name) for name in names], str)
 
 
 def _has_tangent(node: Any) -> bool:

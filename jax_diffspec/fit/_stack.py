@@ -35,6 +35,9 @@ class Source(Protocol):
     ) -> tuple[np.ndarray, np.ndarray]:
         """The slopes have a row for each entry. The caller may overwrite them."""
 
+    def idle_directions(self, numbers: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+        """At each vector, a row of length 1 for each of the problem's `idle_buffers`."""
+
 
 class Point(NamedTuple):
     """A vector for each fit, with its cost and the Gauss-Newton approximation around it.
@@ -207,7 +210,10 @@ class Stack:
             slopes[~is_usable] = norms[~is_usable] = 0
             weighted = np.where(is_usable[:, None], weighted, 0)
         matrix, offsets = triangle_of(slopes, weighted, norms)
-        quadratic = Quadratic(matrix, offsets, problem.gauge(vectors, norms), norms)
+        gauge = np.zeros((len(self), 0, len(problem.start)))
+        if len(problem.idle_buffers):
+            gauge = problem.gauge(self.source.idle_directions(self.numbers, vectors), norms)
+        quadratic = Quadratic(matrix, offsets, gauge, norms)
         return Point(vectors, residuals, cost, is_datum, share, roots, is_usable, flaw, quadratic)
 
     def describe_flaw(self, point: Point, row: int) -> str:

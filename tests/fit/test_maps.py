@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.optimize
+from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jax_diffspec.constraints import between, positive
+from jax_diffspec._free.unravel import Unravel
+from jax_diffspec.constraints import between, orthogonal, positive, simplex, unit_norm
 from jax_diffspec.fit import ConvergenceError, Status, least_squares, least_squares_batch
 from jax_diffspec.fit._batch import chunks
 
@@ -359,3 +361,39 @@ def test_threads_change_no_result(monkeypatch):
     fits = least_squares_batch(with_a_callback, 0.0, data[4:], in_axes=(None, 0))
     assert_allclose(fits.params, data[4:].mean(axis=1), 1e-3)
     assert not pools  # the user's code need not be safe for threads
+
+
+@pytest.mark.slow
+def test_a_map_of_noise_in_single_precision():
+    x = np.linspace(480, 560, 160, dtype=np.float32)
+
+    def line(p, y):
+        return p[0] + p[1] / (1 + ((x - p[2]) / p[3]) ** 2) - y
+
+    noise = np.random.default_rng(0).normal(600, 15, (1000, len(x))).astype(np.float32)
+    level = np.median(noise, axis=1)
+    start = np.stack([level, noise.max(axis=1) - level, x[noise.argmax(axis=1)], 0 * level + 3], 1)
+    fits = least_squares_batch(line, start, noise, allow_float32=True)
+    assert 300 < fits.converged.sum() < 1000
+    assert np.all((fits.chi_square < noise.var(axis=1) * len(x))[fits.converged])
+
+
+@pytest.mark.slow
+def test_sets_with_idle_directions_are_linearized_for_all_fits_together(monkeypatch):
+    start = {"mix": np.full((2, 3), 1 / 3), "axis": np.array([0.6, 0.8]), "turn": np.eye(3)}
+    within = {"mix": simplex, "axis": unit_norm, "turn": orthogonal}
+    truth = ravel_pytree(start)[0]
+    design = np.random.default_rng(0).normal(size=(40, len(truth)))
+    data = np.random.default_rng(1).normal(design @ truth, 0.1, (200, 40))
+
+    def linear(p, y):
+        return design @ ravel_pytree(p)[0] - y
+
+    calls = []
+    with monkeypatch.context() as patch:
+        linearize = Unravel.linearize
+        patch.setattr(Unravel, "linearize", lambda *args: calls.append(1) or linearize(*args))
+        fits = least_squares_batch(linear, start, data, in_axes=(None, 0), constraints=within)
+    assert np.all(fits.status == Status.CONVERGED) and len(calls) < 10
+    alone = least_squares(linear, start, data[7], constraints=within)
+    assert_allclose(fits.covariance[7], alone.covariance, atol=1e-3 * alone.covariance.max())

@@ -26,6 +26,7 @@ from .inputs import Inputs
 _ENTRIES_IN_A_GROUP = 2**15
 _MAX_GROUP = 32
 _GROUPS_IN_A_CHUNK = 16
+_CHUNKS_IN_A_PIECE = 4  # so that several cores can share a piece
 _SECONDS_WORTH_A_THREAD = 0.003
 # An accelerator needs far more at once to be kept busy.
 _ENTRIES_ON_AN_ACCELERATOR = 2**24
@@ -50,6 +51,7 @@ class Chunked:
     Attributes:
         size: the number of fits in a chunk.
         group: the number of those that are worked on at once.
+        piece: how many fits to ask for in one call, if the results are large.
     """
 
     def __init__(
@@ -59,9 +61,10 @@ class Chunked:
         if jax.default_backend() == "cpu":
             self.group = _power_of_two(min(_ENTRIES_IN_A_GROUP // entries, _MAX_GROUP))
             self.size = self.group * (_GROUPS_IN_A_CHUNK if entries < 2**17 else 1)
+            self.piece = self.size * (_CHUNKS_IN_A_PIECE if entries < 2**17 else 1)
         else:
             affordable = min(_ENTRIES_ON_AN_ACCELERATOR // entries, 2 * inputs.count - 1)
-            self.size = self.group = _power_of_two(affordable)
+            self.piece = self.size = self.group = _power_of_two(affordable)
 
         def of_one(own: Any, common: Any, vector: jax.Array) -> PyTree:
             return function(*inputs.traced(own, common), vector)

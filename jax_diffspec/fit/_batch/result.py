@@ -92,7 +92,7 @@ class Fits(Generic[T]):
 
         # `_values` and `_errors` have each number of each tangent buffer, tied ones too.
         self._buffers = jds.split(job.example, wrt=job.wrt)[0]
-        all_names = jds.ravel(job.example, wrt=job.wrt, constraints=False, bounds=True)[1].names
+        all_names = problem.value_names
         position_of = {name: position for position, name in enumerate(all_names)}
         self._named = [position_of[name] for name in self.names]
         self._values = np.full((count, len(all_names)), np.nan)

@@ -14,7 +14,7 @@ import jax_diffspec as jds
 
 from .._losses import Loss
 from .._model import Mode, as_one_vector, forward_mode, transposed_reverse_mode
-from .._problem import Problem
+from .._problem import Problem, buffers_of
 from .._rows import rows_of, with_rows
 from .._stack import Stack
 from .._types import PyTree, Residuals
@@ -39,7 +39,7 @@ class BatchSolver:
         self._problem = problem
         self._dtype = problem.model.dtype
         self._program = self._traced()
-        self.rows_at_once = self._program.size
+        self.rows_at_once = self._program.piece
         # A robust loss changes its weights with each step, and so nears its minimum slowly.
         self.runs: tuple[int, ...] = (1, 6 if problem.loss.is_robust else 2)
 
@@ -51,6 +51,19 @@ class BatchSolver:
     ) -> tuple[np.ndarray, np.ndarray]:
         residuals, slopes = self._program(_with_slopes, numbers, vectors.astype(self._dtype))
         return np.asarray(residuals, float), np.array(slopes, float)
+
+    def idle_directions(self, numbers: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+        """From the compiled slopes, since `linearize` would take one point after another."""
+        problem = self._problem
+        slopes = np.nan_to_num(self.values(numbers, vectors)[1], posinf=0, neginf=0)
+        idle = np.zeros((len(numbers), len(problem.idle_buffers), len(problem.start)))
+        for buffer in set(problem.idle_buffers):
+            rows = np.flatnonzero(problem.idle_buffers == buffer)
+            entries = np.flatnonzero(buffers_of(problem.names) == buffer)
+            own = slopes[:, buffers_of(problem.value_names) == buffer][:, :, entries]
+            directions = np.linalg.svd(own)[2]  # in the order of how much they stretch
+            idle[:, rows[:, None], entries] = directions[:, -len(rows) :]
+        return idle
 
     def values(self, numbers: np.ndarray, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For the fits with these numbers: all tangent buffers, flat, and their Jacobian."""
