@@ -18,7 +18,7 @@ import optimistix
 import scipy.optimize
 from timing import print_machine, race
 
-from jax_diffspec.constraints import between
+from jax_diffspec.constraints import between, positive
 from jax_diffspec.fit import least_squares_batch
 
 COUNT = 10_000
@@ -147,8 +147,11 @@ MAPS = {
 }
 
 
-def real_map(name: str, count: int, empty_part: float) -> None:
-    """Beside the pixels that hold only noise, 2% are all zeros and 1% have a NaN."""
+def real_map(name: str, count: int, empty_part: float, within: Any = None) -> None:
+    """Beside the pixels that hold only noise, 2% are all zeros and 1% have a NaN.
+
+    The loop gets no bounds, since SciPy is many times slower with them.
+    """
     model, x, usual = MAPS[name]
     random = np.random.default_rng(0)
     truth = random.uniform(0.95, 1.05, (count, len(usual))) * usual
@@ -158,9 +161,9 @@ def real_map(name: str, count: int, empty_part: float) -> None:
     data[1::100, 2] = np.nan
 
     def batch() -> Any:
-        return least_squares_batch(
-            lambda p, y: model(jnp, x, *p) - y, usual, data, in_axes=(None, 0), progress=False
-        ).status
+        options = {"in_axes": (None, 0), "constraints": within, "progress": False}
+        fits = least_squares_batch(lambda p, y: model(jnp, x, *p) - y, usual, data, **options)
+        return fits.status
 
     def loop() -> None:
         with warnings.catch_warnings(action="ignore"):
@@ -171,8 +174,9 @@ def real_map(name: str, count: int, empty_part: float) -> None:
 
     seconds = race({"ours": batch, "loop": loop}, 3)
     print(
-        f"{name}, {empty_part:.0%} empty: {seconds['loop'] / seconds['ours']:.1f} times as fast as "
-        f"leastsq ({seconds['ours']:.2f} s and {seconds['loop']:.2f} s); "
+        f"{name}{', positive' if within else ''}, {empty_part:.0%} empty: "
+        f"{seconds['loop'] / seconds['ours']:.1f} times as fast as leastsq "
+        f"({seconds['ours']:.2f} s and {seconds['loop']:.2f} s); "
         f"of each status {np.bincount(batch(), minlength=4)}"
     )
 
@@ -202,3 +206,5 @@ if __name__ == "__main__":
         for name in MAPS:
             real_map(name, 5000, empty_part=0.2)
             real_map(name, 1000, empty_part=1)
+        real_map("decays", 5000, empty_part=0.2, within={"*": positive})
+        real_map("decays", 1000, empty_part=1, within={"*": positive})
