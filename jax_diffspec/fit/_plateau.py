@@ -24,7 +24,7 @@ _SPREADS = (1, 2, 3, 4, 8, 16, 32, 128)
 # A trial costs a Jacobian, so a large fit gets fewer of them.
 _MIN_TRIALS, MAX_TRIALS = 16, 256
 _FEW_TRIALS = len(_SPREADS)
-_JACOBIAN_ENTRIES_IN_ALL_TRIALS = 10**7
+_JACOBIAN_ENTRIES_IN_ALL_TRIALS = 2 * 10**6
 _RESIDUALS_AT_ONCE = 2**19
 # Noise alone seldom lets a parameter gain this many shares of the cost: it is four sigma.
 SIGNIFICANT = 16
@@ -92,7 +92,8 @@ def find_plateaus(
             ways_out[rows[is_better]] = vectors[best[is_better]]
 
     affordable = _JACOBIAN_ENTRIES_IN_ALL_TRIALS // (model.size * ways_out.shape[1])
-    numbers = np.arange(1 + np.clip(affordable, _MIN_TRIALS, MAX_TRIALS))
+    most = _MIN_TRIALS if model.may_loop else MAX_TRIALS  # its trials are dear, and stay close by
+    numbers = np.arange(1 + np.clip(affordable, _MIN_TRIALS, most))
     ends = np.array([min(first_trials, _FEW_TRIALS), _FEW_TRIALS, 4 * _FEW_TRIALS])
     may_come_back = np.array(is_blind)
     for trials in filter(len, np.split(numbers, 1 + ends)):

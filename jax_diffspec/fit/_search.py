@@ -10,6 +10,7 @@ A fit's path depends on its own numbers alone, whichever others are in the stack
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import Any, Protocol
 
@@ -19,6 +20,7 @@ from ._answer import ALLOWED_GAIN, find_faults
 from ._candidate import Candidate
 from ._kinks import sides_of_kinks
 from ._losses import Loss
+from ._reach import run_within_reach
 from ._rows import lengths
 from ._stack import Stack
 
@@ -127,11 +129,13 @@ class Search:
     ) -> Iterator[Candidate]:
         """Runs the solver again from where it stopped, for as long as the cost falls."""
         solver = self._solver
+        run = functools.partial(solver.run, way=way)
         earlier_cost = np.full(len(stack), np.inf)
         for runs_left in reversed(range(solver.runs[way])):
             if not len(stack):
                 return
-            reached = Candidate(stack, _with_exact_zeros(stack, solver.run(stack, vectors, way)))
+            ends, runs_off = run_within_reach(run, stack, vectors)
+            reached = Candidate(stack, _with_exact_zeros(stack, ends))
             if not solver.stopped:
                 reached = _after_full_steps(reached, solver)
             if stack.problem.has_tangent_space:
@@ -139,7 +143,7 @@ class Search:
 
             point = reached.point
             goes_on = point.cost < earlier_cost - solver.worth_a_run * point.share
-            goes_on &= point.is_usable & bool(runs_left and not solver.stopped)
+            goes_on &= point.is_usable & ~runs_off & bool(runs_left and not solver.stopped)
             # The test is dear, so it waits while a fit still gains and could gain more.
             waits = goes_on & reached.could_gain(solver.worth_a_run) & solver.gains_by_restarting
             is_tested = ~waits

@@ -64,8 +64,16 @@ class SciPySolver:
         """
         (start,) = vectors
         by_slopes = way == 2
-        first = rows_of(stack.point(vectors), 0)
+        point = stack.point(vectors)
+        first = rows_of(point, 0)
         if first.cost == 0 or not first.is_usable:
+            return vectors
+        # SciPy would step off a bound, and then move the entries that have no effect on it.
+        is_on_a_bound = np.any((vectors == stack.low) | (vectors == stack.high))
+        if (
+            is_on_a_bound
+            and stack.step(point.quadratic, vectors).gain < self.worth_a_run * first.share
+        ):
             return vectors
         size = np.sqrt(first.cost)
         units = _units(stack, first, by_slopes)
@@ -96,7 +104,10 @@ class SciPySolver:
         if options.get("callback"):
             options["callback"] = _in_users_terms(options["callback"], stack.problem, vector_at)
         solve: Any = scipy.optimize.least_squares
-        bounds = (stack.low[0] - start) / units, (stack.high[0] - start) / units
+        low, high = stack.low[0], stack.high[0]
+        if options.get("method") == "lm":  # it takes no bounds, so `vector_at` must keep to ours
+            low, high = stack.problem.low, stack.problem.high
+        bounds = (low - start) / units, (high - start) / units
         try:
             result = solve(reduced_residuals, 0 * start, reduced_jacobian, bounds, **options)
         except (_NoSlopes, np.linalg.LinAlgError):

@@ -19,7 +19,7 @@ from ._rows import dots, joined, lengths
 
 T = TypeVar("T")
 
-# How far a probe may scale an entry of a model that has a loop.
+# How far one move may scale an entry of a model that has a loop.
 SAFE_FACTOR = 8
 
 
@@ -120,6 +120,11 @@ class Stack:
         axes = axes or quadratic.axes(self.eps)
         return best_step(quadratic, axes, vectors, (self.low, self.high), self.eps)
 
+    def reach(self, origin: np.ndarray) -> np.ndarray:
+        """How large each entry may safely become in one move, if the model has a loop."""
+        sizes = np.maximum(abs(origin), abs(self.start))
+        return np.where(sizes > 0, SAFE_FACTOR * sizes, np.inf)
+
     def in_pieces(self, function: Callable[[slice], T]) -> T:
         """Joins the results for one piece of the stack after another. That bounds the memory."""
         size = self.source.rows_at_once
@@ -138,8 +143,7 @@ class Stack:
         """
         is_safe = np.ones(len(self), bool)
         if origin is not None and self.problem.model.may_loop:
-            sizes = np.maximum(abs(origin), abs(self.start))
-            is_safe = np.all((sizes == 0) | (abs(vectors) <= SAFE_FACTOR * sizes), axis=1)
+            is_safe = np.all(abs(vectors) <= self.reach(origin), axis=1)
             vectors = np.where(is_safe[:, None], vectors, origin)
 
         def measured(piece: slice) -> T:

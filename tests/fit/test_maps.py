@@ -397,3 +397,19 @@ def test_sets_with_idle_directions_are_linearized_for_all_fits_together(monkeypa
     assert np.all(fits.status == Status.CONVERGED) and len(calls) < 10
     alone = least_squares(linear, start, data[7], constraints=within)
     assert_allclose(fits.covariance[7], alone.covariance, atol=1e-3 * alone.covariance.max())
+
+
+@pytest.mark.slow
+def test_one_fit_stays_at_an_empty_pixels_answer():
+    def binding(p, y):
+        return p[0] * (1 - jnp.exp(-p[1] * T)) - y
+
+    blanks = np.random.default_rng(0).normal(size=(40, len(T)))
+    within = {"*": positive}
+    fits = least_squares_batch(binding, [50.0, 1.0], blanks, in_axes=(None, 0), constraints=within)
+    empty = np.flatnonzero(fits.status == Status.UNDETERMINED)
+    assert len(empty) > 10
+    for number in empty:
+        again = least_squares(binding, fits[number].params, blanks[number], constraints=within)
+        assert_allclose(again.params, fits[number].params)
+        assert_allclose(again.covariance, fits.covariance[number], 1e-6)

@@ -25,6 +25,7 @@ from .inputs import Inputs
 # On a CPU, a chunk is worked off in groups that stay in the cache, and its padding is skipped.
 _ENTRIES_IN_A_GROUP = 2**15
 _MAX_GROUP = 32
+_MAX_GROUP_WITH_A_LOOP = 2
 _GROUPS_IN_A_CHUNK = 16
 _CHUNKS_IN_A_PIECE = 4  # so that several cores can share a piece
 _SECONDS_WORTH_A_THREAD = 0.003
@@ -55,13 +56,20 @@ class Chunked:
     """
 
     def __init__(
-        self, inputs: Inputs, function: OfOneFit, vector: np.ndarray, entries: int
+        self,
+        inputs: Inputs,
+        function: OfOneFit,
+        vector: np.ndarray,
+        entries: int,
+        may_loop: bool = False,
     ) -> None:
         """`vector` gives only a form. `entries` is the size of one fit's largest array."""
         if jax.default_backend() == "cpu":
             self.group = _power_of_two(min(_ENTRIES_IN_A_GROUP // entries, _MAX_GROUP))
             self.size = self.group * (_GROUPS_IN_A_CHUNK if entries < 2**17 else 1)
-            self.piece = self.size * (_CHUNKS_IN_A_PIECE if entries < 2**17 else 1)
+            self.piece = self.size * (_CHUNKS_IN_A_PIECE if entries < 2**20 else 1)
+            if may_loop:  # each fit of a group would take as many turns as the slowest
+                self.group = min(self.group, _MAX_GROUP_WITH_A_LOOP)
         else:
             affordable = min(_ENTRIES_ON_AN_ACCELERATOR // entries, 2 * inputs.count - 1)
             self.piece = self.size = self.group = _power_of_two(affordable)

@@ -126,7 +126,8 @@ class BatchSolver:
         def in_mode(mode: Mode | None) -> Chunked:
             evaluate = functools.partial(self._evaluate, mode)
             entries = problem.model.widest * len(problem.start)
-            return Chunked(self._inputs, evaluate, problem.start.astype(self._dtype), entries)
+            start = problem.start.astype(self._dtype)
+            return Chunked(self._inputs, evaluate, start, entries, problem.model.may_loop)
 
         # A `custom_vjp` has no forward mode, and a loop in its backward rule has no transpose.
         for mode in (forward_mode, transposed_reverse_mode):
