@@ -96,6 +96,8 @@ def find_plateaus(
     numbers = np.arange(1 + np.clip(affordable, _MIN_TRIALS, most))
     ends = np.array([min(first_trials, _FEW_TRIALS), _FEW_TRIALS, 4 * _FEW_TRIALS])
     may_come_back = np.array(is_blind)
+    # An entry may have run off while the others were still far out. It may do well from here.
+    look(_a_direction_comes_back, is_blind, is_vague, numbers[:1])
     for trials in filter(len, np.split(numbers, 1 + ends)):
         # Where the start shows every direction, its sizes are right, and a few trials tell whether
         # one comes back. So an empty pixel, whose height is held at zero, needs no more of them.

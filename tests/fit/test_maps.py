@@ -413,3 +413,26 @@ def test_one_fit_stays_at_an_empty_pixels_answer():
         again = least_squares(binding, fits[number].params, blanks[number], constraints=within)
         assert_allclose(again.params, fits[number].params)
         assert_allclose(again.covariance, fits.covariance[number], 1e-6)
+
+
+@pytest.mark.slow
+def test_a_weak_parameter_that_runs_off_early_is_brought_back():
+    volts = np.linspace(0, 0.65, 50)
+
+    def solar_cell(p, amps):
+        light, dark, ideality, series, shunt = p
+        thermal, total = 0.02585 * ideality, series + shunt
+        z = jnp.log(dark * series * shunt / (thermal * total))
+        z += shunt * (series * (light + dark) + volts) / (thermal * total)
+        w = jnp.logaddexp(0, z)
+        for _ in range(5):  # Newton's steps for Lambert's W of exp(z)
+            w *= (1 + z - jnp.log(w)) / (1 + w)
+        return (shunt * (light + dark) - volts) / total - thermal / series * w - amps
+
+    random = np.random.default_rng(0)
+    truth = random.uniform([0.03, 1e-10, 1.2, 0.5, 1500], [0.04, 3e-10, 1.3, 2, 3000], (200, 5))
+    amps = random.normal(jax.vmap(solar_cell, (0, None))(truth, 0), 5e-5)
+    start = np.array([0.035, 1e-9, 1.4, 1, 1000])
+    fits = least_squares_batch(solar_cell, start, amps, in_axes=(None, 0))
+    assert fits.converged.mean() > 0.95
+    assert np.all((abs(fits.params - truth) < 5 * fits.errors[""])[fits.converged, 0])
