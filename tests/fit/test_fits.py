@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import inspect
 import pickle
 import weakref
 
@@ -23,6 +24,7 @@ from jax_diffspec import constraints as c
 from jax_diffspec.fit import ConvergenceError, least_squares
 
 X = np.linspace(0, 1, 50)
+SCIPY_TAKES_A_CALLBACK = "callback" in inspect.signature(scipy.optimize.least_squares).parameters
 NOISE = np.random.default_rng(0).normal(size=50)
 
 
@@ -221,6 +223,7 @@ class EdgesTest(DoubleTest):
         if "loss" not in options:  # test_losses.py has the errors under a robust one
             assert_allclose(fit.covariance, covariance, 1e-4)
 
+    @pytest.mark.skipif(not SCIPY_TAKES_A_CALLBACK, reason="this SciPy has no such option")
     def test_a_callback_sees_natural_units(self):
         seen = []
         fit = least_squares(line, {"a": 500.0, "c": 0.01}, X + NOISE, callback=seen.append)
