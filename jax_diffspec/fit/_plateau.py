@@ -65,7 +65,7 @@ def find_plateaus(
     The way out is the best of the first trials. Only if they show none are the others made.
     """
     entries = _classify(candidate)
-    is_blind = entries.is_blind.any(axis=1)
+    is_blind = np.asarray(entries.is_blind.any(axis=1))
     is_emptied = is_blind & entries.is_held.any(axis=1)
     # One loose entry is only an offset near zero.
     may_move = is_emptied | (entries.is_loose.sum(axis=1) > 1)
@@ -84,9 +84,8 @@ def find_plateaus(
             repeated = rows.repeat(len(trials))
             vectors = _trial_vectors(candidate, is_varied, repeated, np.tile(trials, len(rows)))
             promised = _leniently(functools.partial(judge, candidate, entries), repeated, vectors)
-            best = promised.reshape(len(rows), -1).argmin(axis=1) + np.arange(len(rows)) * len(
-                trials
-            )
+            best = promised.reshape(len(rows), -1).argmin(axis=1)
+            best += np.arange(len(rows)) * len(trials)
             is_better = promised[best] < costs[rows]
             costs[rows[is_better]] = promised[best[is_better]]
             ways_out[rows[is_better]] = vectors[best[is_better]]
@@ -95,7 +94,7 @@ def find_plateaus(
     most = _MIN_TRIALS if model.may_loop else MAX_TRIALS  # its trials are dear, and stay close by
     numbers = np.arange(1 + np.clip(affordable, _MIN_TRIALS, most))
     ends = np.array([min(first_trials, _FEW_TRIALS), _FEW_TRIALS, 4 * _FEW_TRIALS])
-    may_come_back = np.array(is_blind)
+    may_come_back = is_blind.copy()
     # An entry may have run off while the others were still far out. It may do well from here.
     look(_a_direction_comes_back, is_blind, is_vague, numbers[:1])
     for trials in filter(len, np.split(numbers, 1 + ends)):
