@@ -62,6 +62,8 @@ def freedom_and_spread(answer: Candidate, absolute_sigma: bool) -> tuple[np.ndar
     loss = stack.problem.loss
     freedom = np.maximum(point.is_datum.sum(axis=1) - stack.problem.count, 0)
     variance = loss.variance(point.cost, freedom, absolute_sigma, point.residuals, point.is_datum)
+    # The residuals of a flat trace may round to zero, but that does not make its values exact.
+    variance = np.maximum(variance, answer.rounding**2 / point.is_datum.sum(axis=1))
     if loss.is_robust:  # its variance goes with the Jacobian that has no weights
         plain = stack.point(point.vector, Loss())
         axes = plain.quadratic.without(answer.is_saturated).axes(stack.eps)

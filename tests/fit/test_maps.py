@@ -436,3 +436,11 @@ def test_a_weak_parameter_that_runs_off_early_is_brought_back():
     fits = least_squares_batch(solar_cell, start, amps, in_axes=(None, 0))
     assert fits.converged.mean() > 0.95
     assert np.all((abs(fits.params - truth) < 5 * fits.errors[""])[fits.converged, 0])
+
+
+@pytest.mark.slow
+def test_a_saturated_pixel_shows_no_signal():
+    levels = np.random.default_rng(0).integers(100, 65536, (200, 1))
+    fits = fit_decays(levels * np.ones(len(T)))
+    assert fits.converged.mean() > 0.9
+    assert not np.any(abs(fits.params[0]) > 5 * fits.errors["0"])
