@@ -106,7 +106,8 @@ def as_array(given: Any, place: str) -> np.ndarray:
     if np.ma.is_masked(given):
         raise ValueError(
             f"{place} has masked entries, which JAX would fit too. Leave them out of each array, "
-            "as x[~y.mask] does."
+            "as x[~y.mask] does; or pass y.filled(1) and y.mask, and set the masked residuals to 0 "
+            "with jnp.where."
         )
     exact = np.asarray(given)
     kind = {"b": bool, "i": int, "u": int, "c": complex}.get(exact.dtype.kind, float)

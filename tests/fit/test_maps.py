@@ -444,3 +444,18 @@ def test_a_saturated_pixel_shows_no_signal():
     fits = fit_decays(levels * np.ones(len(T)))
     assert fits.converged.mean() > 0.9
     assert not np.any(abs(fits.params[0]) > 5 * fits.errors["0"])
+
+
+@pytest.mark.slow
+def test_a_robust_fit_does_not_settle_on_a_spike_in_the_first_bin():
+    x = np.linspace(0, 12, 64)
+
+    def fading(p, y):
+        return p[0] * jnp.exp(-x / p[1]) + p[2] - y
+
+    random = np.random.default_rng(0)
+    truth = random.uniform([50, 1, 4], [100, 4, 6], (300, 3))
+    data = random.normal(fading(truth.T[:, :, None], 0)) + 200 * (x == 0)
+    options = {"in_axes": (None, 0), "loss": "cauchy", "f_scale": 2.5}
+    fits = least_squares_batch(fading, [20.0, 2.0, 1.0], data, **options)
+    assert np.all(abs(fits.params[1] - truth[:, 1]) < 5 * fits.errors["1"])

@@ -19,7 +19,8 @@ from .._losses import Loss
 from .._types import Array
 
 # The damping is added to the diagonal of `J.T @ J`, once that is scaled to 1.
-_FIRST_DAMPING = 1e-3
+FIRST_DAMPING = 1e-3
+TIMID_DAMPING = 1.0
 _NO_DAMPING = 1e-12
 _LIGHT_DAMPING = 1e-5
 _HOPELESS_DAMPING = 1e8
@@ -100,7 +101,7 @@ class State(NamedTuple):
     has_ended: Array
 
     @classmethod
-    def at(cls, vectors: np.ndarray) -> State:
+    def at(cls, vectors: np.ndarray, damping: float) -> State:
         """The loop evaluates the start itself, so that the model is not compiled once more."""
         count, size = vectors.shape
 
@@ -113,7 +114,7 @@ class State(NamedTuple):
         return cls(
             best,
             vectors.copy(),
-            damping=filled(_FIRST_DAMPING),
+            damping=filled(damping),
             evaluations=np.zeros(count, np.int32),
             earlier_cost=filled(np.inf),
             has_ended=np.zeros(count, bool),
