@@ -105,7 +105,7 @@ def _of_the_step(candidate: Candidate, ftol: float) -> Faults:
 
     faults = Faults.none(candidate)
     # A solver only creeps along a flat valley. If a bound ends it, the minimum is likely there.
-    is_cut_short = fails & is_flat & candidate.lands_on_a_bound(step.end)
+    is_cut_short = fails & is_flat & stack.lands_on_a_bound(point.vector, step.end)
     faults.way_out[is_cut_short] = stack.within_bounds(step.end)[is_cut_short]
     rows = np.flatnonzero(fails)
     move = moves[rows]

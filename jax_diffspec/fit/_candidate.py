@@ -65,11 +65,6 @@ class Candidate:
         is_little: np.ndarray = self.step.gain <= shares * self.point.share + self.rounding**2
         return ~is_little
 
-    def lands_on_a_bound(self, vectors: np.ndarray) -> np.ndarray:
-        """Whether a move to these vectors would take some entry onto a bound."""
-        is_on_one = (vectors == self.stack.low) | (vectors == self.stack.high)
-        return np.asarray(np.any(is_on_one & (vectors != self.point.vector), axis=1))
-
     def distance_to(self, rows: np.ndarray, vectors: np.ndarray) -> np.ndarray:
         """The length by which the weighted residuals change, if these fits move to the vectors."""
         point = self.point

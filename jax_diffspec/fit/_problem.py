@@ -47,7 +47,7 @@ class Problem:
         self.names = self.unravel.names
         self.model = Model(function, self.unravel, start, data)
         idle = self.unravel.linearize(self.start).idle
-        self.idle_buffers = buffers_of([self.names[abs(row).argmax()] for row in idle])
+        self.idle_buffers = _buffers_of([self.names[abs(row).argmax()] for row in idle])
         self.count = len(start) - len(idle)
         self.has_tangent_space = any(map(_has_tangent, jax.tree.leaves(params, _has_tangent)))
 
@@ -56,6 +56,16 @@ class Problem:
         """One for each number of each tangent buffer, tied and fixed ones too."""
         wrt = self.selection["wrt"]
         return jds.ravel(self._params, wrt=wrt, constraints=False, bounds=True)[1].names
+
+    @functools.cached_property
+    def entry_buffers(self) -> np.ndarray:
+        """For each of `names`, the path of its buffer."""
+        return _buffers_of(self.names)
+
+    @functools.cached_property
+    def value_buffers(self) -> np.ndarray:
+        """The same for `value_names`."""
+        return _buffers_of(self.value_names)
 
     def starting_at(self, vector: np.ndarray) -> Problem:
         """The same problem, with the origin of each tangent space moved to this point."""
@@ -71,12 +81,12 @@ class Problem:
 
     def gauge(self, idle: np.ndarray, norms: np.ndarray) -> np.ndarray:
         """Rows that hold the idle directions still, as stiffly as their buffers' other entries."""
-        is_own = self.idle_buffers[:, None] == buffers_of(self.names)
+        is_own = self.idle_buffers[:, None] == self.entry_buffers
         stiffness = (norms[:, None] * is_own).max(axis=2, keepdims=True)
         return np.asarray(np.nan_to_num(idle * np.where(stiffness > 0, stiffness, 1)))
 
 
-def buffers_of(names: Sequence[str]) -> np.ndarray:
+def _buffers_of(names: Sequence[str]) -> np.ndarray:
     """The path of the array that each of these entries is in."""
     return np.array([re.sub(r"\[[\d, ]*\](\.real|\.imag)?$", "", name) for name in names], str)
 

@@ -270,7 +270,7 @@ def _after_full_steps(candidate: Candidate, solver: Solver) -> Candidate:
     for _ in range(solver.max_full_steps):
         stack, point = moving.stack, moving.point
         end = _end_of_the_step(moving)
-        lands = moving.lands_on_a_bound(end)
+        lands = stack.lands_on_a_bound(point.vector, end)
         steps = np.flatnonzero(lands | (moving.step.gain > solver.worth_a_step * point.share))
         highest_cost = ALLOWED_GAIN * point.share + (np.sqrt(point.cost) + moving.rounding) ** 2
         steps = steps[stack[steps].cost(end[steps], point.vector[steps]) <= highest_cost[steps]]

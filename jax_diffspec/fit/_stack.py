@@ -120,6 +120,11 @@ class Stack:
         axes = axes or quadratic.axes(self.eps)
         return best_step(quadratic, axes, vectors, (self.low, self.high), self.eps)
 
+    def lands_on_a_bound(self, vectors: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        """Whether the move from each vector to its end takes some entry onto a bound."""
+        is_on_one = (ends == self.low) | (ends == self.high)
+        return np.asarray(np.any(is_on_one & (ends != vectors), axis=1))
+
     def reach(self, origin: np.ndarray) -> np.ndarray:
         """How large each entry may safely become in one move, if the model has a loop."""
         sizes = np.maximum(abs(origin), abs(self.start))

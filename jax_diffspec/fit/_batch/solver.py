@@ -14,7 +14,7 @@ import jax_diffspec as jds
 
 from .._losses import Loss
 from .._model import Mode, as_one_vector, forward_mode, transposed_reverse_mode
-from .._problem import Problem, buffers_of
+from .._problem import Problem
 from .._rows import rows_of, with_rows
 from .._stack import Stack
 from .._types import PyTree, Residuals
@@ -59,8 +59,8 @@ class BatchSolver:
         idle = np.zeros((len(numbers), len(problem.idle_buffers), len(problem.start)))
         for buffer in set(problem.idle_buffers):
             rows = np.flatnonzero(problem.idle_buffers == buffer)
-            entries = np.flatnonzero(buffers_of(problem.names) == buffer)
-            own = slopes[:, buffers_of(problem.value_names) == buffer][:, :, entries]
+            entries = np.flatnonzero(problem.entry_buffers == buffer)
+            own = slopes[:, problem.value_buffers == buffer][:, :, entries]
             directions = np.linalg.svd(own)[2]  # in the order of how much they stretch
             idle[:, rows[:, None], entries] = directions[:, -len(rows) :]
         return idle
@@ -84,8 +84,8 @@ class BatchSolver:
 
         # One long step onto a bound, as to a height or a width of zero, can take away the slopes of
         # the other entries, and so lose a strong signal. Such fits also try to stay inside.
-        is_on_a_bound = ((ends == stack.low) | (ends == stack.high)) & (ends != vectors)
-        try_also(np.flatnonzero(is_on_a_bound.any(axis=1)), is_wary=True, keeps_inside=True)
+        landed = np.flatnonzero(stack.lands_on_a_bound(vectors, ends))
+        try_also(landed, is_wary=True, keeps_inside=True)
         # From afar all points look like outliers, and a long first step may settle on a real one.
         if self._problem.loss.is_robust:
             try_also(np.arange(len(stack)), damping=TIMID_DAMPING)
