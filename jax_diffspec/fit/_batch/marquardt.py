@@ -19,19 +19,23 @@ from .._losses import Loss
 from .._types import Array
 
 # The damping is added to the diagonal of `J.T @ J`, once that is scaled to 1.
-FIRST_DAMPING = 1e-3
-TIMID_DAMPING = 1.0
+_FIRST_DAMPING = 1e-3
 _NO_DAMPING = 1e-12
 _LIGHT_DAMPING = 1e-5
 _HOPELESS_DAMPING = 1e8
 _RELAXATION = 1e-5  # the factor on a damping under which a step has gained next to nothing
 _SLIGHT_GAIN = 1e-6  # in shares of the cost
-_WARINESS = 100
+
+# These are in parts of an entry's size. They were chosen by counting the fits that everyday models
+# lose from starts that are ten times off.
+_WARY_STEP = 0.8
+_LEAST_SIZE = 0.3  # in parts of its start; without it, no entry could cross zero
+_FAR_OFF = 1.2
+_WARINESS = 1.5
 
 # These count evaluations.
 _MAX_EVALUATIONS = 256
 _OPENING = 32
-_WARY_EVALUATIONS = 12
 _STRETCH = 16
 _LEAST_GAIN_IN_A_STRETCH = 1e-3  # in shares; a fit that gains less is creeping, and ends
 
@@ -42,8 +46,6 @@ class Request(NamedTuple):
     Attributes:
         vector: where it starts.
         unit: what its residuals are divided by, before the loss.
-        is_wary: 1 if an entry is to be damped the more, the less its whole value matters; else 0.
-        keeps_inside: 1 if, in the opening, a step may go only half way to a bound; else 0.
         pauses_at: the loop pauses when at most so many fits of the group have not ended.
     """
 
@@ -51,8 +53,6 @@ class Request(NamedTuple):
     low: Array
     high: Array
     unit: Array
-    is_wary: Array
-    keeps_inside: Array
     pauses_at: Array
 
 
@@ -90,18 +90,20 @@ class State(NamedTuple):
     """How far each fit has come.
 
     Attributes:
+        cost_to_beat: the next vector is taken if its cost is lower.
         earlier_cost: the cost when the present stretch of evaluations began.
     """
 
     best: _Summary
     next_vector: Array
+    cost_to_beat: Array
     damping: Array
     evaluations: Array
     earlier_cost: Array
     has_ended: Array
 
     @classmethod
-    def at(cls, vectors: np.ndarray, damping: float) -> State:
+    def at(cls, vectors: np.ndarray) -> State:
         """The loop evaluates the start itself, so that the model is not compiled once more."""
         count, size = vectors.shape
 
@@ -114,7 +116,8 @@ class State(NamedTuple):
         return cls(
             best,
             vectors.copy(),
-            damping=filled(damping),
+            cost_to_beat=filled(np.inf),
+            damping=filled(_FIRST_DAMPING),
             evaluations=np.zeros(count, np.int32),
             earlier_cost=filled(np.inf),
             has_ended=np.zeros(count, bool),
@@ -185,47 +188,66 @@ class Marquardt:
         """Takes or rejects a trial, and chooses the next."""
         is_start = state.evaluations == 0
         evaluations = state.evaluations + ~state.has_ended
-        is_opening = evaluations <= _OPENING
         is_usable = jnp.isfinite(trial.gradient).all()
         if not self.takes_differences:  # such a point ends this loop, and the other goes on from it
             is_usable |= jnp.isnan(trial.gradient).any()
-        is_lower = (trial.cost < state.best.cost) & is_usable
+        is_lower = (trial.cost < state.cost_to_beat) & is_usable
         is_better = is_start | (is_lower & ~state.has_ended)
         best = jax.tree.map(lambda new, old: jnp.where(is_better, new, old), trial, state.best)
-        # A fit that outlasts the opening is in a curved valley, as for two rates that are alike,
-        # where the damping must be set finely.
-        stride = jnp.where(is_start, 1, jnp.where(is_opening, 10, 2)).astype(trial.cost.dtype)
-        damping = jnp.where(is_better, state.damping / stride, state.damping * stride)
 
+        scales = _scales(request.vector)
         is_held = (best.vector <= request.low) & (best.gradient > 0)
         is_held |= (best.vector >= request.high) & (best.gradient < 0)
-        scales = _scales(request.vector)
-        terms = (best.vector / scales) ** 2 * _diagonal(best.products)
-        is_wary = (request.is_wary > 0) & (evaluations <= _WARY_EVALUATIONS)
-        wariness = jnp.where(is_wary & (terms > 0), _WARINESS * best.cost / terms, 0)
-        root = _inverse_root(best.products, ~is_held, damping * (1 + wariness))
+        diagonal = _diagonal(best.products)
+        # The step that each entry would take if it moved alone.
+        lone_steps = jnp.where(is_held | (diagonal == 0), 0, -best.gradient / diagonal)
+
+        # One long step, as to a height or a width of zero, can take away the slopes of the other
+        # entries, and so lose a strong signal. So an entry is damped the more, the further it is
+        # pulled beside its own size, until a long row of steps has needed no damping at all. An
+        # entry that starts at zero shows no size.
+        is_wary = (request.vector != 0) & (state.damping > _NO_DAMPING)
+        sizes = jnp.maximum(abs(best.vector) / scales, _LEAST_SIZE)
+        sizes = jnp.where(is_wary, sizes, np.inf)
+        strain = _WARINESS * abs(lone_steps) / sizes
+        restraint = strain * (strain / (1 + strain))  # it fades fast, so as not to slow the end
+
+        # A fit that outlasts the opening is in a curved valley, as for two rates that are alike,
+        # where the damping must be set finely. A step under much restraint says nothing of it.
+        stride = jnp.where(evaluations <= _OPENING, 10, 2).astype(trial.cost.dtype)
+        relaxed = state.damping / jnp.where(is_start | (restraint.max() > 1 / 2), 1, stride)
+        damping = jnp.where(is_better, relaxed, state.damping * stride)
+
+        root = _inverse_root(best.products, ~is_held, damping + restraint)
         whitened = jnp.sum(root * best.gradient[:, None], axis=0)
-        step = -jnp.sum(root * whitened[None], axis=1) * scales
+        step = -jnp.sum(root * whitened[None], axis=1)
+        step = jnp.clip(step, -_WARY_STEP * sizes, _WARY_STEP * sizes)
         gain = jnp.sum(whitened**2)
 
-        is_slight = gain <= _SLIGHT_GAIN * best.share + (2 * self.eps) ** 2 * terms.sum()
+        # A height that starts far too small, or with the wrong sign, would drag the others along.
+        # It first moves alone. That step counts only if it gains what a linear entry's would.
+        lone_gains = -lone_steps * best.gradient
+        leads = is_start & (lone_gains == lone_gains.max()) & (abs(lone_steps) > _FAR_OFF * sizes)
+        alone = best.vector + lone_steps * scales
+        leads &= (request.low < alone) & (alone < request.high)
+        step = jnp.where(leads.any(), jnp.where(leads, lone_steps, 0), step)
+        cost_to_beat = best.cost - jnp.where(leads.any(), 0.999 * lone_gains.max(), 0)
+
+        rounding = (2 * self.eps) ** 2 * jnp.sum((best.vector / scales) ** 2 * diagonal)
+        is_slight = gain <= _SLIGHT_GAIN * best.share + rounding
         # Under heavy damping any step is short, so a small gain is tried again with less.
-        has_arrived = is_slight & ((damping <= _LIGHT_DAMPING) | ~is_better)
+        is_light = ((damping <= _LIGHT_DAMPING) | ~is_better) & (restraint.max() <= _LIGHT_DAMPING)
         ends_a_stretch = evaluations % _STRETCH == 0
         creeps = state.earlier_cost - best.cost < _LEAST_GAIN_IN_A_STRETCH * best.share
         gives_up = (ends_a_stretch & creeps) | (evaluations >= _MAX_EVALUATIONS)
         gives_up |= ~jnp.isfinite(gain) | (damping > _HOPELESS_DAMPING)
-        has_ended = state.has_ended | has_arrived | gives_up
+        has_ended = state.has_ended | (is_slight & is_light) | gives_up
+
         damping = jnp.maximum(jnp.where(is_slight, damping * _RELAXATION, damping), _NO_DAMPING)
-
-        def within_reach(bound: Array) -> Array:
-            is_kept_off = is_opening & (request.keeps_inside > 0) & jnp.isfinite(bound)
-            return jnp.where(is_kept_off, (bound + best.vector) / 2, bound)
-
-        low, high = within_reach(request.low), within_reach(request.high)
-        next_vector = jnp.where(has_ended, best.vector, jnp.clip(best.vector + step, low, high))
+        next_vector = jnp.clip(best.vector + step * scales, request.low, request.high)
+        next_vector = jnp.where(has_ended, best.vector, next_vector)
         earlier_cost = jnp.where(ends_a_stretch, best.cost, state.earlier_cost)
-        return State(best, next_vector, damping, evaluations, earlier_cost, has_ended)
+        return State(best, next_vector, cost_to_beat, damping, evaluations, earlier_cost, has_ended)
 
 
 def _scales(vector: jax.Array) -> jax.Array:

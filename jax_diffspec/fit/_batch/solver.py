@@ -20,7 +20,7 @@ from .._stack import Stack
 from .._types import PyTree, Residuals
 from .chunks import Chunked, first_result
 from .inputs import Inputs
-from .marquardt import FIRST_DAMPING, TIMID_DAMPING, Evaluation, Marquardt, Request, State
+from .marquardt import Evaluation, Marquardt, Request, State
 
 
 class BatchSolver:
@@ -71,61 +71,29 @@ class BatchSolver:
         return values, np.asarray(slopes, float)
 
     def run(self, stack: Stack, vectors: np.ndarray, way: int) -> np.ndarray:
-        """After the first way, the loop is wary of steps that are long beside an entry's value."""
-        ends = self._descend(stack, vectors, is_wary=way > 0)
-
-        def try_also(rows: np.ndarray, **manner: Any) -> None:
-            if len(rows):
-                again = stack[rows]
-                others = self._descend(again, vectors[rows], **manner)
-                less_a_share = 1 - 1 / self._problem.model.size
-                is_lower = again.cost(others) < less_a_share * again.cost(ends[rows])
-                ends[rows[is_lower]] = others[is_lower]
-
-        # One long step onto a bound, as to a height or a width of zero, can take away the slopes of
-        # the other entries, and so lose a strong signal. Such fits also try to stay inside.
-        landed = np.flatnonzero(stack.lands_on_a_bound(vectors, ends))
-        try_also(landed, is_wary=True, keeps_inside=True)
-        # From afar all points look like outliers, and a long first step may settle on a real one.
-        if self._problem.loss.is_robust:
-            try_also(np.arange(len(stack)), damping=TIMID_DAMPING)
-        return ends
-
-    def _descend(
-        self,
-        stack: Stack,
-        vectors: np.ndarray,
-        is_wary: bool = False,
-        keeps_inside: bool = False,
-        damping: float = FIRST_DAMPING,
-    ) -> np.ndarray:
         loss = self._problem.loss
         ones = np.ones(len(stack))
         unit = ones * (loss.scale if loss.is_robust else 1)
         if self._dtype != np.float64 and not loss.is_robust:  # the squares must stay in its range
             unit = stack.probe(vectors, lambda _, residuals: abs(residuals).max(axis=1))
             unit = np.where(unit > 0, unit, 1)
-        request = Request(
-            vectors, stack.low, stack.high, unit, is_wary * ones, keeps_inside * ones, ones
-        )
+        request = Request(vectors, stack.low, stack.high, unit, ones)
         request = jax.tree.map(lambda array: array.astype(self._dtype), request)
-        best = self._loop(stack.numbers, request, damping, takes_differences=False).best
+        best = self._loop(stack.numbers, request, takes_differences=False).best
 
         rows = np.flatnonzero(np.isfinite(best.cost) & np.isnan(best.gradient).any(axis=1))
         if len(rows):
             rest = rows_of(request._replace(vector=best.vector), rows)
-            best.vector[rows] = self._loop(stack.numbers[rows], rest, damping, True).best.vector
+            best.vector[rows] = self._loop(stack.numbers[rows], rest, True).best.vector
         return np.asarray(best.vector, float)
 
-    def _loop(
-        self, numbers: np.ndarray, request: Request, damping: float, takes_differences: bool
-    ) -> State:
+    def _loop(self, numbers: np.ndarray, request: Request, takes_differences: bool) -> State:
         """Runs the compiled loop from pause to pause, until all these fits have ended."""
         # The loss's scale travels as `unit`, so that a new scale compiles nothing.
         loss = Loss(self._problem.loss.function)
         loop = Marquardt(loss, self._problem.model.eps, takes_differences)
         group = self._program.group
-        state = State.at(request.vector, damping)
+        state = State.at(request.vector)
         while len(rows := np.flatnonzero(~state.has_ended)):
             request.pauses_at[:] = group // 2 if len(rows) > group else 0
             later = self._program(loop, numbers[rows], rows_of((request, state), rows))
