@@ -31,10 +31,10 @@ class Candidate:
     def __init__(self, stack: Stack, vectors: np.ndarray) -> None:
         self.stack = stack
         self.point = stack.point(vectors)
-        self.known_rounding = self._measure_rounding()
+        self.known_rounding, is_smooth = self._measure_rounding()
         self.rounding = np.maximum(self.known_rounding, self._rounding_at_zero())
         self.slight = np.maximum(SLIGHT * np.sqrt(self.point.share), 100 * self.rounding)
-        self.is_saturated = self._find_saturated()
+        self.is_saturated = self._find_saturated(is_smooth)
         quadratic = self.point.quadratic.without(self.is_saturated)
         self.point = self.point._replace(quadratic=quadratic)
         self.axes = quadratic.axes(stack.eps)
@@ -92,10 +92,11 @@ class Candidate:
         changes: np.ndarray = after - self.point.residuals[rows]
         return changes.reshape((*steps.shape, after.shape[1]))
 
-    def _measure_rounding(self) -> np.ndarray:
+    def _measure_rounding(self) -> tuple[np.ndarray, np.ndarray]:
         """From the sizes of the parameters' terms, and from a step too small to be curved.
 
-        The step finds terms that no parameter has, such as a large fixed offset.
+        The step finds terms that no parameter has, such as a large fixed offset. The second result
+        is whether the residuals followed their slopes over it.
         """
         eps = self.stack.eps
         vector = self.point.vector
@@ -110,8 +111,8 @@ class Candidate:
         surprise = abs(self.distance_to(np.arange(len(self)), nudged) - expected)
         # A surprise that is small beside the step is curvature, and a huge one is a jump.
         is_rounding = (expected / 4 <= surprise) & (surprise <= np.sqrt(eps) * terms)
-        rounding: np.ndarray = 2 * np.maximum(eps * terms, np.where(is_rounding, surprise, 0))
-        return rounding
+        rounding = 2 * np.maximum(eps * terms, np.where(is_rounding, surprise, 0))
+        return rounding, surprise <= 100 * eps * terms
 
     def _rounding_at_zero(self) -> np.ndarray:
         """An entry that ends at zero, as `d` in `1 + d` can, shows nothing of its term's size.
@@ -138,17 +139,17 @@ class Candidate:
         rounding[rows] = np.sqrt(point.cost[rows])
         return rounding
 
-    def _find_saturated(self) -> np.ndarray:
+    def _find_saturated(self, is_smooth: np.ndarray) -> np.ndarray:
         """The entries that fail to change the residuals slightly, as their slopes say they would.
 
         The slope of `exp(-t / tau)` by a tiny `tau` is not zero, but no step can make use of it.
         """
         vector = self.point.vector
         norms = self.point.quadratic.norms
-        # An entry is in no doubt if a tiny part of its value is enough.
-        is_saturated: np.ndarray = (norms > 0) & (
-            self.slight[:, None] > SLIGHT * abs(vector) * norms
-        )
+        # An entry is in no doubt if a tiny part of its value is enough. But far out, rounding makes
+        # stairs of `1 - exp(-t / tau)`, which its slope does not show.
+        is_sure = (self.slight[:, None] <= SLIGHT * abs(vector) * norms) & is_smooth[:, None]
+        is_saturated: np.ndarray = (norms > 0) & ~is_sure
         tried = np.full(vector.shape, np.inf)
         for sizes in self._slight_sizes(is_saturated):
             is_new = sizes < tried / 2

@@ -305,10 +305,10 @@ def test_a_height_and_a_time_that_run_off_together_seldom_pass():
     def recovery(p, y):
         return p[2] + p[0] * (1 - jnp.exp(-x / p[1])) - y
 
-    noise = np.random.default_rng(1).normal(10, 1, (1000, len(x)))
+    noise = np.random.default_rng(1).normal(10, 1, (5000, len(x)))
     fits = least_squares_batch(recovery, np.array([100.0, 2, 10]), noise, in_axes=(None, 0))
-    assert fits.converged.sum() > 500
-    assert np.sum(abs(fits.params[:, 0]) > 1e6) <= 6
+    assert fits.converged.sum() > 2500
+    assert np.sum(abs(fits.params[:, 0]) > 1e6) <= 7
 
 
 @pytest.mark.slow
