@@ -41,6 +41,7 @@ class Model:
         eps: its relative rounding error.
         widest: the number of entries in the largest of those arrays.
         may_loop: whether its time depends on its input, as that of an adaptive ODE solver does.
+        has_waves: whether it takes a sine or a cosine.
     """
 
     rows_at_once = 1
@@ -61,7 +62,9 @@ class Model:
         self.size: int = jaxpr.outvars[0].aval.size
         self.coarsest = max((array.dtype for array in moving), key=_eps)
         self.eps = _eps(self.coarsest)
-        self.may_loop = any(step.primitive.name == "while" for step in _steps(jaxpr))
+        primitives = {step.primitive.name for step in _steps(jaxpr)}
+        self.may_loop = "while" in primitives
+        self.has_waves = not primitives.isdisjoint(("sin", "cos"))
         self.widest = max(1, *(array.size for array in moving))
         self._slopes = np.empty((len(vector), self.size))
 

@@ -13,7 +13,7 @@ import numpy as np
 import jax_diffspec as jds
 
 from .._losses import Loss
-from .._model import Mode, as_one_vector, forward_mode, transposed_reverse_mode
+from .._model import VectorFunction, as_one_vector, transposed_reverse_mode
 from .._problem import Problem
 from .._rows import rows_of, with_rows
 from .._stack import Stack
@@ -21,6 +21,9 @@ from .._types import PyTree, Residuals
 from .chunks import Chunked, first_result
 from .inputs import Inputs
 from .marquardt import Evaluation, Marquardt, Request, State
+
+# It gives a function's results at a vector, and their slopes, with a row for each entry.
+_Differentiate = Callable[[VectorFunction, jax.Array], Any]
 
 
 class BatchSolver:
@@ -101,24 +104,29 @@ class BatchSolver:
         return state
 
     def _traced(self) -> Chunked:
-        problem = self._problem
+        """The program with the fastest way to differentiate that the model allows."""
+        model = self._problem.model
 
-        def in_mode(mode: Mode | None) -> Chunked:
-            evaluate = functools.partial(self._evaluate, mode)
-            entries = problem.model.widest * len(problem.start)
-            start = problem.start.astype(self._dtype)
-            return Chunked(self._inputs, evaluate, start, entries, problem.model.may_loop)
+        def traced_with(differentiate: _Differentiate) -> Chunked:
+            evaluate = functools.partial(self._evaluate, differentiate)
+            start = self._problem.start.astype(self._dtype)
+            return Chunked(self._inputs, evaluate, start, model.widest * len(start), model.may_loop)
 
         # A `custom_vjp` has no forward mode, and a loop in its backward rule has no transpose.
-        for mode in (forward_mode, transposed_reverse_mode):
+        preferred: list[_Differentiate] = [_forward_in_turn] if model.has_waves else []
+        for differentiate in (*preferred, _forward, _transposed_reverse):
             with contextlib.suppress(Exception):
-                return in_mode(mode)
-        return in_mode(None)
+                return traced_with(differentiate)
+        return traced_with(_reverse)
 
     def _evaluate(
-        self, mode: Mode | None, params: PyTree, args: Sequence[PyTree], vector: jax.Array
+        self,
+        differentiate: _Differentiate,
+        params: PyTree,
+        args: Sequence[PyTree],
+        vector: jax.Array,
     ) -> Evaluation:
-        """The model of one fit. With no `mode`, each residual takes a reverse pass of its own."""
+        """The model of one fit."""
         unravel = self._problem.unravel
         if self._inputs.has_many_starts:  # each fit may have fixed buffers of its own
             unravel = jds.ravel(params, bounds="all", **self._problem.selection)[1]
@@ -129,17 +137,33 @@ class BatchSolver:
             residuals = as_one_vector(self._function(moved, *args), vector.dtype)
             return residuals, jds.ravel(moved, wrt=wrt, constraints=False)[0].astype(vector.dtype)
 
-        directions = np.eye(len(vector), dtype=vector.dtype)
-        if mode is forward_mode:  # this traces the model once, where the others trace it twice
-            push = functools.partial(jax.jvp, residuals_and_values, (vector,))
-            (residuals, values), slopes = jax.vmap(push, out_axes=(None, 0))((directions,))
-            return Evaluation(residuals, slopes[0], values, slopes[1].T)
-        if mode is None:
-            slopes = [x.T for x in jax.jacrev(residuals_and_values)(vector)]
-        else:
-            slopes = jax.vmap(mode(residuals_and_values, vector))(directions)
-        residuals, values = residuals_and_values(vector)
+        (residuals, values), slopes = differentiate(residuals_and_values, vector)
         return Evaluation(residuals, slopes[0], values, slopes[1].T)
+
+
+def _forward(function: VectorFunction, vector: jax.Array) -> Any:
+    push = functools.partial(jax.jvp, function, (vector,))
+    return jax.vmap(push, out_axes=(None, 0))((_directions(vector),))
+
+
+def _forward_in_turn(function: VectorFunction, vector: jax.Array) -> Any:
+    """XLA takes a sine for cheap, and under `vmap` would compute it anew for each direction."""
+    results, push = jax.linearize(function, vector)
+    return results, jax.lax.map(push, _directions(vector))
+
+
+def _transposed_reverse(function: VectorFunction, vector: jax.Array) -> Any:
+    push = transposed_reverse_mode(function, vector)
+    return function(vector), jax.vmap(push)(_directions(vector))
+
+
+def _reverse(function: VectorFunction, vector: jax.Array) -> Any:
+    """Each residual takes a pass of its own."""
+    return function(vector), [slopes.T for slopes in jax.jacrev(function)(vector)]
+
+
+def _directions(vector: jax.Array) -> np.ndarray:
+    return np.eye(len(vector), dtype=vector.dtype)
 
 
 def _with_slopes(evaluate: Callable[[jax.Array], Evaluation], vectors: jax.Array) -> Any:
