@@ -7,9 +7,12 @@ gives NaN where there is no slope, as at a repeated eigenvalue. There the two si
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from ._stack import Source
 
 # It gets some rows of the stack and a vector for each, and gives the results there.
 Evaluate = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -90,19 +93,19 @@ def fill_in_slopes(
     return flaw
 
 
-def slopes_or_nan(
-    evaluate: Evaluate,
+def jacobians_or_nan(
+    source: Source,
+    numbers: np.ndarray,
     vectors: np.ndarray,
-    results: np.ndarray,
-    slopes: np.ndarray,
     bounds: tuple[np.ndarray, np.ndarray],
     eps: float,
 ) -> np.ndarray:
-    """The slopes for the error of a function. At a point with a flaw, the NaN are left in."""
+    """Those for the error of a function. At a point with a flaw, the NaN are left in."""
+    results, slopes = source.results_and_slopes(numbers, vectors)
 
     def mend(slopes: np.ndarray, some: slice) -> np.ndarray:
         def of_some(rows: np.ndarray, moved: np.ndarray) -> np.ndarray:
-            return np.asarray(evaluate(rows, moved))[:, some]
+            return source.results(numbers[rows], moved)[:, some]
 
         mended = slopes[:, :, some].copy()
         flaw = fill_in_slopes(of_some, vectors, results[:, some], mended, bounds, eps)
@@ -113,7 +116,7 @@ def slopes_or_nan(
     if 1 < slopes.shape[2] <= slopes.shape[1]:
         for result in np.flatnonzero(~np.isfinite(slopes).all(axis=(0, 1))).tolist():
             slopes[:, :, result : result + 1] = mend(slopes, slice(result, result + 1))
-    return slopes
+    return slopes.swapaxes(1, 2)
 
 
 def _largest(slopes: np.ndarray) -> np.ndarray:

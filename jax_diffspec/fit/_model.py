@@ -50,7 +50,7 @@ class Model:
         self, function: Callable[..., Any], unravel: Unravel, vector: Any, data: Data | None = None
     ) -> None:
         self._function = function
-        self._unravel = unravel
+        self.unravel = unravel
         self._data = data or Data(())
         self.dtype = vector.dtype
         self._blocks: _Blocks | None = None
@@ -113,8 +113,8 @@ class Model:
     ) -> tuple[np.ndarray, np.ndarray]:
         return self(vectors[0])[None], self.slopes(vectors[0])[None]
 
-    def idle_directions(self, numbers: np.ndarray, vectors: np.ndarray) -> np.ndarray:
-        return np.stack([self._unravel.linearize(vector).idle for vector in vectors])
+    def idle_directions(self, problem: Any, numbers: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+        return np.stack([self.unravel.linearize(vector).idle for vector in vectors])
 
     def in_its_form(self, results: np.ndarray) -> Any:
         """A vector with a number for each result, as the function's tree."""
@@ -131,7 +131,7 @@ class Model:
         return f"the residual at {name!r}" if name else "the residual"
 
     def _flat(self, vector: jax.Array, arrays: dict[int, jax.Array]) -> jax.Array:
-        result = self._function(self._unravel(vector), *self._data.arguments(arrays))
+        result = self._function(self.unravel(vector), *self._data.arguments(arrays))
         result = jax.tree.map(jnp.asarray, result)
         self.form = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), result)
         return as_one_vector(result, vector.dtype)

@@ -14,7 +14,7 @@ import jax_diffspec as jds
 
 from . import _report
 from ._candidate import Candidate
-from ._differences import slopes_or_nan
+from ._differences import jacobians_or_nan
 from ._model import Model, numbers_in, split_like
 from ._rows import rows_of
 from ._types import Unravel
@@ -113,13 +113,10 @@ class Fit(Generic[T]):
         if self._unravel.tied:
             require_same_ties(self._unravel, self._vector, jds.split(self.params)[0])
         model = Model(fn, self._unravel, jnp.asarray(self._vector))
-        vectors = self._vector[None]
-        found = model.results_and_slopes(np.zeros(1, int), vectors)
+        numbers, vectors = np.zeros(1, int), self._vector[None]
         with np.errstate(all="ignore"):
-            (slopes,) = slopes_or_nan(
-                model.results, vectors, *found, self._unravel.bounds, model.eps
-            )
-            return model.in_its_form(self._uncertainty.errors_of(slopes.T))
+            (slopes,) = jacobians_or_nan(model, numbers, vectors, self._unravel.bounds, model.eps)
+            return model.in_its_form(self._uncertainty.errors_of(slopes))
 
     def __eq__(self, other: object) -> bool:
         """Whether both have the same entries, values, chi-square and covariance."""

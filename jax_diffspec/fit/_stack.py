@@ -35,7 +35,9 @@ class Source(Protocol):
     ) -> tuple[np.ndarray, np.ndarray]:
         """The slopes have a row for each entry. The caller may overwrite them."""
 
-    def idle_directions(self, numbers: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    def idle_directions(
+        self, problem: Problem, numbers: np.ndarray, vectors: np.ndarray
+    ) -> np.ndarray:
         """At each vector, a row of length 1 for each of the problem's `idle_buffers`."""
 
 
@@ -221,7 +223,8 @@ class Stack:
         matrix, offsets = triangle_of(slopes, weighted, norms)
         gauge = np.zeros((len(self), 0, len(problem.start)))
         if len(problem.idle_buffers):
-            gauge = problem.gauge(self.source.idle_directions(self.numbers, vectors), norms)
+            idle = self.source.idle_directions(problem, self.numbers, vectors)
+            gauge = problem.gauge(idle, norms)
         quadratic = Quadratic(matrix, offsets, gauge, norms)
         return Point(vectors, residuals, cost, is_datum, share, roots, is_usable, flaw, quadratic)
 

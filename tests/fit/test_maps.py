@@ -243,6 +243,22 @@ def test_an_infinite_result_leaves_the_errors_of_the_others(spoiler):
 
 
 @pytest.mark.slow
+def test_the_error_of_a_function_that_has_only_one_mode():
+    def by_a_loop(p):
+        return jax.lax.while_loop(lambda s: s[0] < 3, lambda s: (s[0] + 1, 2 * s[1]), (0, p))[1]
+
+    @jax.custom_vjp
+    def with_a_backward_rule(p):
+        return jnp.full(2, 8) * p
+
+    with_a_backward_rule.defvjp(lambda p: (jnp.full(2, 8) * p, None), lambda _, g: (8 * g.sum(),))
+    fits = means()
+    errors = 8 * CUBE.std(axis=2, ddof=1) / 2
+    assert_allclose(fits.error_of(by_a_loop), errors, 1e-3)
+    assert_allclose(fits.error_of(with_a_backward_rule)[..., 1], errors, 1e-3)
+
+
+@pytest.mark.slow
 def test_a_robust_loss_with_a_scale_far_below_the_noise_loses_no_pixel():
     random = np.random.default_rng(0)
     data = random.normal(random.uniform(500, 5000, (2000, 1)) * np.exp(-T / 2) + 100, 20)

@@ -17,6 +17,7 @@ from .inputs import Inputs
 from .job import Job
 from .lists import refuse_ambiguous_lists
 from .result import Fits, Status
+from .solver import BatchSolver
 
 T = TypeVar("T")
 
@@ -95,8 +96,9 @@ def _fill_in(fits: Fits[Any], job: Job, bar: Any) -> None:
             bar.update(1)
         return
 
+    solver = BatchSolver(job.model.program, job.problem)
     for numbers in job.blocks():
-        search = Search(Stack(job.problem, job.solver, numbers, starts[numbers]), job.solver)
+        search = Search(Stack(job.problem, job.model, numbers, starts[numbers]), solver)
         for answer in search.answers():
             fits._add_answers(answer, job)
             bar.update(len(answer))

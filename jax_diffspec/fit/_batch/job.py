@@ -18,7 +18,7 @@ from .._result import Fit
 from .._types import Constraints, PyTree, Residuals, Selector
 from .chunks import Chunked, whole_result
 from .inputs import Inputs
-from .solver import BatchSolver
+from .model import BatchModel
 
 # The fits are searched in blocks of about this many numbers, which bounds the memory.
 _ENTRIES_IN_A_BLOCK = 2**21
@@ -57,8 +57,11 @@ class Job:
         self.problem = self._problem(self.example, args, number)
 
     @functools.cached_property
-    def solver(self) -> BatchSolver:
-        return BatchSolver(self._function, self.inputs, self.problem)
+    def model(self) -> BatchModel:
+        problem = self.problem
+        return BatchModel(
+            self._function, self.inputs, problem.model, problem.selection, problem.start
+        )
 
     @property
     def suits_the_loop(self) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, NoReturn, TypeVar
 
 import jax
@@ -14,15 +14,15 @@ import numpy as np
 import jax_diffspec as jds
 
 from .._candidate import Candidate
-from .._differences import slopes_or_nan
-from .._model import Model, as_one_vector, numbers_in, split_like
+from .._differences import jacobians_or_nan
+from .._model import Model, numbers_in, split_like
 from .._result import Fit, require_same_ties
 from .._rows import rows_of
 from .._search import ConvergenceError
 from .._types import PyTree, Unravel
 from .._uncertainty import Spread, Uncertainty, freedom_and_spread
-from .chunks import Chunked, first_result, whole_result
 from .job import Job
+from .model import BatchModel, unravel_for
 
 T = TypeVar("T")
 
@@ -110,7 +110,7 @@ class Fits(Generic[T]):
         numbers, point = answer.stack.numbers, answer.point
         freedom, spread = freedom_and_spread(answer, job.absolute_sigma)
         uncertainty = Uncertainty(*spread)
-        self._values[numbers], slopes = job.solver.values(numbers, point.vector)
+        self._values[numbers], slopes = job.model.values(numbers, point.vector)
         self._vectors[numbers] = point.vector
         self._roundings[numbers] = answer.rounding
         for whole, part in zip(self._spread, spread, strict=True):
@@ -201,33 +201,16 @@ class Fits(Generic[T]):
         for number, fit in self._singles.items():
             errors[number] = numbers_in(jax.tree.leaves(fit.error_of(fn)))
 
-        def evaluate(params: PyTree, args: Sequence[PyTree], vector: jax.Array) -> Any:
-            def flat(vector: jax.Array) -> jax.Array:
-                return as_one_vector(fn(unravel(vector)), vector.dtype)
-
-            unravel = self._unravel_of(params)
-            jacobian = jax.jacfwd if model.size > len(vector) else jax.jacrev
-            return flat(vector), jacobian(flat)(vector).T
-
-        def errors_at(numbers: np.ndarray) -> np.ndarray:
-            def results_at(rows: np.ndarray, vectors: np.ndarray) -> Any:
-                return program(first_result, numbers[rows], vectors.astype(model.dtype))
-
-            vectors = self._vectors[numbers]
-            results, slopes = program(whole_result, numbers, vectors.astype(model.dtype))
-            slopes = slopes_or_nan(
-                results_at, vectors, results, slopes, self._unravel.bounds, model.eps
-            )
-            return Uncertainty(*rows_of(self._spread, numbers)).errors_of(slopes.swapaxes(1, 2))
-
         from_the_loop = np.flatnonzero(~np.isnan(self._vectors[:, 0]))
         if len(from_the_loop):
-            self._checked_unravel(int(from_the_loop[0]))
-            program = Chunked(self._starts, evaluate, self._start, model.widest * len(self._start))
-            for first in range(0, len(from_the_loop), program.size):
-                numbers = from_the_loop[first : first + program.size]
+            bounds = self._checked_unravel(int(from_the_loop[0])).bounds
+            source = BatchModel(fn, self._starts, model, self._selection, self._start)
+            for first in range(0, len(from_the_loop), source.rows_at_once):
+                numbers = from_the_loop[first : first + source.rows_at_once]
+                vectors, spread = rows_of((self._vectors, self._spread), numbers)
                 with np.errstate(all="ignore"):
-                    errors[numbers] = errors_at(numbers)
+                    slopes = jacobians_or_nan(source, numbers, vectors, bounds, model.eps)
+                    errors[numbers] = Uncertainty(*spread).errors_of(slopes)
         return model.in_its_form(self._starts.in_shape(errors))
 
     def __getitem__(self, index: int | tuple[int, ...]) -> Fit[T]:
@@ -267,14 +250,10 @@ class Fits(Generic[T]):
         noise = np.sqrt(problem.model.eps * chi_square) + 10 * self._roundings[number]
         return problem.model.in_its_form(residuals) if change <= noise else None
 
-    def _unravel_of(self, params: PyTree) -> Unravel:
-        """For the start of one fit, whose fixed buffers may be its own."""
-        if not self._starts.has_many_starts:
-            return self._unravel
-        return jds.ravel(params, bounds="all", **self._selection)[1]
-
     def _checked_unravel(self, number: int) -> Unravel:
-        unravel = self._unravel_of(self._starts.one(number)[0])
+        unravel = self._unravel
+        if self._starts.has_many_starts:
+            unravel = unravel_for(self._starts.one(number)[0], self._selection)
         if unravel.tied:
             values = split_like(self._values[number], self._buffers.values())
             before = dict(zip(self._buffers, values, strict=True))
