@@ -21,6 +21,10 @@ ALLOWED_GAIN = 0.05
 _MAX_RIDGE_ENTRIES = 12
 _FAR = 100  # in units of an entry's own size
 _LEAST_COST = np.finfo(float).tiny / np.finfo(float).eps
+NOT_FINITE = (
+    "the residuals or the parameters are NaN or infinite. Remove NaN from the data and the start, "
+    "or give bounds that keep them finite."
+)
 
 
 class Faults(NamedTuple):
@@ -77,10 +81,7 @@ def _of_the_numbers(candidate: Candidate) -> Faults:
     )
     for row in np.flatnonzero(point.flaw.entry >= 0).tolist():
         faults.message[row] = candidate.stack.describe_flaw(point, row)
-    faults.message[~np.isfinite(point.cost + point.vector.sum(axis=1))] = (
-        "the residuals or the parameters are NaN or infinite. Remove NaN from the data and the "
-        "start, or give bounds that keep them finite."
-    )
+    faults.message[~np.isfinite(point.cost + point.vector.sum(axis=1))] = NOT_FINITE
     return faults
 
 

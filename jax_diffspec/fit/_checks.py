@@ -136,10 +136,12 @@ def require_data(is_datum: np.ndarray) -> None:
 
 def refuse_integer_overflow(model: Model, start: np.ndarray) -> None:
     """Even in int64, `hertz**2` wraps around in silence. That changes it far beyond rounding."""
+    with_no_zeros = np.where(start != 0, start, 1)  # a factor of zero would hide it
     for place, with_floats in model.with_floats_for_integers(start):
-        change = abs(model(start) - with_floats)
-        if np.any(change > 1e-2 * np.nanmax(abs(with_floats), initial=0)):
-            raise ValueError(
-                f"{place} holds integers, and a product of them overflows in the function. "
-                "Convert it with astype(float), after subtracting any large offset."
-            )
+        for vector in (start, np.clip(with_no_zeros, *model.unravel.bounds)):
+            expected = with_floats(vector)
+            if np.any(abs(model(vector) - expected) > 1e-2 * np.nanmax(abs(expected), initial=0)):
+                raise ValueError(
+                    f"{place} holds integers, and a product of them overflows in the function. "
+                    "Convert it with astype(float), after subtracting any large offset."
+                )

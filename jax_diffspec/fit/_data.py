@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import numbers
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -19,13 +20,15 @@ class Data:
 
     Attributes:
         arrays: the leaves that are traced, by their position among all the leaves.
+        lists: those that were lists of numbers, as NumPy arrays.
         places: how an error names each leaf.
     """
 
     def __init__(self, args: Sequence[Any]) -> None:
         pairs, self._treedef = jax.tree.flatten_with_path(args, is_leaf=is_list_of_numbers)
         self.arrays: dict[int, jax.Array] = {}
-        self._leaves = []
+        self.lists: dict[int, np.ndarray] = {}
+        self._leaves = [leaf for _, leaf in pairs]
         self._notes = []
         self.places = []
         for position, (path, leaf) in enumerate(pairs):
@@ -33,7 +36,7 @@ class Data:
             self.places.append(place)
             if isinstance(leaf, list):
                 # It is not traced, so that the function can still branch on its items.
-                leaf = as_array(leaf, place)
+                self.lists[position] = as_array(leaf, place)
             elif is_ready(leaf):
                 self.arrays[position] = leaf
             elif hasattr(leaf, "dtype") and np.asarray(leaf).dtype.kind in "biufc":
@@ -43,13 +46,19 @@ class Data:
                     f"{place} has dtype {leaf.dtype}, which JAX cannot compute with. If it holds "
                     "data, convert it with np.asarray(..., dtype=float)."
                 )
-            self._leaves.append(leaf)
 
     def arguments(self, arrays: dict[int, jax.Array]) -> Sequence[Any]:
         """The arguments, with these in the place of `self.arrays`."""
-        leaves = [arrays.get(position, leaf) for position, leaf in enumerate(self._leaves)]
-        arguments: Sequence[Any] = jax.tree.unflatten(self._treedef, leaves)
+        leaves = dict(enumerate(self._leaves)) | self.lists | arrays
+        arguments: Sequence[Any] = jax.tree.unflatten(self._treedef, leaves.values())
         return arguments
+
+    def with_floats_at(self, position: int) -> Data:
+        other = copy.copy(self)
+        other.arrays, other.lists = dict(self.arrays), dict(self.lists)
+        holder: dict[int, Any] = other.lists if position in self.lists else other.arrays
+        holder[position] = holder[position].astype(float)
+        return other
 
     @contextlib.contextmanager
     def explaining_errors(self) -> Iterator[None]:

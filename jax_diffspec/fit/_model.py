@@ -71,20 +71,22 @@ class Model:
     def __call__(self, vector: np.ndarray) -> np.ndarray:
         return np.array(self._value(vector.astype(self.dtype), self._data.arrays), float)
 
-    def with_floats_for_integers(self, vector: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
-        """For each argument whose integers might overflow, its place and the result without."""
-        if not any(map(_multiplies_integers, _steps(self._value.jaxpr))):
-            return
-        point = vector.astype(self.dtype)
-        for position, array in self._data.arrays.items():
-            if not jnp.issubdtype(array.dtype, jnp.signedinteger):
-                continue
-            arrays = self._data.arrays | {position: array.astype(float)}
+    def doubtful_integers(self) -> list[int]:
+        """The positions of the arguments whose integers might overflow in a product."""
+        arrays: dict[int, Any] = dict(self._data.lists)  # NumPy's products are not in the trace
+        if any(map(_multiplies_integers, _steps(self._value.jaxpr))):
+            arrays |= self._data.arrays
+        return [n for n, x in arrays.items() if jnp.issubdtype(x.dtype, jnp.signedinteger)]
+
+    def with_floats_for_integers(self, vector: np.ndarray) -> Iterator[tuple[str, Model]]:
+        """For each of those arguments, its place, and the model in which it holds floats."""
+        for position in self.doubtful_integers():
+            data = self._data.with_floats_at(position)
             try:
-                program = Program(self._flat, point, arrays)
+                model = Model(self._function, self.unravel, vector.astype(self.dtype), data)
             except (TypeError, ValueError, IndexError):  # they must be integers, as indices must
                 continue
-            yield self._data.places[position], np.array(program(point, arrays), float)
+            yield data.places[position], model
 
     def rounded(self, vector: np.ndarray) -> np.ndarray:
         """The vector as the function sees it."""

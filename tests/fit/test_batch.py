@@ -18,7 +18,7 @@ from support import Positive, compilations, x64
 
 import jax_diffspec as jds
 from jax_diffspec import constraints as c
-from jax_diffspec.fit import ConvergenceError, least_squares, least_squares_batch
+from jax_diffspec.fit import ConvergenceError, Status, least_squares, least_squares_batch
 
 X = np.linspace(0, 10, 60)
 START = {"height": 2.0, "centre": 5.0, "width": 1.0, "level": 0.1}
@@ -180,6 +180,16 @@ def test_frozen_buffers_complex_residuals_and_masks_that_differ(options):
         own = jds.freeze({"z": 0j, "tau": 1.0, "gain": gains[number]}, "gain")
         fit = least_squares(impedance, own, data[number], masks[number], **options)
         check_against_one_fit(fits, number, fit)
+
+
+@in_double
+@pytest.mark.slow
+def test_the_status_of_fits_in_a_tangent_space():
+    """The third has data, but an infinite slope at its start."""
+    start = jax.tree.map(lambda _: np.array([2, 2, 1, np.nan]), Positive(1.0))
+    data = np.array([[1, 1.2], [np.nan, 1], [1, 1.2], [1, 1.2]])
+    fits = least_squares_batch(lambda p, y: jnp.sqrt(p.value - 1) - y, start, data)
+    assert fits.status.tolist() == [0, Status.NO_DATA, Status.NO_MINIMUM, Status.NO_DATA]
 
 
 @in_double

@@ -227,8 +227,9 @@ def test_integers_whose_product_overflows_are_refused(step, power):
     x = np.arange(1, 9) * step
     y = 3 * x.astype(float) ** power
     group = np.zeros(8, int)
-    with pytest.raises(ValueError, match=r"args at '1' holds integers.*overflows.*astype"):
-        least_squares(residuals, jnp.ones(1), group, x)
+    for start, given in ((1.0, x), (1.0, x.tolist()), (0.0, x)):
+        with pytest.raises(ValueError, match=r"args at '1' holds integers.*overflows.*astype"):
+            least_squares(residuals, jnp.full(1, start), group.tolist(), given)
     assert_allclose(least_squares(residuals, jnp.ones(1), group, x.astype(float)).params, 3)
     few = x // step
     assert_allclose(least_squares(residuals, jnp.ones(1), group, few).params, 3.0 * step**power)

@@ -14,7 +14,7 @@ from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jax_diffspec._free.unravel import Unravel
-from jax_diffspec.constraints import between, orthogonal, positive, simplex, unit_norm
+from jax_diffspec.constraints import between, derived, orthogonal, positive, simplex, unit_norm
 from jax_diffspec.fit import ConvergenceError, Status, least_squares, least_squares_batch
 from jax_diffspec.fit._batch import chunks
 
@@ -256,6 +256,37 @@ def test_the_error_of_a_function_that_has_only_one_mode():
     errors = 8 * CUBE.std(axis=2, ddof=1) / 2
     assert_allclose(fits.error_of(by_a_loop), errors, 1e-3)
     assert_allclose(fits.error_of(with_a_backward_rule)[..., 1], errors, 1e-3)
+
+
+@pytest.mark.slow
+def test_integers_that_overflow_are_refused_whatever_the_first_fit_holds():
+    def fit(hertz, data, axis):
+        return least_squares_batch(
+            lambda p, x, y: p * x**2 - y, 1e-19, hertz, data, in_axes=(None, axis, 0)
+        )
+
+    hertz = np.outer([1, 10**9], [4, 5, 6, 7])
+    data = 2e-19 * hertz.astype(float) ** 2
+    assert_allclose(fit(hertz.astype(float), data, 0).params, 2e-19)
+    with pytest.raises(ValueError, match="holds integers"):
+        fit(hertz, data, 0)
+    data[0] = np.nan
+    with pytest.raises(ValueError, match="holds integers"):
+        fit(hertz[1], data, None)
+
+
+@pytest.mark.slow
+def test_a_tile_with_no_finite_start_has_the_form_of_the_others():
+    def fit(start, within):
+        fits = least_squares_batch(
+            lambda p, y: p["a"][0] + p["b"] * T + p["c"] - y, start, decays(4), constraints=within
+        )
+        return fits.names, fits.covariance.shape
+
+    start = {"a": np.full((4, 2), 0.5), "b": np.full(4, 2.5), "c": np.full(4, 2.5)}
+    empty = jax.tree.map(lambda x: x * np.nan, start)
+    for within in ({"b": between(2, 3), "c": derived(lambda p: p["b"])}, {"a": simplex}):
+        assert fit(empty, within) == fit(start, within)
 
 
 @pytest.mark.slow

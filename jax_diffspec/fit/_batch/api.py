@@ -8,15 +8,18 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from .._answer import NOT_FINITE
 from .._checks import refuse_tracers
 from .._losses import Loss
-from .._search import ConvergenceError, Search
+from .._result import fit_at
+from .._search import Search
+from .._solver import SciPySolver
 from .._stack import Stack
 from .._types import Constraints, PyTree, Residuals, Selector
 from .inputs import Inputs
 from .job import Job
 from .lists import refuse_ambiguous_lists
-from .result import Fits, Status
+from .result import Fits
 from .solver import BatchSolver
 
 T = TypeVar("T")
@@ -77,25 +80,15 @@ def least_squares_batch(
             residuals, inputs, wrt, constraints, Loss(loss, f_scale), absolute_sigma, allow_float32
         )
         fits: Fits[T] = Fits(job)
+        fill_in = _fit_one_by_one if job.problem.has_tangent_space else _fit_together
         if inputs.count:
             with _progress_bar(inputs.count, progress) as bar:
-                _fill_in(fits, job, bar)
+                fill_in(fits, job, bar)
     return fits
 
 
-def _fill_in(fits: Fits[Any], job: Job, bar: Any) -> None:
+def _fit_together(fits: Fits[Any], job: Job, bar: Any) -> None:
     starts = job.checked_starts()
-    if not job.suits_the_loop:
-        for number in range(len(starts)):
-            try:
-                fits._add_single(number, job.fit_alone(number))
-            except ConvergenceError as error:
-                fits._add_failures(number, Status.NO_MINIMUM, str(error))
-            except ValueError as error:
-                fits._add_failures(number, Status.NO_DATA, str(error))
-            bar.update(1)
-        return
-
     solver = BatchSolver(job.model.program, job.problem)
     for numbers in job.blocks():
         search = Search(Stack(job.problem, job.model, numbers, starts[numbers]), solver)
@@ -103,9 +96,23 @@ def _fill_in(fits: Fits[Any], job: Job, bar: Any) -> None:
             fits._add_answers(answer, job)
             bar.update(len(answer))
         failed = search.is_open
-        status = np.where(search.is_void[failed], Status.NO_DATA, Status.NO_MINIMUM)
-        fits._add_failures(numbers[failed], status, search.messages[failed])
-        bar.update(len(status))
+        fits._add_failures(numbers[failed], search.is_void[failed], search.messages[failed])
+        bar.update(int(failed.sum()))
+    job.refuse_integer_overflow(np.flatnonzero(fits.converged))
+
+
+def _fit_one_by_one(fits: Fits[Any], job: Job, bar: Any) -> None:
+    """A tangent space needs a new origin, and so a new model, for each fit."""
+    for number, is_finite in enumerate(job.inputs.is_finite_start()):
+        if is_finite:
+            search = Search(Stack.of_one(job.problem_of(number)), SciPySolver({}))
+            for answer in search.answers():
+                fits._add_single(number, fit_at(answer, job.absolute_sigma))
+            if search.is_open[0]:
+                fits._add_failures(number, search.is_void[0], search.messages[0])
+        else:
+            fits._add_failures(number, True, NOT_FINITE)
+        bar.update(1)
 
 
 def _refuse_scipys_options(options: dict[str, Any], loss: Any) -> None:

@@ -38,9 +38,11 @@ class _Mapped(NamedTuple):
         return as_array(values, self.place) if self.needs_converting else values
 
     def one(self, number: int | None) -> Array:
-        """The leaf of one fit; for `None`, a made-up one of that form."""
+        """The leaf of one fit; for `None`, one of that form, with NaN if it can hold that."""
         if number is None:
-            return jnp.ones(self.values.shape[1:], self.chunk(np.arange(0)).dtype)
+            dtype = self.chunk(np.arange(0)).dtype
+            filling = np.nan if jnp.issubdtype(dtype, jnp.inexact) else 1
+            return jnp.full(self.values.shape[1:], filling, dtype)
         leaf = self.chunk(np.array([number]))[0, ...]
         # As an array of JAX, a raw key is not taken for unsigned data.
         return leaf if self.needs_converting else jax.device_put(leaf)
@@ -167,6 +169,18 @@ class Inputs:
     def first_finite_start(self) -> int | None:
         is_finite = self.is_finite_start()
         return int(is_finite.argmax()) if is_finite.any() else None
+
+    def with_largest_integers(self, positions: Sequence[int], numbers: np.ndarray) -> set[int]:
+        """For the argument at each position, which of these fits has its largest integer."""
+        found = set()
+        for position in positions:
+            sizes = np.zeros(self.count)
+            if leaf := self._args.mapped.get(position):
+                axes = tuple(range(1, leaf.values.ndim))
+                ends = leaf.values.min(axes, initial=0), leaf.values.max(axes, initial=0)
+                sizes = abs(np.array(ends, float)).max(axis=0)
+            found.add(int(numbers[sizes[numbers].argmax()]))
+        return found
 
     def chunk(self, numbers: np.ndarray) -> tuple[dict[int, Array], dict[int, Array]]:
         """The mapped leaves of these fits."""

@@ -11,14 +11,13 @@ import numpy as np
 
 import jax_diffspec as jds
 
-from .._least_squares import checked_problem, least_squares
+from .._least_squares import checked_problem
 from .._losses import Loss
 from .._problem import Problem
-from .._result import Fit
 from .._types import Constraints, PyTree, Residuals, Selector
 from .chunks import Chunked, whole_result
 from .inputs import Inputs
-from .model import BatchModel
+from .model import BatchModel, unravel_for
 
 # The fits are searched in blocks of about this many numbers, which bounds the memory.
 _ENTRIES_IN_A_BLOCK = 2**21
@@ -43,18 +42,23 @@ class Job:
         allow_float32: bool,
     ) -> None:
         self.inputs = inputs
-        self.wrt = wrt
         self.absolute_sigma = absolute_sigma
         self._function = function
-        self._constraints = constraints
-        self._loss = loss
-        self._allow_float32 = allow_float32
+        self._checked = functools.partial(
+            checked_problem, function, loss=loss, allow_float32=allow_float32
+        )
+        within = {} if constraints is None else constraints
+        self._selection: dict[str, Any] = {"wrt": wrt, "constraints": within}
 
         number = inputs.first_finite_start()
         self.example, args = inputs.one(number)
-        if number is None and inputs.has_many_starts:
-            self._constraints = None  # a made-up start need not keep to them
-        self.problem = self._problem(self.example, args, number)
+        try:
+            self.problem = self._problem(self.example, args, number)
+        except ValueError:
+            if number is not None or not inputs.has_many_starts:
+                raise
+            # No fit will be made, and a set such as a simplex refuses the made-up start.
+            self.problem = self._checked(self.example, args, wrt=wrt, constraints=None)
 
     @functools.cached_property
     def model(self) -> BatchModel:
@@ -62,11 +66,6 @@ class Job:
         return BatchModel(
             self._function, self.inputs, problem.model, problem.selection, problem.start
         )
-
-    @property
-    def suits_the_loop(self) -> bool:
-        """A tangent space needs a new origin, and so a new model, for each fit."""
-        return not self.problem.has_tangent_space
 
     def blocks(self) -> Iterator[np.ndarray]:
         """The numbers of the fits."""
@@ -93,38 +92,20 @@ class Job:
             self.problem_of(number)  # it raises, and gives the cause
         return starts
 
-    def fit_alone(self, number: int) -> Fit[Any]:
-        params, args = self.inputs.one(number)
-        return least_squares(
-            self._function,
-            params,
-            *args,
-            wrt=self.wrt,
-            constraints=self._constraints,
-            absolute_sigma=self.absolute_sigma,
-            allow_float32=self._allow_float32,
-            loss=self._loss.function,
-            f_scale=self._loss.scale,
-        )
+    def refuse_integer_overflow(self, numbers: np.ndarray) -> None:
+        """These fits have answers. The example may have had NaN for data, or small integers."""
+        doubtful = self.problem.model.doubtful_integers() if len(numbers) else []
+        for number in self.inputs.with_largest_integers(doubtful, numbers):
+            self.problem_of(number)
 
     def problem_of(self, number: int) -> Problem:
+        """That of one fit by itself, after all the checks of its start and its arguments."""
         return self._problem(*self.inputs.one(number), number)
 
     def _problem(self, params: PyTree, args: Sequence[PyTree], number: int | None) -> Problem:
         if self.inputs.has_many_starts:
-            self._refuse_a_start_outside(params, number)
-        return checked_problem(
-            self._function,
-            params,
-            args,
-            self.wrt,
-            self._constraints,
-            self._loss,
-            self._allow_float32,
-        )
-
-    def _refuse_a_start_outside(self, params: PyTree, number: int | None) -> None:
-        try:
-            jds.ravel(params, wrt=self.wrt, constraints=self._constraints or {}, bounds="all")
-        except ValueError as error:
-            raise ValueError(f"in fit {number}, {error}") from None
+            try:
+                unravel_for(params, self._selection)
+            except ValueError as error:
+                raise ValueError(f"in fit {number}, {error}") from None
+        return self._checked(params, args, **self._selection)

@@ -91,7 +91,7 @@ class Fits(Generic[T]):
         self.degrees_of_freedom = np.zeros(shape, int)
 
         # `_values` and `_errors` have each number of each tangent buffer, tied ones too.
-        self._buffers = jds.split(job.example, wrt=job.wrt)[0]
+        self._buffers = jds.split(job.example, wrt=problem.selection["wrt"])[0]
         all_names = problem.value_names
         position_of = {name: position for position, name in enumerate(all_names)}
         self._named = [position_of[name] for name in self.names]
@@ -132,8 +132,8 @@ class Fits(Generic[T]):
         self.covariance[index] = covariance
         self._errors[numbers] = errors
 
-    def _add_failures(self, numbers: Any, status: Any, causes: Any) -> None:
-        self.status.flat[numbers] = status
+    def _add_failures(self, numbers: Any, is_void: Any, causes: Any) -> None:
+        self.status.flat[numbers] = np.where(is_void, Status.NO_DATA, Status.NO_MINIMUM)
         self._causes[numbers] = causes
 
     @property
