@@ -47,8 +47,8 @@ class Faults(NamedTuple):
         return ~self.message.astype(bool)
 
 
-def find_faults(candidate: Candidate, ftol: float, first_trials: int) -> Faults:
-    """The test itself. `first_trials` is for `find_plateaus`, and changes no verdict."""
+def find_faults(candidate: Candidate, ftol: float, is_thorough: bool) -> Faults:
+    """The test itself. `is_thorough` is for `find_plateaus`."""
     faults = _of_the_numbers(candidate)
     is_open = faults.is_answer & (candidate.point.cost > 0)  # no point is lower than an exact fit
     rows = np.arange(len(candidate))
@@ -56,7 +56,7 @@ def find_faults(candidate: Candidate, ftol: float, first_trials: int) -> Faults:
         functools.partial(_of_the_step, ftol=ftol),
         _of_a_ridge,
         _of_the_precision,
-        functools.partial(_of_a_plateau, first_trials=first_trials),
+        functools.partial(_of_a_plateau, is_thorough=is_thorough),
     ):
         candidate, rows = candidate[is_open], rows[is_open]
         if not len(rows):
@@ -193,9 +193,9 @@ def _cancels_its_digits(candidate: Candidate) -> np.ndarray:
     return cancels
 
 
-def _of_a_plateau(candidate: Candidate, first_trials: int) -> Faults:
+def _of_a_plateau(candidate: Candidate, is_thorough: bool) -> Faults:
     faults = Faults.none(candidate)
-    for row, entries, way_out in find_plateaus(candidate, first_trials):
+    for row, entries, way_out in find_plateaus(candidate, is_thorough):
         names = ", ".join(repr(candidate.stack.problem.names[entry]) for entry in entries[:5])
         faults.way_out[row] = way_out
         faults.message[row] = (

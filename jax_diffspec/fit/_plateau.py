@@ -16,14 +16,16 @@ import numpy as np
 from ._candidate import Candidate
 from ._kinks import is_at_a_vertex
 from ._losses import Loss
+from ._model import Model
 from ._rows import lengths, rows_of
 from ._stack import SAFE_FACTOR, Point, Stack
 
 # A trial multiplies each entry by a random power of 2, whose exponent is at most one of these.
 _SPREADS = (1, 2, 3, 4, 8, 16, 32, 128)
+_NEAR, _FAR = 2, 16  # the largest spread that counts as near, and the least that counts as far
 # A trial costs a Jacobian, so a large fit gets fewer of them.
-_MIN_TRIALS, MAX_TRIALS = 16, 256
-_FEW_TRIALS = len(_SPREADS)
+_MIN_TRIALS, _MAX_TRIALS = 16, 256
+_ENDS_OF_ROUNDS = (8, 32, 64, 160)  # with all the trials, the last round has the far ones
 _JACOBIAN_ENTRIES_IN_ALL_TRIALS = 2 * 10**6
 _RESIDUALS_AT_ONCE = 2**19
 # Noise alone seldom lets a parameter gain this many shares of the cost: it is four sigma.
@@ -52,17 +54,37 @@ class _Entries(NamedTuple):
     is_loose: np.ndarray
 
 
+class _Draws(NamedTuple):
+    """The random numbers, with a row for each trial after trial 0. They are the same for all fits.
+
+    Attributes:
+        is_around_the_point: whether `factors` multiply the point that is tested, or the start.
+        fractions: where an entry goes between its bounds, if its factor takes it beyond them.
+        priorities: if the trial scales only one entry, it is the varied one with the highest.
+    """
+
+    spreads: np.ndarray
+    is_around_the_point: np.ndarray
+    factors: np.ndarray
+    signs: np.ndarray
+    fractions: np.ndarray
+    scales_one_entry: np.ndarray
+    priorities: np.ndarray
+
+
 # It judges a trial vector for each of some rows. It gives the cost that a way out promises, and
 # infinity for any other trial.
 _Judge = Callable[[Candidate, _Entries, np.ndarray, np.ndarray], np.ndarray]
 
 
 def find_plateaus(
-    candidate: Candidate, first_trials: int
+    candidate: Candidate, is_thorough: bool
 ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     """For each point on a plateau: its row, the entries with no effect, and a way out.
 
-    The way out is the best of the first trials. Only if they show none are the others made.
+    The trials come in rounds, from near to far. A far one is made only if no near one shows a way
+    out, since it may be as good and yet of no use, as an alias of a frequency is. But if it
+    `is_thorough`, all rounds compete to bring a direction back. That changes no verdict.
     """
     entries = _classify(candidate)
     is_blind = np.asarray(entries.is_blind.any(axis=1))
@@ -90,32 +112,30 @@ def find_plateaus(
             costs[rows[is_better]] = promised[best[is_better]]
             ways_out[rows[is_better]] = vectors[best[is_better]]
 
-    affordable = _JACOBIAN_ENTRIES_IN_ALL_TRIALS // (model.size * ways_out.shape[1])
-    most = _MIN_TRIALS if model.may_loop else MAX_TRIALS  # its trials are dear, and stay close by
-    numbers = np.arange(1 + np.clip(affordable, _MIN_TRIALS, most))
-    ends = np.array([min(first_trials, _FEW_TRIALS), _FEW_TRIALS, 4 * _FEW_TRIALS])
-    may_come_back = is_blind.copy()
     # An entry may have run off while the others were still far out. It may do well from here.
-    look(_a_direction_comes_back, is_blind, is_vague, numbers[:1])
-    for trials in filter(len, np.split(numbers, 1 + ends)):
-        # Where the start shows every direction, its sizes are right, and a few trials tell whether
-        # one comes back. So an empty pixel, whose height is held at zero, needs no more of them.
-        rows = np.flatnonzero(np.isinf(costs) & is_emptied)
-        if trials[0] == 1 + _FEW_TRIALS and len(rows):
-            may_come_back[rows] = ~_start_shows_every_direction(candidate.stack[rows])
+    look(_a_direction_comes_back, is_blind, is_vague, np.zeros(1, int))
+    is_well_started = np.zeros(len(candidate), bool)
+    for number, (trials, spread) in enumerate(_rounds(model, ways_out.shape[1])):
+        is_open = np.isinf(costs) | (number == 0)
+        # Where the start shows every direction, its sizes are right. So for an empty pixel, whose
+        # height is held at zero, one round tells whether one comes back, and far trials are idle.
+        rows = np.flatnonzero((is_open | is_thorough) & is_emptied)
+        if number == 1 and len(rows):
+            is_well_started[rows] = _start_shows_every_direction(candidate.stack[rows])
 
-        is_open = np.isinf(costs) | (trials[0] <= first_trials)
-        look(_a_direction_comes_back, is_open & may_come_back, ~entries.is_held, trials)
-        may_act = np.isinf(costs) & may_come_back & entries.is_flat.any(axis=1)
+        may_come_back = (is_open | is_thorough) & is_blind & ~is_well_started
+        look(_a_direction_comes_back, may_come_back, ~entries.is_held, trials)
+        may_act = may_come_back & np.isinf(costs) & entries.is_flat.any(axis=1)
         look(_a_flat_entry_acts, may_act, entries.is_flat, trials)
-        look(_a_free_move_gains, is_open & may_move, is_vague, trials)
+        may_gain = may_move & (is_open | (spread <= _NEAR)) & ~(is_well_started & (spread >= _FAR))
+        look(_a_free_move_gains, may_gain, is_vague, trials)
     for row in np.flatnonzero(costs < np.inf).tolist():
         yield row, np.flatnonzero(is_vague[row]), ways_out[row]
 
 
 def _classify(candidate: Candidate) -> _Entries:
     stack, point, axes = candidate.stack, candidate.point, candidate.axes
-    norms = point.quadratic.norms
+    norms = point.quadratic.norms  # those of saturated entries are zero too
     sizes = stack.problem.sizes(point.vector)
 
     is_vertex = np.zeros(norms.shape, bool)
@@ -216,32 +236,56 @@ def _leniently(
     return np.concatenate([_leniently(judge, *half) for half in halves])
 
 
+def _rounds(model: Model, size: int) -> Iterator[tuple[np.ndarray, float]]:
+    """The numbers of the trials in each round, and the least of their spreads."""
+    affordable = _JACOBIAN_ENTRIES_IN_ALL_TRIALS // (model.size * size)
+    most = _MIN_TRIALS if model.may_loop else _MAX_TRIALS  # its trials are dear, and stay close by
+    spreads = _draws(size, model.may_loop).spreads[: np.clip(affordable, _MIN_TRIALS, most)]
+    for some in filter(len, np.split(np.argsort(spreads, kind="stable"), _ENDS_OF_ROUNDS)):
+        yield 1 + some, spreads[some].min()
+
+
 def _trial_vectors(
     candidate: Candidate, is_varied: np.ndarray, rows: np.ndarray, trials: np.ndarray
 ) -> np.ndarray:
     """Vectors that differ from the points in the varied entries. Trial 0 has those of the start."""
     stack, vector = candidate.stack[rows], candidate.point.vector[rows]
     start = stack.within_bounds(stack.start)
-    draws = _draws(vector.shape[1], stack.problem.model.may_loop)
-    is_around_the_point, factors, fractions = rows_of(draws, trials - 1)
+    draws = rows_of(_draws(vector.shape[1], stack.problem.model.may_loop), trials - 1)
 
-    # An entry may have run off further than any spread reaches, or have no size at all.
-    around = np.where(is_around_the_point[:, None], vector, start)
-    other = np.where(around != 0, around, 1.0) * factors
+    # An entry may have run off further than any spread reaches, or have no size and no sign.
+    around = np.where(draws.is_around_the_point[:, None], vector, start)
+    other = np.where(around != 0, around, np.where(stack.low < 0, draws.signs, 1)) * draws.factors
     widths = stack.high - stack.low
     is_redrawn = ((other < stack.low) | (other > stack.high)) & np.isfinite(widths)
-    other = np.where(is_redrawn, stack.low + widths * fractions, other)
-    other = np.where(trials[:, None] == 0, start, other)
+    other = np.where(is_redrawn, stack.low + widths * draws.fractions, other)
+
+    # One entry may be wrong, as a phase, while another is right and must stay so, as a frequency.
+    chosen = np.argmax(draws.priorities * is_varied[rows], axis=1)
+    stays = draws.scales_one_entry[:, None] & (np.arange(vector.shape[1]) != chosen[:, None])
+    other = np.where(trials[:, None] == 0, start, np.where(stays, around, other))
     return np.where(is_varied[rows], stack.within_bounds(other), vector)
 
 
 @functools.lru_cache(maxsize=8)
-def _draws(size: int, may_loop: bool) -> tuple[np.ndarray, ...]:
-    """The random numbers of the trials. They are the same for every fit."""
+def _draws(size: int, may_loop: bool) -> _Draws:
     random = np.random.default_rng(0)
-    spreads = np.resize([1, np.log2(SAFE_FACTOR)] if may_loop else _SPREADS, MAX_TRIALS)
-    draws = [
-        (random.random() < 0.3, 2.0 ** random.uniform(-spread, spread, size), random.random(size))
-        for spread in spreads
-    ]
-    return tuple(map(np.array, zip(*draws, strict=True)))
+    spreads = np.resize([1, np.log2(SAFE_FACTOR)] if may_loop else _SPREADS, _MAX_TRIALS)
+    scales_one_entry = (np.arange(_MAX_TRIALS) // len(_SPREADS) % 2 == 1) & (spreads < _FAR)
+    kinds = 2 * len(_SPREADS)
+
+    def evenly() -> np.ndarray:
+        """Numbers from 0 to 1. For each entry, those of one kind of trial leave no large gap."""
+        count = _MAX_TRIALS // kinds
+        strata = np.arange(count)[:, None, None] + random.random((count, kinds, size))
+        return np.reshape(random.permuted(strata, axis=0) / count, (_MAX_TRIALS, size))
+
+    return _Draws(
+        spreads,
+        is_around_the_point=~scales_one_entry & (random.random(_MAX_TRIALS) < 0.4),
+        factors=2.0 ** (spreads[:, None] * (2 * evenly() - 1)),
+        signs=np.sign(evenly() - 1 / 2),
+        fractions=evenly(),
+        scales_one_entry=scales_one_entry,
+        priorities=evenly(),
+    )

@@ -36,7 +36,7 @@ class Solver(Protocol):
         gains_by_restarting: whether a run from where it stopped may get further.
         worth_a_run: the least gain, in shares, for which it is run again.
         worth_a_step: the same for such a step.
-        first_trials: how many other values are tried at first, to find a way off a plateau.
+        is_thorough: whether the best way off a plateau is worth many more trials than any way.
         ftol: the caller's tolerance.
         stopped: why the caller's options allow no further run, with the cure; or `None`.
     """
@@ -46,7 +46,7 @@ class Solver(Protocol):
     gains_by_restarting: bool
     worth_a_run: float
     worth_a_step: float
-    first_trials: int
+    is_thorough: bool
     ftol: float
     stopped: str | None
 
@@ -148,7 +148,7 @@ class Search:
             waits = goes_on & reached.could_gain(solver.worth_a_run) & solver.gains_by_restarting
             is_tested = ~waits
             tested = reached[is_tested]
-            faults = find_faults(tested, solver.ftol, solver.first_trials if runs_left else 0)
+            faults = find_faults(tested, solver.ftol, solver.is_thorough)
             is_answer = faults.is_answer
             if not is_beside_a_kink and not is_answer.all():
                 self._keep(tested[~is_answer], faults.message[~is_answer])

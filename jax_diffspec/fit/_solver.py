@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 import scipy.optimize
 
-from ._plateau import MAX_TRIALS
 from ._problem import Problem
 from ._rows import rows_of
 from ._stack import Point, Stack
@@ -40,7 +39,7 @@ class SciPySolver:
     gains_by_restarting = True  # each run sets the units of the entries anew
     worth_a_run = 1e-6
     worth_a_step = 1e-14
-    first_trials = MAX_TRIALS
+    is_thorough = True
 
     def __init__(self, options: dict[str, Any]) -> None:
         for name, cure in _OURS.items():

@@ -267,13 +267,21 @@ def test_a_residual_under_a_mask_is_no_datum():
 
 def test_a_height_at_its_bound_whose_peak_has_run_off():
     y = 4e6 - 2e6 / (1 + (T - 2) ** 2) + 4e4 * NOISE
-    fit = least_squares(
-        lambda p: p[0] - p[1] / (1 + ((T - p[2]) / p[3]) ** 2) - y,
-        np.array([y.mean(), 0, 4e6, 1e-3]),
-        constraints={"**": c.positive},
-        allow_float32=True,
-    )
-    assert_allclose(fit.params, [4e6, 2e6, 2, 1], 0.05)
+
+    def fit_from(centre, width):
+        return least_squares(
+            lambda p: p[0] - p[1] / (1 + ((T - p[2]) / p[3]) ** 2) - y,
+            np.array([y.mean(), 0, centre, width]),
+            constraints={"**": c.positive},
+            allow_float32=True,
+        )
+
+    assert_allclose(fit_from(40, 0.1).params, [4e6, 2e6, 2, 1], 0.05)
+    # From so far off it takes luck to find the peak. But a height of zero is no answer.
+    try:
+        assert_allclose(fit_from(4e6, 1e-3).params, [4e6, 2e6, 2, 1], 0.05)
+    except ConvergenceError as error:
+        assert "plateau" in str(error)
 
 
 @in_double

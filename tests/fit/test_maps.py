@@ -330,6 +330,32 @@ def test_an_amplitude_of_zero_is_no_answer_where_another_phase_finds_a_signal():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("height", [1.0, 0.0])
+def test_a_wave_in_the_opposite_phase_is_found_at_its_own_frequency(height):
+    x = np.linspace(0, 10, 100)
+
+    def wave(p, y):
+        return p[0] * jnp.sin(2 * np.pi * p[1] * x + p[2]) + p[3] - y
+
+    phases = np.linspace(-np.pi, np.pi, 400)[:, None]
+    data = np.random.default_rng(0).normal(2 * np.sin(2 * np.pi * x + phases), 0.2)
+    start, within = [height, 1.0, 0.0, 0.0], {"0": positive}
+    fits = least_squares_batch(wave, start, data, in_axes=(None, 0), constraints=within)
+    assert np.all(fits.params[0] > 0) and np.all(abs(fits.params[1]) < 2)
+    alone = least_squares(wave, [0.0, 1.002, 0.1, 0.0], data[0], constraints=within)
+    assert_allclose(alone.params[:2], [2, 1], 0.05)
+
+
+@pytest.mark.slow
+def test_counts_in_the_first_bin_alone_give_no_lifetime():
+    data = np.outer([1, 5, 4095], T == 0)
+    fits = least_squares_batch(
+        lambda p, y: p[0] * jnp.exp(-T / p[1]) - y, [10.0, 2.0], data, in_axes=(None, 0)
+    )
+    assert not np.any(fits.params[1] > fits.errors["1"])
+
+
+@pytest.mark.slow
 def test_two_decays_get_along_the_valley_where_a_pixel_has_one():
     x = np.linspace(0, 12, 100)
 

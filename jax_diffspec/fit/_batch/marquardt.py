@@ -233,7 +233,8 @@ class Marquardt:
         step = jnp.where(leads.any(), jnp.where(leads, lone_steps, 0), step)
         cost_to_beat = best.cost - jnp.where(leads.any(), 0.999 * lone_gains.max(), 0)
 
-        rounding = (2 * self.eps) ** 2 * jnp.sum((best.vector / scales) ** 2 * diagonal)
+        # This is far below rounding, so that a time that runs off on exact data shows no error bar.
+        rounding = (self.eps / 1000) ** 2 * jnp.sum((best.vector / scales) ** 2 * diagonal)
         is_slight = gain <= _SLIGHT_GAIN * best.share + rounding
         # Under heavy damping any step is short, so a small gain is tried again with less.
         is_light = ((damping <= _LIGHT_DAMPING) | ~is_better) & (restraint.max() <= _LIGHT_DAMPING)

@@ -19,7 +19,7 @@ class BatchSolver:
     max_full_steps = 1
     gains_by_restarting = False
     worth_a_run = worth_a_step = 2.5e-5  # a two-hundredth of a standard error
-    first_trials = 8
+    is_thorough = False
     ftol = 0.0
     stopped: str | None = None
 
