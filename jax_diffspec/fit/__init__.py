@@ -2,12 +2,17 @@
 
 Its files use these words:
 
-- An *entry* is one number of the vector from `ravel`, and a *point* is a whole vector.
-- A *stack* is some fits of one problem. Each array about them has a row for each.
+- An *entry* is one number of the vector from `ravel`, and a *point* is a whole vector. *Values* are
+  the numbers of all the buffers there, tied ones too.
+- A *stack* is some fits of one problem. Each array about them has a *row* for each. A fit's
+  *number* is its place in the whole batch.
+- A batch is searched in *blocks*, and evaluated in *pieces* of a block. A piece is some *chunks*,
+  each of which is one call of a compiled program, and that works on one *group* at a time.
 - *Slopes* are derivatives of the residuals, and *norms* their lengths for each entry.
 - A *share* is what one residual adds to the cost, and a *gain* is how much a step lowers the cost.
 - A *slight* change of the residuals is too small to matter, but is more than rounding.
-- A direction in which the residuals do not change is *blind*.
+- A direction in which the residuals do not change is *blind*. One in which not even the values
+  do, as along a unit vector, is *idle*, and the *gauge* holds it still.
 - An entry is *saturated* if no step can use its slope, *loose* if its error dwarfs its value, and
   *held* if the data keep it at a bound or at zero.
 """

@@ -22,12 +22,12 @@ class Flaw(NamedTuple):
     """For each point, a slope that is not known. Where all are known, its entry is -1.
 
     Attributes:
-        row: the number of the result.
+        result: the number of the result whose slope it is.
         slope: what autodiff gave.
     """
 
     entry: np.ndarray
-    row: np.ndarray
+    result: np.ndarray
     slope: np.ndarray
 
 
@@ -88,7 +88,7 @@ def fill_in_slopes(
         is_straight = abs(long - short) <= _largest(short)[:, None] / 10
         slopes[rows, entries] = np.where(is_straight & ~np.isfinite(known), short, known)
         worst = np.argmax(~np.isfinite(known) * (2 - is_straight), axis=1)
-        flaw.entry[rows], flaw.row[rows] = entries, worst
+        flaw.entry[rows], flaw.result[rows] = entries, worst
         flaw.slope[rows] = known[np.arange(len(rows)), worst]
     return flaw
 

@@ -67,8 +67,10 @@ class Loss:
         """
         if self.is_robust:
             scatter = self._variance_of_an_m_estimate(residuals, is_datum, freedom)
+        elif absolute_sigma:
+            return np.ones_like(cost)
         else:
-            scatter = np.ones_like(cost) if absolute_sigma else cost / freedom
+            scatter = cost / freedom
         if absolute_sigma:
             # No loss can be more precise than plain squares are on noise of the stated size.
             return np.where(freedom > 0, np.maximum(scatter, 1), 1)

@@ -2,8 +2,9 @@
 
 A *stack* is some fits of one problem, and the test is `find_faults`. A fit that fails it starts
 again in another *way*. Way 0 starts from the user's values. Way 1 first solves for the entries in
-which the residuals are linear. The solver also varies its own steps with the way's number. A fit
-that ends a way stuck on a kink is run on each side of it. A fit with no way left has no answer.
+which the residuals are linear. Way 2, which only one fit by itself has, takes SciPy's steps in
+other units. A fit that ends a way stuck on a kink is run on each side of it. A fit with no way left
+has no answer.
 
 A fit's path depends on its own numbers alone, whichever others are in the stack.
 """
@@ -51,7 +52,7 @@ class Solver(Protocol):
     stopped: str | None
 
     def run(self, stack: Stack, vectors: np.ndarray, way: int) -> np.ndarray:
-        """The vectors at which it stops. It should take another path for each number of a way."""
+        """The vectors at which it stops. It may take another path on another way."""
 
 
 class ConvergenceError(RuntimeError):
@@ -127,7 +128,11 @@ class Search:
     def _run_on(
         self, stack: Stack, vectors: np.ndarray, way: int, is_beside_a_kink: bool = False
     ) -> Iterator[Candidate]:
-        """Runs the solver again from where it stopped, for as long as the cost falls."""
+        """Runs the solver again from where it stopped, for as long as the cost falls.
+
+        A fit leaves the stack when it has an answer, has stopped gaining, runs off, or has no run
+        left. `tested` is the part of `reached` that does not wait for another run.
+        """
         solver = self._solver
         run = functools.partial(solver.run, way=way)
         earlier_cost = np.full(len(stack), np.inf)

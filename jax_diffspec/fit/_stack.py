@@ -216,7 +216,7 @@ class Stack:
             for row in np.flatnonzero(~is_usable & np.isfinite(cost) & (flaw.entry < 0)):
                 entry = np.argmin(np.isfinite(norms[row]))  # it is too large to square
                 worst = np.argmax(abs(slopes[row, entry]))
-                flaw.entry[row], flaw.row[row] = entry, worst
+                flaw.entry[row], flaw.result[row] = entry, worst
                 flaw.slope[row] = slopes[row, entry, worst]
             slopes[~is_usable] = norms[~is_usable] = 0
             weighted = np.where(is_usable[:, None], weighted, 0)

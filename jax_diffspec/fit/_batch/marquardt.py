@@ -26,12 +26,11 @@ _HOPELESS_DAMPING = 1e8
 _RELAXATION = 1e-5  # the factor on a damping under which a step has gained next to nothing
 _SLIGHT_GAIN = 1e-6  # in shares of the cost
 
-# These are in parts of an entry's size. They were chosen by counting the fits that everyday models
-# lose from starts that are ten times off.
-_WARY_STEP = 0.8
-_LEAST_SIZE = 0.3  # in parts of its start; without it, no entry could cross zero
-_FAR_OFF = 1.2
-_WARINESS = 1.5
+# These were chosen by counting the fits that everyday models lose from starts ten times off.
+_LEAST_SIZE = 0.3  # of an entry, in parts of its start; without it, none could cross zero
+_LONGEST_STEP = 0.8  # of an entry, in parts of its size
+_FAR_OFF = 1.2  # an entry that is pulled this many times its size has the wrong size or sign
+_WARINESS = 1.5  # the factor on such a pull, from which its restraint is made
 
 # These count evaluations.
 _MAX_EVALUATIONS = 256
@@ -46,7 +45,8 @@ class Request(NamedTuple):
     Attributes:
         vector: where it starts.
         unit: what its residuals are divided by, before the loss.
-        pauses_at: the loop pauses when at most so many fits of the group have not ended.
+        pauses_at: the loop pauses when at most so many fits of the group have not ended. It is the
+            same for all, but travels with each so that a new value compiles nothing.
     """
 
     vector: Array
@@ -195,60 +195,99 @@ class Marquardt:
         is_better = is_start | (is_lower & ~state.has_ended)
         best = jax.tree.map(lambda new, old: jnp.where(is_better, new, old), trial, state.best)
 
-        scales = _scales(request.vector)
-        is_held = (best.vector <= request.low) & (best.gradient > 0)
-        is_held |= (best.vector >= request.high) & (best.gradient < 0)
-        diagonal = _diagonal(best.products)
-        # The step that each entry would take if it moved alone.
-        lone_steps = jnp.where(is_held | (diagonal == 0), 0, -best.gradient / diagonal)
-
-        # One long step, as to a height or a width of zero, can take away the slopes of the other
-        # entries, and so lose a strong signal. So an entry is damped the more, the further it is
-        # pulled beside its own size, until a long row of steps has needed no damping at all. An
-        # entry that starts at zero shows no size.
-        is_wary = (request.vector != 0) & (state.damping > _NO_DAMPING)
-        sizes = jnp.maximum(abs(best.vector) / scales, _LEAST_SIZE)
-        sizes = jnp.where(is_wary, sizes, np.inf)
-        strain = _WARINESS * abs(lone_steps) / sizes
-        restraint = strain * (strain / (1 + strain))  # it fades fast, so as not to slow the end
-
+        # A long row of steps that needed no damping shows that the limits are not needed either.
+        pulls = _Pulls.at(best, request, is_wary=state.damping > _NO_DAMPING)
         # A fit that outlasts the opening is in a curved valley, as for two rates that are alike,
         # where the damping must be set finely. A step under much restraint says nothing of it.
         stride = jnp.where(evaluations <= _OPENING, 10, 2).astype(trial.cost.dtype)
-        relaxed = state.damping / jnp.where(is_start | (restraint.max() > 1 / 2), 1, stride)
+        relaxed = state.damping / jnp.where(is_start | (pulls.restraint.max() > 1 / 2), 1, stride)
         damping = jnp.where(is_better, relaxed, state.damping * stride)
-
-        root = _inverse_root(best.products, ~is_held, damping + restraint)
-        whitened = jnp.sum(root * best.gradient[:, None], axis=0)
-        step = -jnp.sum(root * whitened[None], axis=1)
-        step = jnp.clip(step, -_WARY_STEP * sizes, _WARY_STEP * sizes)
-        gain = jnp.sum(whitened**2)
-
-        # A height that starts far too small, or with the wrong sign, would drag the others along.
-        # It first moves alone. That step counts only if it gains what a linear entry's would.
-        lone_gains = -lone_steps * best.gradient
-        leads = is_start & (lone_gains == lone_gains.max()) & (abs(lone_steps) > _FAR_OFF * sizes)
-        alone = best.vector + lone_steps * scales
-        leads &= (request.low < alone) & (alone < request.high)
-        step = jnp.where(leads.any(), jnp.where(leads, lone_steps, 0), step)
-        cost_to_beat = best.cost - jnp.where(leads.any(), 0.999 * lone_gains.max(), 0)
+        step, gain = _damped_step(best, pulls, damping)
+        step, least_gain = _lone_step_instead(step, best, pulls, is_start)
 
         # This is far below rounding, so that a time that runs off on exact data shows no error bar.
-        rounding = (self.eps / 1000) ** 2 * jnp.sum((best.vector / scales) ** 2 * diagonal)
-        is_slight = gain <= _SLIGHT_GAIN * best.share + rounding
+        scales = _scales(request.vector)
+        terms = jnp.sum((best.vector / scales) ** 2 * _diagonal(best.products))
+        is_slight = gain <= _SLIGHT_GAIN * best.share + (self.eps / 1000) ** 2 * terms
         # Under heavy damping any step is short, so a small gain is tried again with less.
-        is_light = ((damping <= _LIGHT_DAMPING) | ~is_better) & (restraint.max() <= _LIGHT_DAMPING)
+        has_arrived = is_slight & ((damping <= _LIGHT_DAMPING) | ~is_better)
+        has_arrived &= pulls.restraint.max() <= _LIGHT_DAMPING
         ends_a_stretch = evaluations % _STRETCH == 0
         creeps = state.earlier_cost - best.cost < _LEAST_GAIN_IN_A_STRETCH * best.share
         gives_up = (ends_a_stretch & creeps) | (evaluations >= _MAX_EVALUATIONS)
         gives_up |= ~jnp.isfinite(gain) | (damping > _HOPELESS_DAMPING)
-        has_ended = state.has_ended | (is_slight & is_light) | gives_up
+        has_ended = state.has_ended | has_arrived | gives_up
 
-        damping = jnp.maximum(jnp.where(is_slight, damping * _RELAXATION, damping), _NO_DAMPING)
         next_vector = jnp.clip(best.vector + step * scales, request.low, request.high)
-        next_vector = jnp.where(has_ended, best.vector, next_vector)
-        earlier_cost = jnp.where(ends_a_stretch, best.cost, state.earlier_cost)
-        return State(best, next_vector, cost_to_beat, damping, evaluations, earlier_cost, has_ended)
+        return State(
+            best,
+            next_vector=jnp.where(has_ended, best.vector, next_vector),
+            cost_to_beat=best.cost - least_gain,
+            damping=jnp.maximum(jnp.where(is_slight, damping * _RELAXATION, damping), _NO_DAMPING),
+            evaluations=evaluations,
+            earlier_cost=jnp.where(ends_a_stretch, best.cost, state.earlier_cost),
+            has_ended=has_ended,
+        )
+
+
+class _Pulls(NamedTuple):
+    """How the cost pulls at each entry by itself. Steps and sizes are in `_scales`.
+
+    One long step, as to a height or a width of zero, can take away the slopes of the other entries,
+    and so lose a strong signal. So an entry is damped the more, the further it is pulled beside its
+    own size.
+
+    Attributes:
+        is_free: whether no bound holds it.
+        lone_steps: the step that it would take if it moved alone.
+        has_room: whether that step ends inside the bounds.
+        sizes: they are infinite where steps have no limit. An entry that starts at 0 shows no size.
+        restraint: its own damping. It fades as the square of the step, so as not to slow the end.
+    """
+
+    is_free: Array
+    lone_steps: Array
+    has_room: Array
+    sizes: Array
+    restraint: Array
+
+    @classmethod
+    def at(cls, best: _Summary, request: Request, is_wary: Array) -> _Pulls:
+        is_held = (best.vector <= request.low) & (best.gradient > 0)
+        is_held |= (best.vector >= request.high) & (best.gradient < 0)
+        diagonal = _diagonal(best.products)
+        lone_steps = jnp.where(is_held | (diagonal == 0), 0, -best.gradient / diagonal)
+        scales = _scales(request.vector)
+        ends = best.vector + lone_steps * scales
+        sizes = jnp.maximum(abs(best.vector) / scales, _LEAST_SIZE)
+        sizes = jnp.where(is_wary & (request.vector != 0), sizes, np.inf)
+        strain = _WARINESS * abs(lone_steps) / sizes
+        has_room = (request.low < ends) & (ends < request.high)
+        return cls(~is_held, lone_steps, has_room, sizes, strain * (strain / (1 + strain)))
+
+
+def _damped_step(best: _Summary, pulls: _Pulls, damping: jax.Array) -> tuple[Array, Array]:
+    """The step of all the entries, and what it should gain."""
+    root = _inverse_root(best.products, pulls.is_free, damping + pulls.restraint)
+    whitened = jnp.sum(root * best.gradient[:, None], axis=0)
+    step = -jnp.sum(root * whitened[None], axis=1)
+    longest = _LONGEST_STEP * pulls.sizes
+    return jnp.clip(step, -longest, longest), jnp.sum(whitened**2)
+
+
+def _lone_step_instead(
+    step: jax.Array, best: _Summary, pulls: _Pulls, is_start: Array
+) -> tuple[Array, Array]:
+    """The step to take, and the least gain for which it counts.
+
+    A height that starts far too small, or with the wrong sign, would drag the others along. So it
+    first moves alone, with no limit. That counts only if it gains as much as a linear entry would.
+    """
+    gains = -pulls.lone_steps * best.gradient
+    leads = is_start & (gains == gains.max()) & pulls.has_room
+    leads &= abs(pulls.lone_steps) > _FAR_OFF * pulls.sizes
+    step = jnp.where(leads.any(), jnp.where(leads, pulls.lone_steps, 0), step)
+    return step, jnp.where(leads.any(), 0.999 * gains.max(), 0)
 
 
 def _scales(vector: jax.Array) -> jax.Array:
