@@ -10,6 +10,7 @@ from ._stack import Stack
 
 _SIGNS = np.array([[1], [-1]])
 _LEAST_BEND = 1e-3
+_MAX_VERTICES = 20  # how many entries with no slope are searched for a minimum of second order
 
 
 def sides_of_kinks(stuck: Candidate) -> tuple[np.ndarray, list[Stack]]:
@@ -47,29 +48,32 @@ def sides_of_kinks(stuck: Candidate) -> tuple[np.ndarray, list[Stack]]:
     return is_on_a_kink, [side[is_on_a_kink] for side in sides]
 
 
-def is_at_a_vertex(candidate: Candidate, rows: np.ndarray, entries: np.ndarray) -> np.ndarray:
-    """Whether an entry with no slope is at a minimum all the same, as `s` in `x**2 + s**2` can be.
+def steps_off_vertices(candidate: Candidate) -> np.ndarray:
+    """For each entry at a vertex, a step that changes the residuals slightly. The others have 0.
 
-    The residuals then change as the square of a step, where a saturated entry does nothing for a
+    At a vertex an entry has no slope, but is at a minimum all the same, as `s` in `x**2 + s**2` can
+    be. The residuals change as the square of a step, where a saturated entry does nothing for a
     long way and then much at once. And the change raises the cost, in a way that the other entries
     could not undo.
     """
     stack, vector = candidate.stack, candidate.point.vector
-    may_be_one = np.ones(len(rows), bool)
-    rises_on_a_side = np.zeros(len(rows), bool)
+    is_flat = candidate.point.quadratic.norms == 0
+    may_be_one = is_flat & (np.cumsum(is_flat, axis=1) <= _MAX_VERTICES)
+    may_be_one &= candidate.point.cost[:, None] > 0
+    found = np.zeros(vector.shape)
     for sign, bound in ((1, stack.high), (-1, stack.low)):
-        asked = np.flatnonzero(may_be_one & (vector != bound)[rows, entries])
-        if len(asked):
-            acts, rises = _on_one_side(candidate, rows[asked], entries[asked], sign)
-            may_be_one[asked] = rises | (~acts & np.isfinite(bound[rows, entries][asked]))
-            rises_on_a_side[asked] |= rises
-    return may_be_one & rises_on_a_side
+        asked = rows, entries = np.nonzero(may_be_one & (vector != bound))
+        if len(rows):
+            steps, acts, rises = _on_one_side(candidate, rows, entries, sign)
+            may_be_one[asked] = rises | (~acts & np.isfinite(bound[asked]))
+            found[asked] = np.where(rises, steps, found[asked])
+    return np.where(may_be_one, found, 0)
 
 
 def _on_one_side(
     candidate: Candidate, rows: np.ndarray, entries: np.ndarray, sign: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Whether each entry has an effect there, and whether that raises the cost as a square."""
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A step for each entry, whether it acts, and whether it raises the cost as a square."""
     # This finds the exponent of 2 at which a step changes the residuals slightly.
     exponents = np.full(len(rows), 100.0)
     for width in 100 / 2 ** np.arange(7):
@@ -84,4 +88,4 @@ def _on_one_side(
     # Along a change that the others can make too, the pull is at most the root of their gain.
     pull_left = 2 * np.sqrt(abs(candidate.step.gain[rows]))
     rises = (ratios > 3) & (ratios < 5) & (dots(changes, pulls) > pull_left * lengths(changes))
-    return exponents < 100, rises
+    return steps, exponents < 100, rises

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ._candidate import Candidate
-from ._kinks import is_at_a_vertex
+from ._kinks import steps_off_vertices
 from ._losses import Loss
 from ._model import Model
 from ._rows import lengths, rows_of
@@ -30,7 +30,6 @@ _JACOBIAN_ENTRIES_IN_ALL_TRIALS = 2 * 10**6
 _RESIDUALS_AT_ONCE = 2**19
 # Noise alone seldom lets a parameter gain this many shares of the cost: it is four sigma.
 SIGNIFICANT = 16
-_MAX_VERTICES = 20  # how many entries with no slope are searched for a minimum of second order
 # An error of this many times its value says nothing, not even the order of size.
 _DWARFING = 100
 
@@ -138,10 +137,7 @@ def _classify(candidate: Candidate) -> _Entries:
     norms = point.quadratic.norms  # those of saturated entries are zero too
     sizes = stack.problem.sizes(point.vector)
 
-    is_vertex = np.zeros(norms.shape, bool)
-    rows, flat = np.nonzero((norms == 0) & (np.cumsum(norms == 0, axis=1) <= _MAX_VERTICES))
-    if len(rows):
-        is_vertex[rows, flat] = is_at_a_vertex(candidate, rows, flat)
+    is_vertex = steps_off_vertices(candidate) != 0
     is_flat = (norms == 0) & ~is_vertex
     part_in_blind_directions = lengths(axes.directions * ~axes.is_seen[:, None])
     is_blind = (part_in_blind_directions > np.sqrt(stack.eps)) & ~is_vertex

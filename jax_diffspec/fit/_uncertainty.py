@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ._candidate import Candidate
+from ._kinks import steps_off_vertices
 from ._losses import Loss
-from ._rows import lengths
+from ._rows import lengths, with_rows
 
 
 class Uncertainty:
@@ -69,8 +70,24 @@ def freedom_and_spread(answer: Candidate, absolute_sigma: bool) -> tuple[np.ndar
         axes = plain.quadratic.without(answer.is_saturated).axes(stack.eps)
 
     is_seen = axes.is_seen & np.isfinite(variance)[:, None]
-    root = axes.root * np.where(is_seen, np.sqrt(variance)[:, None], 0)[:, None]
+    scale = np.where(np.isfinite(variance), np.sqrt(variance), 0)
+    root = _with_vertices_free(axes.root, answer) * scale[:, None, None]
     blind = axes.directions * ~is_seen[:, None] * axes.units[:, :, None]
     # A blind direction is known only to the noise over the gap to the others.
     gap = np.min(axes.strengths, axis=1, where=is_seen, initial=1)
     return freedom, Spread(root, blind, axes.units, np.clip(axes.noise / gap, 1e-6, 1e-2)[:, None])
+
+
+def _with_vertices_free(root: np.ndarray, answer: Candidate) -> np.ndarray:
+    """An entry that enters squared has no slope at zero, but the others' errors must allow for it.
+
+    Just beside zero its slopes point along those of its square.
+    """
+    steps = steps_off_vertices(answer)
+    rows = np.flatnonzero(steps.any(axis=1))
+    if not len(rows):
+        return root
+    stack = answer.stack[rows]
+    beside = stack.point(stack.within_bounds((answer.point.vector + steps)[rows]), Loss())
+    axes = beside.quadratic.without((answer.is_saturated & (steps == 0))[rows]).axes(stack.eps)
+    return with_rows(root, rows[beside.is_usable], axes.root[beside.is_usable])

@@ -356,6 +356,30 @@ def test_counts_in_the_first_bin_alone_give_no_lifetime():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("within", [None, {"1": positive}])
+def test_a_squared_parameter_that_ends_at_zero_still_widens_the_other_errors(within):
+    energy = np.geomspace(2, 100, 15)
+    terms = np.array([1 / energy, 1 / energy**2, np.ones(15)])
+
+    def resolution(p, y):
+        return jnp.sqrt(jnp.array(p) ** 2 @ terms) - y
+
+    data = np.random.default_rng(0).normal(resolution([10.0, 2, 1], 0), 0.1, (40, 15))
+    start = [5.0, 5.0, 1.0]
+    fits = least_squares_batch(resolution, start, data, in_axes=(None, 0), constraints=within)
+    at_zero = np.flatnonzero(np.isinf(fits.errors["1"]))
+    assert len(at_zero) > 5
+    for number in at_zero:
+        values = np.array(fits.params)[:, number]
+        # These are the slopes by the first, by the square of the second, and by the third.
+        slopes = terms.T * [values[0], 1 / 2, values[2]] / np.sqrt(values**2 @ terms)[:, None]
+        variances = np.linalg.inv(slopes.T @ slopes).diagonal() * fits.chi_square[number] / 12
+        assert_allclose([fits.errors[k][number] ** 2 for k in "02"], variances[::2], 0.01)
+    alone = least_squares(resolution, start, data[number], constraints=within)
+    assert_allclose(alone.errors["0"], fits.errors["0"][number], 0.01)
+
+
+@pytest.mark.slow
 def test_two_decays_get_along_the_valley_where_a_pixel_has_one():
     x = np.linspace(0, 12, 100)
 
