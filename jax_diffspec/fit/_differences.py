@@ -7,12 +7,11 @@ gives NaN where there is no slope, as at a repeated eigenvalue. There the two si
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from ._stack import Source
+from ._problem import Source
 
 # It gets some rows of the stack and a vector for each, and gives the results there.
 Evaluate = Callable[[np.ndarray, np.ndarray], np.ndarray]

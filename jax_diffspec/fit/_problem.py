@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -84,6 +84,24 @@ class Problem:
         is_own = self.idle_buffers[:, None] == self.entry_buffers
         stiffness = (norms[:, None] * is_own).max(axis=2, keepdims=True)
         return np.asarray(np.nan_to_num(idle * np.where(stiffness > 0, stiffness, 1)))
+
+
+class Source(Protocol):
+    """The model for the fits with some numbers. A call takes `rows_at_once` vectors at most."""
+
+    rows_at_once: int
+
+    def results(self, numbers: np.ndarray, vectors: np.ndarray) -> np.ndarray: ...
+
+    def results_and_slopes(
+        self, numbers: np.ndarray, vectors: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The slopes have a row for each entry. The caller may overwrite them."""
+
+    def idle_directions(
+        self, problem: Problem, numbers: np.ndarray, vectors: np.ndarray
+    ) -> np.ndarray:
+        """At each vector, a row of length 1 for each of the problem's `idle_buffers`."""
 
 
 def _buffers_of(names: Sequence[str]) -> np.ndarray:

@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from ._differences import Flaw, fill_in_slopes
 from ._losses import Loss
-from ._problem import Problem
+from ._problem import Problem, Source
 from ._quadratic import Axes, Quadratic, Step, best_step, triangle_of
 from ._rows import dots, joined, lengths
 
@@ -21,24 +21,6 @@ T = TypeVar("T")
 
 # How far one move may scale an entry of a model that has a loop.
 SAFE_FACTOR = 8
-
-
-class Source(Protocol):
-    """The model for the fits with some numbers. A call takes `rows_at_once` vectors at most."""
-
-    rows_at_once: int
-
-    def results(self, numbers: np.ndarray, vectors: np.ndarray) -> np.ndarray: ...
-
-    def results_and_slopes(
-        self, numbers: np.ndarray, vectors: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The slopes have a row for each entry. The caller may overwrite them."""
-
-    def idle_directions(
-        self, problem: Problem, numbers: np.ndarray, vectors: np.ndarray
-    ) -> np.ndarray:
-        """At each vector, a row of length 1 for each of the problem's `idle_buffers`."""
 
 
 class Point(NamedTuple):
