@@ -193,6 +193,21 @@ def test_the_status_of_fits_in_a_tangent_space():
 
 
 @in_double
+@pytest.mark.slow
+def test_a_start_outside_is_refused_before_any_fit_in_a_tangent_space(monkeypatch):
+    monkeypatch.setattr(scipy.optimize, "least_squares", None)
+    start = [jax.tree.map(lambda _: np.ones(2), Positive(1.0)), np.array([1.0, -1])]
+    with pytest.raises(ValueError, match="in fit 1"):
+        least_squares_batch(
+            lambda p, y: p[0].value + p[1] * X - y,
+            start,
+            np.zeros((2, len(X))),
+            in_axes=([0, 0], 0),
+            constraints={"1": c.positive},
+        )
+
+
+@in_double
 def test_a_simplex_a_tangent_space_and_two_offsets():
     data = np.random.default_rng(0).normal([[0.3, 0.7, 0.3], [0.6, 0.4, 0.6]], 0.01)
     fractions = least_squares_batch(

@@ -103,6 +103,7 @@ def _fit_together(fits: Fits[Any], job: Job, bar: Any) -> None:
 
 def _fit_one_by_one(fits: Fits[Any], job: Job, bar: Any) -> None:
     """A tangent space needs a new origin, and so a new model, for each fit."""
+    job.checked_starts()  # so that a bad one is refused before the long work
     for number, is_finite in enumerate(job.inputs.is_finite_start()):
         if is_finite:
             search = Search(Stack.of_one(job.problem_of(number)), SciPySolver({}))
