@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ._model import Model
 from ._problem import Source
 
 # It gets some rows of the stack and a vector for each, and gives the results there.
@@ -93,13 +94,13 @@ def fill_in_slopes(
 
 
 def jacobians_or_nan(
-    source: Source,
-    numbers: np.ndarray,
-    vectors: np.ndarray,
-    bounds: tuple[np.ndarray, np.ndarray],
-    eps: float,
+    source: Source, model: Model, numbers: np.ndarray, vectors: np.ndarray
 ) -> np.ndarray:
-    """Those for the error of a function. At a point with a flaw, the NaN are left in."""
+    """Those for the error of a function. At a point with a flaw, the NaN are left in.
+
+    `model` is the function for any one of the source's fits.
+    """
+    bounds, eps = model.unravel.bounds, model.eps
     results, slopes = source.results_and_slopes(numbers, vectors)
 
     def mend(slopes: np.ndarray, some: slice) -> np.ndarray:

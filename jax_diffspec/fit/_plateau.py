@@ -116,13 +116,13 @@ def find_plateaus(
     is_well_started = np.zeros(len(candidate), bool)
     for number, (trials, spread) in enumerate(_rounds(model, ways_out.shape[1])):
         is_open = np.isinf(costs) | (number == 0)
+        may_come_back = (is_open | is_thorough) & is_blind
         # Where the start shows every direction, its sizes are right. So for an empty pixel, whose
         # height is held at zero, one round tells whether one comes back, and far trials are idle.
-        rows = np.flatnonzero((is_open | is_thorough) & is_emptied)
-        if number == 1 and len(rows):
+        if number == 1 and len(rows := np.flatnonzero(may_come_back & is_emptied)):
             is_well_started[rows] = _start_shows_every_direction(candidate.stack[rows])
+        may_come_back &= ~is_well_started
 
-        may_come_back = (is_open | is_thorough) & is_blind & ~is_well_started
         look(_a_direction_comes_back, may_come_back, ~entries.is_held, trials)
         may_act = may_come_back & np.isinf(costs) & entries.is_flat.any(axis=1)
         look(_a_flat_entry_acts, may_act, entries.is_flat, trials)

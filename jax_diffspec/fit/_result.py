@@ -115,7 +115,7 @@ class Fit(Generic[T]):
         model = Model(fn, self._unravel, jnp.asarray(self._vector))
         numbers, vectors = np.zeros(1, int), self._vector[None]
         with np.errstate(all="ignore"):
-            (slopes,) = jacobians_or_nan(model, numbers, vectors, self._unravel.bounds, model.eps)
+            (slopes,) = jacobians_or_nan(model, model, numbers, vectors)
             return model.in_its_form(self._uncertainty.errors_of(slopes))
 
     def __eq__(self, other: object) -> bool:

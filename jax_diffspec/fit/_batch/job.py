@@ -50,7 +50,7 @@ class Job:
         within = {} if constraints is None else constraints
         self._selection: dict[str, Any] = {"wrt": wrt, "constraints": within}
 
-        number = inputs.first_finite_start()
+        number = self._example_number = inputs.first_finite_start()
         self.example, args = inputs.one(number)
         try:
             self.problem = self._problem(self.example, args, number)
@@ -96,7 +96,8 @@ class Job:
         """These fits have answers. The example may have had NaN for data, or small integers."""
         doubtful = self.problem.model.doubtful_integers() if len(numbers) else []
         for number in self.inputs.with_largest_integers(doubtful, numbers):
-            self.problem_of(number)
+            if number != self._example_number:
+                self.problem_of(number)
 
     def problem_of(self, number: int) -> Problem:
         """That of one fit by itself, after all the checks of its start and its arguments."""

@@ -203,13 +203,13 @@ class Fits(Generic[T]):
 
         from_the_loop = np.flatnonzero(~np.isnan(self._vectors[:, 0]))
         if len(from_the_loop):
-            bounds = self._checked_unravel(int(from_the_loop[0])).bounds
+            self._checked_unravel(int(from_the_loop[0]))
             source = BatchModel(fn, self._starts, model, self._selection, self._start)
             for first in range(0, len(from_the_loop), source.rows_at_once):
                 numbers = from_the_loop[first : first + source.rows_at_once]
                 vectors, spread = rows_of((self._vectors, self._spread), numbers)
                 with np.errstate(all="ignore"):
-                    slopes = jacobians_or_nan(source, numbers, vectors, bounds, model.eps)
+                    slopes = jacobians_or_nan(source, model, numbers, vectors)
                     errors[numbers] = Uncertainty(*spread).errors_of(slopes)
         return model.in_its_form(self._starts.in_shape(errors))
 
